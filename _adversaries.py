@@ -15,7 +15,7 @@ from nanodg import _console, ciddg, conditional, networks, runner, settings
 
 @dataclass(frozen=True)
 class Settings(settings.Shared):
-    strength: float = settings.option(0.0, "weight of the method's own term (default: the published one)")
+    strength: float = settings.option(0.0, "weight of the method's own term (default: from the preset)")
     head_width: int = settings.option(256, "width of the discriminators' hidden layers", low=1, high=2**14)
     alternate: bool = settings.option(False, "adversarial: give the two players a batch each in turn")
 

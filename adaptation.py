@@ -6,6 +6,7 @@ known domain and do not generalize to an unseen one. Every table marks them.
 G is the feature network, C the number of source domains, L of classes, and B the size of a batch.
 """
 
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,7 @@ class Settings(settings.Shared):
 
 def preset(s: settings.Shared) -> dict[str, Any]:
     """The other baselines' recipe. Monteiro et al. quote these methods on ResNet-101."""
-    recipe = {name: value for name, value in baselines.preset(s).items() if name != "film"}
+    recipe = settings._shared(baselines.preset(s))
     return recipe | (dict(backbone="resnet101") if s.preset == "paper" and s.family != "transformed" else {})
 
 
@@ -38,9 +39,11 @@ class Model(nn.Module):
     def __init__(self, s: Settings, classes: int, domains: int) -> None:
         super().__init__()
         self.task = networks.build(s, 0)
-        count, width = {"mcd": 2, "dctn": domains, "m3sda": 2 * domains}[s.method], networks._top_width(self.task)
-        self.heads = nn.ModuleList(nn.Linear(width, classes) for _ in range(count))
-        self.vote = nn.Buffer(torch.full((count,), 1 / count))
+        width = networks._top_width(self.task)
+        kinds = [networks._Classifier(width, classes) for _ in range(1 if s.method == "dctn" else 2)]
+        # The sources' heads start alike. Else G learns other features for each source, which the rest cannot read.
+        self.heads = nn.ModuleList(deepcopy(head) for head in kinds for _ in range(1 if s.method == "mcd" else domains))
+        self.vote = nn.Buffer(torch.full((len(self.heads),), 1 / len(self.heads)))
         if s.method == "dctn":
             self.critics = nn.ModuleList(ciddg.discriminator(self.task.width, 256, 1) for _ in range(domains))
             self.perplexity = nn.Buffer(torch.zeros(domains))  # each critic's loss, summed over this round
@@ -97,7 +100,7 @@ def moment_distance(features: Tensor, member: Tensor) -> Tensor:
 
 def _discrepancy_game(run: runner.Run[Settings], model: Model) -> None:
     s, moments = run.settings, run.settings.method == "m3sda"
-    generator, heads = run.optimiser(model.task.parameters()), run.optimiser([baselines._classifier(model.heads, s)])
+    generator, heads = run.optimiser(model.task.parameters()), run.optimiser(model.heads.parameters())
     embed = run.compile(lambda x: model.task.embed(x).float())
     for x, y, d in run:
         target, y, member = run.unlabelled(), run.whole(y), _adversaries.membership(run, d)
@@ -132,7 +135,7 @@ def critic_losses(source: Tensor, target: Tensor, member: Tensor, goals: tuple[f
 def _dctn(run: runner.Run[Settings], model: Model) -> None:
     s = run.settings
     generator, critics = run.optimiser(model.task.parameters()), run.optimiser(model.critics.parameters())
-    heads = run.optimiser([baselines._classifier(model.heads, s)])
+    heads = run.optimiser(model.heads.parameters())
     embed = run.compile(lambda x: model.task.embed(x).float())
 
     def criticise(features: Tensor) -> Tensor:

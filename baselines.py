@@ -6,7 +6,7 @@ adversarial, dann, g2dm and entropy are in _adversaries.py.
 C is the number of source domains, and B the size of a batch.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,10 +27,12 @@ class Settings(_adversaries.Settings):
 
 def preset(s: settings.Shared) -> dict[str, Any]:
     """Every method gets the conditional model's backbone, augmentation and budget."""
-    recipe = {k: v for k, v in conditional.preset(s).items() if k in {f.name for f in fields(settings.Shared)}}
+    recipe = settings._shared(conditional.preset(s))
     if s.method in _STRENGTHS:
         recipe["strength"] = _STRENGTHS[s.method]
     if s.preset != "paper":
+        # In a short run at a high rate, the published penalties are met by guessing every class alike.
+        recipe |= {"irm": dict(strength=1.0), "rex": dict(anneal=0.5)}.get(s.method, {})
         if s.method == "deep" and s.backbone in networks._DEEPER:
             recipe["weights"] = f"timm/{networks._DEEPER[s.backbone]}.a1_in1k"
     elif s.family == "transformed":  # half of the adversarial model's batches go to its domain head
@@ -50,23 +52,16 @@ class _Wide(nn.Module):
     def __init__(self, s: Settings, classes: int) -> None:
         super().__init__()
         self.task, self.twin = networks.build(s, 0), networks.build(s, 0)
-        self.fc = nn.Linear(2 * networks._top_width(self.task), classes)
+        self.fc = networks._Classifier(2 * networks._top_width(self.task), classes)
 
     def forward(self, x: Tensor, domain: Tensor | None = None) -> networks.Output:
         a, b = self.task(x), self.twin(x)  # without a last layer, their `logits` are its input
         return networks.Output(self.fc(torch.cat([a.logits, b.logits], 1)), torch.cat([a.features, b.features], 1))
 
 
-def _classifier(layers: nn.Module, s: settings.Shared) -> dict[str, Any]:
-    """Layers that take the place of the backbone's last one, and so learn at the rate that it would."""
-    return {"params": layers.parameters(), "lr": s.lr * (1 if s.weights == "none" else s.head_lr)}
-
-
 def _plain(run: runner.Run[Settings], model: nn.Module) -> None:
-    s, groups = run.settings, conditional._groups(run.setup(model), run.settings.lr)
-    if isinstance(model, _Wide):
-        groups = [{"params": [*model.task.parameters(), *model.twin.parameters()]}, _classifier(model.fc, s)]
-    optimiser = run.optimiser(groups)
+    s = run.settings
+    optimiser = run.optimiser(conditional._groups(run.setup(model), s.lr))
     loss = run.compile(lambda x, y: F.cross_entropy(model(x).logits, y, label_smoothing=s.label_smoothing))
     for x, y, _ in run:
         run.step(loss(x, y), optimiser)

@@ -55,9 +55,10 @@ class _Statistics(nn.Module):
     """Beyond the paper: an M_domain that costs almost nothing. Its input is M_task's first feature map,
     whose mean and spread in each channel carry an image's style."""
 
+    width = 64
+
     def __init__(self, channels: int, domains: int) -> None:
         super().__init__()
-        self.width = 64
         self.hidden = nn.Sequential(nn.LayerNorm(2 * channels), nn.Linear(2 * channels, self.width), nn.ReLU())
         self.fc = nn.Linear(self.width, domains) if domains else nn.Identity()
 
@@ -69,6 +70,17 @@ class _Statistics(nn.Module):
         return networks.Output(self.fc(z), z)
 
 
+def _domain_model(s: Settings, task: networks.Network, domains: int) -> tuple[nn.Module, int]:
+    """M_domain, and the width of its z."""
+    if s.method == "embedding":  # the ablation that looks z up by the true domain
+        return nn.Embedding(domains, 128), 128
+    outputs = 0 if s.method == "self-modulated" else domains
+    if s.domain_net == "shared":
+        return _Statistics(task.shapes[0][0], outputs), _Statistics.width
+    network = networks._domain_net(s, outputs, small=s.domain_net == "small")
+    return network, network.width
+
+
 class Model(nn.Module):
     """M_domain, and M_task with a FiLM layer after each of its stages.
 
@@ -77,18 +89,9 @@ class Model(nn.Module):
 
     def __init__(self, s: Settings, classes: int, domains: int) -> None:
         super().__init__()
+        self.needs_domain, self.supervised = s.method == "embedding", s.method not in ("self-modulated", "embedding")
         self.task = networks.build(s, classes)
-        self.needs_domain = s.method == "embedding"  # the ablation that looks z up by the true domain
-        self.supervised = s.method not in ("self-modulated", "embedding")
-        outputs = domains if self.supervised else 0
-        self.domain: nn.Embedding | _Statistics | networks.Network
-        if self.needs_domain:
-            self.domain = nn.Embedding(domains, 128)
-        elif s.domain_net == "shared":
-            self.domain = _Statistics(self.task.shapes[0][0], outputs)
-        else:
-            self.domain = networks._domain_net(s, outputs, small=s.domain_net == "small")
-        width = self.domain.embedding_dim if isinstance(self.domain, nn.Embedding) else self.domain.width
+        self.domain, width = _domain_model(s, self.task, domains)
         shapes = [shape if s.per_element else (shape[0], 1, 1) for shape in self.task.shapes]
         networks._check_size(2 * width * sum(map(math.prod, shapes)), "give --no-per-element or --domain-net shared")
         halves = dict(scale=s.method != "no-scale", offset=s.method != "no-offset")
@@ -96,17 +99,20 @@ class Model(nn.Module):
         if s.per_element and s.backbone == "digits-monteiro":  # the authors' FiLM does not start as the identity
             networks._truncated_normal(nn.ModuleList([self.domain, self.films]))
 
+    def _infer(self, x: Tensor, first_map: Tensor, domain: Tensor | None) -> tuple[Tensor | None, Tensor]:
+        """Algorithm 1: y'_D, z = M_domain(x). z is not detached, so the task loss trains M_domain too."""
+        if not self.needs_domain:
+            logits, z, *_ = self.domain(first_map if isinstance(self.domain, _Statistics) else x)
+            return logits if self.supervised else None, z
+        if domain is None:
+            raise _console.Error("an embedding model must be told each image's source domain; give --domain")
+        return None, self.domain(domain)
+
     def forward(self, x: Tensor, domain: Tensor | None = None, z: Tensor | None = None) -> networks.Output:
-        """x: (B, 3, H, W). A given `z` takes the place of M_domain's."""
-        stages, pairs, domain_logits = self.task.stages(), [], None
+        """Algorithm 1: y' = M_task(x, z). x: (B, 3, H, W). A given `z` takes the place of M_domain's."""
+        stages, pairs = self.task.stages(), []
         h = stages[0](x)
-        if z is None and self.needs_domain:
-            if domain is None:
-                raise _console.Error("an embedding model must be told each image's source domain; give --domain")
-            z = self.domain(domain)
-        elif z is None:  # Algorithm 1: y'_D, z = M_domain(x). z is not detached, so the task loss trains it too
-            logits, z, *_ = self.domain(h if isinstance(self.domain, _Statistics) else x)
-            domain_logits = logits if self.supervised else None
+        domain_logits, z = self._infer(x, h, domain) if z is None else (None, z)
         for k, layer in enumerate(self.films):
             h = stages[k](h) if k else h
             pairs.append((h, layer(h, z)))  # Eq. 4

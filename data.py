@@ -7,7 +7,7 @@ As a script, fetches a dataset and its weights ahead, for machines without inter
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -81,6 +81,18 @@ class _Split:
             yield Batch(_images(pixels, self.size, augment), y, d)
 
 
+class _Embedded(_Split):
+    """A split with fixed features in place of its images."""
+
+    def __init__(self, split: _Split, embed: Callable[[Tensor], Tensor], device: torch.device) -> None:
+        self.size, self.rows, self.y, self.d = split.size, split.rows, split.y, split.d
+        self.x = torch.cat([embed(x).cpu() for x, _, _ in _some(split, np.arange(len(split)), device)])
+
+    def batches(self, indices: Iterable[_Index], device: torch.device, augment: object = None) -> Iterator[Batch]:
+        for index in indices:
+            yield Batch(*(torch.as_tensor(part[index], device=device) for part in (self.x, self.y, self.d)))
+
+
 def _images(pixels: Tensor, size: int, augment: Callable[[Tensor], Tensor] | None = None) -> Tensor:
     """(B, H, W, C) as stored to (B, 3, size, size) as the networks take them."""
     x = pixels.permute(0, 3, 1, 2)
@@ -109,6 +121,11 @@ class _Data:
             self.train.d * len(self.classes) + self.train.y, None, len(self.domains) * len(self.classes)
         )
         return torch.from_numpy(cells).view(len(self.domains), -1)
+
+    def embedded(self, embed: Callable[[Tensor], Tensor], device: torch.device) -> "_Data":
+        """The same, with features for the splits that every evaluation scores."""
+        target = self.target and _Embedded(self.target, embed, device)
+        return replace(self, validation=_Embedded(self.validation, embed, device), target=target)
 
 
 def _name(s: settings.Shared) -> str:
@@ -214,9 +231,7 @@ def _training(split: _Split, s: settings.Shared, steps: range, device: torch.dev
 
 def _in_order(split: _Split, device: torch.device) -> Iterator[Batch]:
     """Every image once, over all processes."""
-    size = _scoring_size(split.size, device)
-    starts = range(_devices.rank() * size, len(split), _devices.world() * size)
-    return split.batches((np.arange(start, min(start + size, len(split))) for start in starts), device)
+    return _some(split, np.array_split(np.arange(len(split)), _devices.world())[_devices.rank()], device)
 
 
 def _some(split: _Split, rows: _Index, device: torch.device) -> Iterator[Batch]:

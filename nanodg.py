@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # type checkers do not follow __path__
     import _download as _download
     import _figures as _figures
     import _images as _images
+    import _ledger as _ledger
     import _plots as _plots
     import _published as _published
     import _report as _report

@@ -69,6 +69,10 @@ class Network(nn.Module):
         self.train()
 
 
+class _Classifier(nn.Linear):
+    """Takes the place of a backbone's last layer, and so learns at the rate that this would."""
+
+
 def _last_layer(width: int, classes: int) -> nn.Module:
     return nn.Linear(width, classes) if classes else nn.Identity()
 

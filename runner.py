@@ -3,7 +3,6 @@
 A method file has METHODS, Settings, preset, build and train, and ends with `runner.main(__name__)`.
 """
 
-import json
 import math
 import signal
 import sys
@@ -20,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nanodg import _console, _devices, _report, _state, _store, _weights, data, evaluate, settings
+from nanodg import _console, _devices, _ledger, _report, _state, _store, _weights, data, evaluate, networks, settings
 
 _S = TypeVar("_S", bound=settings.Shared)
 _M = TypeVar("_M", bound=nn.Module)
@@ -37,19 +36,18 @@ class Run(Generic[_S]):
     """One method on one target. A method calls `setup`, makes its optimisers, and takes a `step` for each batch."""
 
     def __init__(self, s: _S, splits: data._Data, device: torch.device, module: str, cleanup: ExitStack) -> None:
-        self._began = time.monotonic()
-        self.settings, self.device, self._data, self._module, self._cleanup = s, device, splits, module, cleanup
+        self.settings, self.device, self._data, self._cleanup = s, device, splits, cleanup
+        self._ledger = _ledger.Ledger(s, splits, module)
         self.classes, self.domains = len(splits.classes), len(splits.domains)
         self.counts = splits.counts.to(device)  # (domains, classes): the number of training images
         self.steps = s.steps or max(1, round((s.epochs or 1) * len(splits.train) / s.batch_size))
         self.evaluations = s.evaluations
         self.progress = torch.zeros((), device=device)  # 0 to 1; a tensor, so that a compiled loss need not change
-        self._folder = _store.folder(s, splits.name, splits.fingerprint, splits.held_out)
         self._dtype = _devices.dtype(s.precision, device)
         self._share = len(np.array_split(np.arange(s.batch_size), _devices.world())[_devices.rank()]) / s.batch_size
         self._pending: list[tuple[int, str, Tensor]] = []  # losses that have not been read back yet
         self._unlabelled: Iterator[data.Batch] | None = None
-        self._signal, self._resumed_from, self._evaluating, self._finishing = 0, 0, False, False
+        self._signal, self._evaluating, self._finishing = 0, False, False
 
     @property
     def done(self) -> int:
@@ -76,7 +74,8 @@ class Run(Generic[_S]):
         if s.batch_size < max(_devices.world(), 2 * self.domains * balanced):
             raise _console.Error("raise --batch-size: each process needs an image, and a per-domain loss two of each")
         pretrained, self._weights = _weights.load(model, str(s.weights))
-        self._base = pretrained or {p for backbone in _weights.backbones(model) for p in backbone.parameters()}
+        classifiers = [part for part in model.modules() if isinstance(part, networks._Classifier)]
+        self._base = pretrained or {p for part in [*_weights.backbones(model), *classifiers] for p in part.parameters()}
         model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         scaler = torch.amp.GradScaler(self.device.type, 2.0**12, enabled=self._dtype == torch.float16)
         self._state = _state.State(model, s.average > 0, scaler)
@@ -179,7 +178,7 @@ class Run(Generic[_S]):
                 if row["validation_accuracy"] is not None:
                     bar.set_postfix_str(f"source validation {row['validation_accuracy']:.1f}%", refresh=False)
             if save or self._due():
-                self._save()
+                self._ledger.save(self._state)
                 saved = time.monotonic()
             timed = self.done, time.monotonic()
         bar.close()
@@ -244,7 +243,7 @@ class Run(Generic[_S]):
 
     def _begin(self) -> None:
         """Takes the run folder and resumes. It comes last, so that no bad input can cost an earlier run."""
-        s, splits, folder = self.settings, self._data, self._folder
+        s, splits = self.settings, self._data
         size = sum(p.numel() for p in self._state.model.parameters())
         millions = f" ({size / 1e6:.0f}M)" * (size > 1e7)
         _console.say(
@@ -252,26 +251,9 @@ class Run(Generic[_S]):
             f"{size:,} parameters{millions}, {self.steps:,} steps on {len(splits.train):,} images, "
             f"weights {s.weights}, {self.device.type} in {str(self._dtype).removeprefix('torch.')}"
         )
-        checkpoint = None
-        if _devices.rank() == 0:
-            self._cleanup.enter_context(_store.lock(folder))
-            if not s.fresh and (folder / "result.json").exists():
-                raise _console.Error(f"another process has just finished {folder}; run the command again to see it")
-            for name in ["result.json", *_store.CHECKPOINTS, "model.safetensors", "log.jsonl"] if s.fresh else []:
-                (folder / name).unlink(missing_ok=True)
-            if checkpoint := _store.load_checkpoint(folder):
-                _note_changes(folder)
-        if checkpoint := _devices.firsts(checkpoint):
-            with _store.reading(folder / _store.CHECKPOINTS[0]):
-                self._state.load(*checkpoint)
-            self._resumed_from, self._began = self.done, self._began - self._state.record.seconds
-            _console.say(f"resuming from step {self.done}")
-        if _devices.rank() == 0:
-            config = {"format": _store.FORMAT, "module": self._module, "settings": settings._record(s)}
-            config |= {"classes": splits.classes, "domains": splits.domains, "target": splits.held_out}
-            config |= {"fingerprint": splits.fingerprint, "steps": self.steps, "parameters": size}
-            config |= {"weights": self._weights, "device": _devices.describe(self.device), "dtype": str(self._dtype)}
-            _store.write_json(folder / "config.json", config | {"processes": _devices.world()} | _store.environment())
+        facts = {"steps": self.steps, "parameters": size, "weights": self._weights}
+        facts |= {"device": _devices.describe(self.device), "dtype": str(self._dtype)}
+        self._ledger.open(self._state, facts, self._cleanup)
         if threading.current_thread() is threading.main_thread():
             for number in signal.SIGINT, signal.SIGTERM:
                 self._cleanup.callback(signal.signal, number, signal.signal(number, self._on_signal))
@@ -283,57 +265,14 @@ class Run(Generic[_S]):
         if first and self._evaluating:
             raise _Stop
 
-    def _save(self) -> None:
-        if _devices.rank() == 0 and not self._finishing:  # by then the last step is saved, and the weights are not its
-            self._state.record.seconds = time.monotonic() - self._began
-            _store.save_checkpoint(self._folder, *self._state.save())
-            self._write_log()
-
-    def _write_log(self) -> None:
-        _store.write(self._folder / "log.jsonl", *(json.dumps(row).encode() + b"\n" for row in self._state.record.rows))
-
     def _finish(self, targets: list[str | None]) -> None:
-        """Scores the selected weights in float32, as predict.py will, and writes result.json last."""
-        s, splits, state, record = self.settings, self._data, self._state, self._state.record
-        model, self._finishing = state.scored(), True
+        """Scores the selected weights in float32, as predict.py will."""
+        state, splits, self._finishing = self._state, self._data, True
         if state.best:
-            model.load_state_dict(state.best)
-        row = evaluate.select(record.rows)
-        test, target = (self._score(model, split, torch.float32) for split in (splits.test, splits.target))
-        row["target_accuracy"] = target.accuracy
-        if _devices.rank():
-            return
-        result = {"format": _store.FORMAT, "dataset": splits.name, "method": s.method, "preset": s.preset}
-        result |= {"target": splits.held_out, "seed": s.seed, "selected_step": row["step"]}
-        result |= {"resumed_from_step": self._resumed_from, "validation_accuracy": row["validation_accuracy"]}
-        result |= {"in_domain_accuracy": test.accuracy, "target_accuracy": target.accuracy}
-        result |= {"oracle_target_accuracy": evaluate.select(record.rows, "oracle")["target_accuracy"]}
-        result |= {"domain_accuracy": test.domain_accuracy, "n_target": len(splits.target or [])}
-        speed = (
-            record.timed_steps * s.batch_size / record.timed_seconds
-            if record.timed_steps and state.optimisers
-            else None
-        )
-        result |= {"seconds": round(time.monotonic() - self._began, 2), "train_images_per_second": speed}
-        result |= {
-            "sees_target": self._adapt,
-            "backbone": next((n._name for n in _weights.backbones(model)), s.backbone),
-        }
-        result |= {"targets": targets, "fingerprint": splits.fingerprint, "settings": settings._identity(s)}
-        _store.write(self._folder / "model.safetensors", _store.pack(model.state_dict()))
-        self._write_log()
-        _store.write(self._folder / "curves.png", _report.curves(result, record.rows))
-        _store.write_json(self._folder / "result.json", result)
-        for path in [*(self._folder / name for name in _store.CHECKPOINTS), *self._folder.glob(".*.part")]:
-            path.unlink(missing_ok=True)
-
-
-def _note_changes(folder: Path) -> None:
-    try:
-        if _store.read_json(folder / "config.json").get("code") != _store.code():
-            _console.say(f"the code has changed since {folder} was written")
-    except _console.Error as error:
-        _console.say(str(error))
+            state.scored().load_state_dict(state.best)
+        test, target = (self._score(state.scored(), split, torch.float32) for split in (splits.test, splits.target))
+        evaluate.select(state.record.rows)["target_accuracy"] = target.accuracy
+        self._ledger.close(state, test, self._adapt, targets)
 
 
 def _train_one(
@@ -341,11 +280,8 @@ def _train_one(
 ) -> Path:
     with ExitStack() as cleanup:
         run = Run(s, splits, device, Path(str(module.__file__)).stem, cleanup)
-        if _devices.firsts(not s.fresh and (run._folder / "result.json").exists()):
-            if _devices.rank() == 0:
-                _console.say(f"{run._folder} is finished; --fresh trains it again")
-                _note_changes(run._folder)
-            return run._folder
+        if run._ledger.finished():
+            return run._ledger.folder
         _devices.seed(s.seed, device)
         try:
             with _devices.tf32(s.precision != "float32"):
@@ -353,11 +289,12 @@ def _train_one(
             with _devices.tf32(False):
                 run._finish(targets)
         except _Stop:
-            run._save()
+            if not run._finishing:  # by then the last step is saved, and the weights are not its
+                run._ledger.save(run._state)
             again = "the same command" + " without --fresh" * s.fresh
             _console.say(f"stopped and saved at step {run.done}; {again} goes on from there")
             raise SystemExit(128 + (run._signal or signal.SIGTERM)) from None
-        return run._folder
+        return run._ledger.folder
 
 
 def _launch(module: ModuleType, flags: dict[str, Any]) -> list[Path]:

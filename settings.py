@@ -95,6 +95,11 @@ def preset(s: Shared) -> dict[str, Any]:
     return recipe | dict(warmup=0.1, schedule="cosine")
 
 
+def _shared(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of one method's settings that another can take."""
+    return {f.name: values[f.name] for f in fields(Shared) if f.name in values}
+
+
 _S = TypeVar("_S", bound=Shared)
 
 

@@ -9,7 +9,7 @@ N images of L classes and C domains; K is their centred RBF kernel matrix, and t
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
 from typing import Any
@@ -46,7 +46,7 @@ class Settings(settings.Shared):
 
 def preset(s: settings.Shared) -> dict[str, Any]:
     """deep-all's recipe, for the features. Li et al. hold nothing out on PACS, but settings must be chosen."""
-    recipe = {k: v for k, v in ciddg.preset(s).items() if k in {f.name for f in fields(settings.Shared)}}
+    recipe = settings._shared(ciddg.preset(s))
     return recipe | {"validation": recipe.get("validation", 0.1) or 0.2}
 
 
@@ -203,8 +203,9 @@ class Model(nn.Module):
         return F.linear(x, self.inner, self.inner_bias).sigmoid() if self.method == "mtae" else x
 
     def forward(self, x: Tensor, domain: Tensor | None = None) -> networks.Output:
+        """x: (B, 3, H, W) images, or (B, width) features."""
         with torch.autocast(x.device.type, enabled=False):  # a projection can magnify rounding errors
-            features = self.transform(self.task.eval().embed(x))
+            features = self.transform(x if x.ndim == 2 else self.task.eval().embed(x))
             return networks.Output(features @ self.weight + self.bias, features)
 
 
@@ -246,7 +247,7 @@ def _features(run: runner.Run[Settings], model: Model) -> tuple[Tensor, _Labels,
     """Of a random subsample of the training images, in random order and without augmentation."""
     s, split = run.settings, run._data.train
     if s.weights == "none":  # all six methods share this run
-        flags = {f.name: getattr(s, f.name) for f in fields(settings.Shared) if getattr(s, f.name) is not None}
+        flags = {name: value for name, value in settings._shared(vars(s)).items() if value is not None}
         flags.update(method="deep-all", out=settings._cache(s) / "deep-all")
         turn = _download.turn(flags["out"] / f"{_store._safe(str(s.target))}-{s.seed}")
         with turn if _devices.rank() == 0 else nullcontext():  # jobs that start together wait for the first
@@ -255,11 +256,9 @@ def _features(run: runner.Run[Settings], model: Model) -> tuple[Tensor, _Labels,
     rows = np.random.default_rng([s.seed, 4]).permutation(len(split))[: s.samples]
     if len(np.unique(split.y[rows[: s.anchors]])) < 2:
         raise _console.Error("the images to fit have one class only; add a class, or raise --samples and --anchors")
-    return (
-        torch.cat([model.task.eval().embed(x) for x, _, _ in data._some(split, rows, run.device)]),
-        split.y[rows],
-        split.d[rows],
-    )
+    run._data = run._data.embedded(model.task.eval().embed, run.device)  # once, and not for every choice of settings
+    x = torch.cat([model.task.embed(x) for x, _, _ in data._some(split, rows, run.device)])
+    return x, split.y[rows], split.d[rows]
 
 
 def _fit(run: runner.Run[Settings]) -> None:

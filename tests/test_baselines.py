@@ -30,6 +30,8 @@ class Recorder:
 
     def setup(self, model, **_):
         self.model = model.eval()
+        for p in getattr(model, "heads", torch.nn.Module()).parameters():  # equal heads would hide a mix-up of sources
+            torch.nn.init.normal_(p, std=0.05)
         return model
 
     def optimiser(self, groups):
@@ -76,6 +78,7 @@ def test_paper_presets_keep_film_for_adversarial_and_irm():
         with torch.device("meta"):
             model = build(method, dataset="pacs", preset="paper")
         assert any(isinstance(part, conditional.Model) and not part.supervised for part in model.modules()) == has
+    assert [resolve(m, preset="paper").strength for m in ("irm", "rex")] == [100, 10]
     s = resolve("adversarial", dataset="mnist", preset="paper")
     assert (s.epochs, s.alternate, s.lr, s.film) == (20, True, 0.01, False)
 
@@ -119,7 +122,7 @@ def test_g2dm(train):
 
 @pytest.mark.parametrize("done, weight", [(9, 1), (10, 100)])
 def test_irm(done, weight):
-    run = Recorder("irm", done, label_smoothing=0.2)
+    run = Recorder("irm", done, label_smoothing=0.2, strength=100)
     logits, scale = run.model(X).logits, torch.ones((), requires_grad=True)
 
     def slope(rows):
@@ -130,7 +133,7 @@ def test_irm(done, weight):
     run.expect({run.model: F.cross_entropy(logits, Y, label_smoothing=0.2) + weight * penalty})
 
 
-@pytest.mark.parametrize("done, weight", [(9, 1), (10, 10)])
+@pytest.mark.parametrize("done, weight", [(49, 1), (50, 10)])
 def test_rex(done, weight):
     assert baselines.rex_penalty(torch.tensor([1.0, 3.0])) == 1 and baselines.rex_penalty(torch.ones(3)) == 0
     run = Recorder("rex", done)
@@ -181,6 +184,13 @@ def test_m3sda():
     run.expect(
         {model.task: first, model.heads: first}, {model.heads: task - gap(model, 3)}, {model.task: gap(model, 3)}
     )
+
+
+@pytest.mark.parametrize("method, groups", [("mcd", [0, 1]), ("dctn", [0, 0, 0]), ("m3sda", [0, 0, 0, 3, 3, 3])])
+def test_heads_start_alike_across_sources_and_apart_within_a_pair(method, groups):
+    heads = adaptation.build(resolve(method, dataset="rotated-digits"), 10, 3).heads
+    assert [[torch.equal(a.weight, b.weight) for b in heads].index(True) for a in heads] == groups
+    assert len([*heads.parameters()]) == 2 * len(groups)
 
 
 def test_equal_batches_have_no_moment_distance_and_a_finite_gradient():
