@@ -1,4 +1,4 @@
-"""The papers' analyses of a finished run. Prints the probes, and draws PNG figures into the run's folder.
+"""The papers' analyses of a finished run. Prints the probes, and writes them and PNG figures into the run's folder.
 
 python analyze.py runs/pacs/conditional/sketch-seed0-*
 """
@@ -162,6 +162,7 @@ def _analyse(folder: Path, model: nn.Module, splits: data._Data, device: torch.d
     groups |= {f"{splits.held_out} (target)": (target, np.arange(len(target.y)))} if target else {}
 
     probes = _probes(model, sources, device)
+    _store.write_json(folder / "probes.json", probes)
     cells = [[f"{m:.1f} ± {h:.1f} (chance {c:.1f})" for m, h, c in row.values()] for row in probes.values()]
     print(f"Linear probes on {len(sources.y):,} source images: accuracy (%) over five folds, ± 95% interval\n")
     print(_tables.grid([["read from", "domain", "class"], *([n, *row] for n, row in zip(probes, cells, strict=True))]))

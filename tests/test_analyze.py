@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -62,6 +64,7 @@ def test_a_run_of_each_script(train, method, flags, more, tmp_path, capsys, monk
     assert {path.stem for path in folder.glob("*.png")} == expected | {"curves"}
     assert all(np.asarray(Image.open(folder / f"{name}.png")).std() > 5 for name in expected)
     printed = capsys.readouterr().out
+    assert f"{json.loads((folder / 'probes.json').read_text())['features']['class'][0]:.1f} ±" in printed
     assert "chance" in printed and ("FiLM 2" in printed) == bool(more)
 
 
