@@ -102,7 +102,7 @@ def _invariant(run: runner.Run[Settings], model: nn.Module) -> None:
         losses = F.cross_entropy(logits, y, reduction="none", label_smoothing=s.label_smoothing)
         risks = _adversaries.domain_means(losses, member)
         penalty = irm_penalty(logits, y, member, s.label_smoothing) if s.method == "irm" else rex_penalty(risks)
-        if run.done == jump:
+        if run.done == jump and s.strength > 1:
             optimiser.state.clear()
         weight = s.strength if run.done >= jump else min(s.strength, 1.0)
         run.step(risks.mean() + weight * penalty, optimiser, task=risks.mean(), penalty=penalty)
