@@ -79,7 +79,7 @@ def beta(counts: Tensor) -> Tensor:
 
 
 def conditional_loss(logits: Tensor, y: Tensor, d: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Eq. 8 and 13, summed over classes and negated: sum_j sum_m 1/N_j^m sum_i -log P_m(F_d^j(F_f(x_i))).
+    """Eq. 7, 8 and 13, summed over classes and negated: -sum_j sum_m 1/N_j^m sum_i log P_m(F_d^j(F_f(x_i))).
 
     logits: (B, C), each image's from its own class's discriminator. y, d: (B,).
     A batch holds B of the N images, so its sum is scaled by N/B. Returns the loss and each image's weight.
@@ -89,7 +89,7 @@ def conditional_loss(logits: Tensor, y: Tensor, d: Tensor, counts: Tensor) -> tu
 
 
 def marginal_loss(logits: Tensor, y: Tensor, d: Tensor, counts: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
-    """Eq. 11 and 14, negated: sum_m 1/N^m sum_i beta^m(y_i) -log P_m(F_p(F_f(x_i))).
+    """Eq. 9, 10, 11 and 14, negated: -sum_m 1/N^m sum_i beta^m(y_i) log P_m(F_p(F_f(x_i))).
 
     logits: (B, C) and betas: (C, L). Scaled by N/B, as above. Returns the loss and each image's weight.
     """
@@ -140,6 +140,13 @@ def build(s: Settings, classes: int, domains: int) -> Model:
     return Model(s, classes, domains)
 
 
+def _lambda(model: Model, counts: Tensor, s: Settings) -> float:
+    """sum_j L_con has L C mean cross-entropies and L_norm has C, so lambda must shrink as they grow."""
+    C, L = counts.shape
+    size = L * C * (model.conditional is not None) + C * (model.marginal is not None)
+    return s.strength / max(size, 1) if s.lam is None else s.lam
+
+
 def objective(
     model: Model, x: Tensor, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
 ) -> tuple[Tensor, _Terms]:
@@ -152,15 +159,12 @@ def objective(
     loss = F.cross_entropy(logits, y, label_smoothing=s.label_smoothing)  # L_cla
     terms: _Terms = {"task": loss}
     features = reverse(features, ramp(progress) if s.ramp else torch.ones_like(progress))
-    # Eq. 13 and 14 are sums, of L C and of C mean cross-entropies: lambda must shrink as they grow.
-    C, L = counts.shape
-    size = L * C * (model.conditional is not None) + C * (model.marginal is not None)
-    lam = s.strength / max(size, 1) if s.lam is None else s.lam
+    lam = _lambda(model, counts, s)
     if model.conditional is not None:
         guess = model.conditional(features, y)
         l_con, weights = conditional_loss(guess, y, d, counts)
         loss = loss + lam * l_con  # sum_j L_con
-        by_class = weights[:, None] * (y[:, None] == torch.arange(L, device=y.device))
+        by_class = weights[:, None] * (y[:, None] == torch.arange(counts.shape[1], device=y.device))
         terms |= _watch("conditional", l_con, guess.argmax(1) == d, by_class, (counts > 0).float())
     if model.marginal is not None:
         guess = model.marginal(features)

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 
 class FiLM(nn.Module):
-    """Eq. 4: FiLM(x, z) = (W1 z + b1) * x + (W2 z + b2), with an elementwise product.
+    """Eq. 3 and 4: FiLM(x, z) = (W1 z + b1) * x + (W2 z + b2), with an elementwise product.
 
     x: (B, C, H, W) and z: (B, z_width). `shape` is what one image's scale and offset cover:
     (C, 1, 1) modulates each channel, (C, H, W) each element.
-    A dropped scale is 1 and a dropped offset is 0 (section 6.5.2).
+    A dropped scale is 1 and a dropped offset is 0 (section 4.3).
     """
 
     def __init__(self, z_width: int, shape: Sequence[int], scale: bool = True, offset: bool = True) -> None:

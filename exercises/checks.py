@@ -51,7 +51,7 @@ def nll(logits: Tensor, label: Tensor | int) -> Tensor:
     "film",
     "FiLM.forward",
     "Monteiro's Eq. 4. Scale x by self.scale(z), then add self.offset(z). Either layer may be None.",
-    "A layer gives (B, C); view it as (B, *self.shape), so that it broadcasts over the image.",
+    "A layer gives one flat row for each image. View it as (B, *self.shape), so that it broadcasts.",
 )
 def _film(film: Any) -> None:
     x, z = torch.randn(2, 3, 4, 4), torch.randn(2, 5)
@@ -63,6 +63,11 @@ def _film(film: Any) -> None:
         for b, c in product(range(2), range(3)):
             expected[b, c] = (layer.scale(z[b])[c] if scale else 1) * x[b, c] + (layer.offset(z[b])[c] if offset else 0)
         same(layer(x, z), expected, "each image and channel needs its own scale, and the offset is not scaled")
+    layer = film.FiLM(5, (3, 4, 4))
+    layer.offset.bias.data = torch.arange(48.0)
+    same(
+        layer(x, z), x + torch.arange(48.0).view(3, 4, 4), "self.shape may also be (C, H, W): a value for each element"
+    )
 
 
 @exercise(
@@ -82,8 +87,9 @@ def _penalty(film: Any) -> None:
 @exercise(
     "conditional",
     "objective",
-    "Monteiro's Eq. 8. Return the loss and a dict of terms to log, which may be empty. out.domain_logits may be None.",
-    "s has lam, gamma and label_smoothing. Appendix A says which loss is smoothed.",
+    "Monteiro's Eq. 8. Return the loss and a dict of terms to log, which may be empty. out.domain_logits may be None. "
+    "Smooth the task's labels by s.label_smoothing (Appendix A).",
+    "s has lam and gamma. F.cross_entropy can smooth labels, and film.penalty(out.pairs) is Omega.",
 )
 def _objective(conditional: Any) -> None:
     logits, domains, pairs = torch.randn(5, 3), torch.randn(5, 2), [(torch.zeros(1), torch.full((1,), 3.0))]
@@ -102,8 +108,9 @@ def _objective(conditional: Any) -> None:
 @exercise(
     "evaluate",
     "select",
-    "Monteiro's section 6.4. Return the row of the log that a rule picks. A value may be None.",
-    "_RULES gives each rule's column and sign. Python's max keeps the first of equals.",
+    "Monteiro's section 6.4. Return the row of the log that a rule picks. A row is a dict, whose values may be None. "
+    "_RULES gives each rule's key in it, and a sign.",
+    "Python's max keeps the first of equals.",
 )
 def _select(evaluate: Any) -> None:
     keys = "step", "validation_accuracy", "validation_loss", "target_accuracy"
@@ -116,7 +123,8 @@ def _select(evaluate: Any) -> None:
         (empty, "validation-accuracy", 4, "without validation data, the last row counts"),
     ]:
         if evaluate.select(log, rule)["step"] != step:
-            raise Wrong(f"{rule} should pick step {step} of {log}: {why}")
+            values = [row[evaluate._RULES[rule][0]] for row in log]
+            raise Wrong(f"{rule} should pick step {step} of {values}: {why}")
 
 
 @exercise(
@@ -189,13 +197,13 @@ def _reverse(ciddg: Any) -> None:
     "ciddg",
     "objective",
     "Li's Eq. 15 to 17. Return a loss whose gradient gives all four updates, and a dict to log, which may be empty. "
-    "The check has both discriminators, lambda in s.lam, and no ramp.",
+    "The check has both discriminators. _lambda(model, counts, s) is lambda, and ramp(progress) the reversal's factor.",
     "model(x) has .logits and .features. Pass the features through reverse once, and add the losses.",
 )
 def _game(ciddg: Any) -> None:
-    s = ciddg.Settings(method="ciddg", backbone="digits-small", image_size=8, lam=0.25, ramp=False, head_width=8)
+    s = ciddg.Settings(method="ciddg", backbone="digits-small", image_size=8, strength=2.0, head_width=8)  # lambda 1/4
     model, x = ciddg.build(s, 3, 2), torch.rand(5, 3, 8, 8)
-    ciddg.objective(model, x, Y, D, COUNTS, torch.tensor(0.5), s)[0].backward()
+    ciddg.objective(model, x, Y, D, COUNTS, torch.tensor(0.1), s)[0].backward()
     out = model(x)
     task = torch.stack([*map(nll, out.logits, Y)]).mean()
     domains = ciddg.conditional_loss(model.conditional(out.features, Y), Y, D, COUNTS)[0]
@@ -206,8 +214,8 @@ def _game(ciddg: Any) -> None:
         (model.marginal[0].weight, domains / 4, "the marginal head should lower lambda times its loss, with beta"),
         (
             model.task.layers[0][0].weight,
-            task - domains / 4,
-            "the features should raise the domain losses: reverse once",
+            task - torch.tensor(0.5).tanh() * domains / 4,
+            "the features should raise the domain losses: reverse once, by the ramp",
         ),
     ]:
         gradient = torch.zeros_like(p) if p.grad is None else p.grad

@@ -76,7 +76,8 @@ def main() -> None:
         todo += [(exercise, path)] * bool(problem)
     print(f"\n{len(checks.EXERCISES) - len(todo)} of {len(checks.EXERCISES)} done.")
     if not todo:
-        print(f"Train with your own code: python {args.folder / 'ciddg.py'} --dataset rotated-digits --target 90")
+        flags = "--dataset rotated-digits --target 90 --out lab/mine --fresh"
+        print(f"Train with your own code: python {args.folder / 'ciddg.py'} {flags}")
         return
     exercise, path = todo[0]
     print(f"Next: {exercise.function} in {path}\n{textwrap.fill(exercise.statement, 100)}")

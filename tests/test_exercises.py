@@ -31,6 +31,11 @@ def test_a_check_passes_only_the_solution(exercise):
     assert run.grade(exercise, source.replace(right, wrong), "copy.py").startswith("wrong: ")
 
 
+def test_film_must_also_work_for_each_element():
+    source = (ROOT / "film.py").read_text("utf-8").replace(".view(-1, *self.shape)", "[:, :, None, None]")
+    assert run.grade(checks.EXERCISES[0], source, "copy.py") is not None
+
+
 def test_progress_and_work_that_is_never_overwritten(monkeypatch, capsys):
     def progress():
         monkeypatch.setattr(sys, "argv", ["run.py", "--folder", "work", "--hint"])
