@@ -30,7 +30,10 @@ class Settings(settings.Shared):
 def preset(s: settings.Shared) -> dict[str, Any]:
     """The other baselines' recipe. Monteiro et al. quote these methods on ResNet-101."""
     recipe = settings._shared(baselines.preset(s))
-    return recipe | (dict(backbone="resnet101") if s.preset == "paper" and s.family != "transformed" else {})
+    if s.preset == "paper":
+        return recipe | (dict(backbone="resnet101") if s.family != "transformed" else {})
+    # A ResNet's moments lie ten times as far apart as a digit net's. In a short run, 0.5 shrinks its features to 0.
+    return recipe | (dict(strength=0.005) if s.method == "m3sda" and s.family == "images" else {})
 
 
 class Model(nn.Module):
