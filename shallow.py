@@ -26,7 +26,7 @@ METHODS = ("svm", "kda", "undo-bias", "dica", "sca", "mtae")
 _KERNEL = ("kda", "undo-bias", "dica", "sca")
 _Matrix = NDArray[Any]
 _Labels = NDArray[np.int64]
-_COSTS = tuple(10 ** (k / 2) for k in range(-6, 5))
+_COSTS = tuple(10 ** (k / 2) for k in range(-8, 1))  # on standardised features, a higher one is slow and overfits
 _GRIDS: dict[str, dict[str, tuple[float, ...]]] = {  # c is the SVM's cost
     "svm": {"c": _COSTS},
     "kda": {"epsilon": (1e-3, 1e-2, 0.1, 1), "c": (0.01, 0.1, 1)},
