@@ -189,7 +189,7 @@ def _analyse(folder: Path, model: nn.Module, splits: data._Data, device: torch.d
     if "z" in sources.seen:
         method = "UMAP" if importlib.util.find_spec("umap") else "t-SNE"  # Monteiro et al., Figures 3 and 4
         if method != "UMAP":
-            _console.say("z is projected with t-SNE; for UMAP, install the extra: pip install '.[umap]'")
+            _console.say("z is projected with t-SNE; for UMAP: pip install umap-learn")
         draw.projection("z", method, _projections("z", method, sources, target))
     if "z" in sources.seen and hasattr(model, "films"):
         swaps = {
