@@ -5,21 +5,25 @@
 A table stands between a comment that names it and `<!-- end -->`.
 """
 
+import json
 import re
 import statistics
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
 PAGE = HERE.parent / "docs" / "results.md"
-sys.path.insert(0, str(HERE.parent))
-from nanodg import _plots, _store, _tables, evaluate  # noqa: E402
+sys.path[:0] = [str(HERE), str(HERE.parent)]
+import claims  # noqa: E402
+
+from nanodg import _plots, _published, _store, _tables, evaluate  # noqa: E402
 
 
 def runs(folder: str) -> list[dict[str, Any]]:
-    """Each result.json, with all of its run's settings."""
-    results = evaluate._read([HERE / folder])
+    """Each result.json in the folders that match, with all of its run's settings."""
+    results = evaluate._read(sorted(HERE.glob(folder)))
     return [r | {"all": _store.read_json(r["folder"] / "config.json")["settings"]} for r in results]
 
 
@@ -49,11 +53,85 @@ def domain_nets(target: str) -> str:
     return _tables.grid([["M_domain", target, "in-domain", "names the domain"], *rows])
 
 
+def _by_method(folders: Sequence[str], target: str) -> list[tuple[str, list[dict[str, Any]]]]:
+    """A label and the runs, in the order of the scripts."""
+    found = [r for folder in folders for r in runs(folder) if r["target"] == target]
+    groups = ([r for r in found if r["method"] == method] for method in _store.methods())
+    return [(g[0]["method"] + " (sees unlabelled target)" * g[0]["sees_target"], g) for g in groups if g]
+
+
+def methods(target: str, *folders: str) -> str:
+    """Seed 0 of each method."""
+    rows = [
+        [label, f"{r['validation_accuracy']:.2f}", f"{r['target_accuracy']:.2f}", f"{r['seconds']:.0f}"]
+        for label, group in _by_method(folders, target)
+        for r in group
+        if r["seed"] == 0
+    ]
+    return _tables.grid([["method", "source validation", target, "seconds"], *rows])
+
+
+def beside(target: str, folder: str) -> str:
+    """Measured and published figures, each in its own column."""
+    rows = [["method", "measured", "published"]]
+    for label, group in _by_method([folder], target):
+        published = _published.accuracy(group[0]["dataset"], group[0]["method"], target)
+        rows += (
+            [[label, claims.cell([r["target_accuracy"] for r in group]), f"{published[0]:.2f}"]] if published else []
+        )
+    return _tables.grid(rows)
+
+
+def selection(folder: str) -> str:
+    """Monteiro et al.'s Table 5: each rule's accuracy, as the mean over a method's runs."""
+    rows = [["method", "runs", *evaluate._RULES, "oracle − validation-accuracy"]]
+    for group in evaluate._group(runs(folder), lambda r: r["method"]):
+        by_rule = [[evaluate._accuracy(r, rule) or 0 for r in group] for rule in evaluate._RULES]
+        gaps = [oracle - honest for oracle, honest in zip(by_rule[-1], by_rule[0], strict=True)]
+        means = (f"{statistics.fmean(values):.2f}" for values in by_rule)
+        rows.append([group[0]["method"], str(len(group)), *means, claims.cell(gaps, True)])
+    return _tables.grid(rows)
+
+
+def _probed(r: dict[str, Any]) -> dict[str, Any]:
+    path = r["folder"] / "probes.json"
+    return json.loads(path.read_text("utf-8")) if path.exists() else {}
+
+
+def names_the_domain(*folders: str) -> str:
+    """Monteiro et al.'s Table 2: by a model's own domain head, or else by a probe on its z."""
+
+    def cell(folder: str, method: str) -> str:
+        found = [r for r in runs(folder) if r["method"] == method]
+        return claims.cell([r["domain_accuracy"] or _probed(r)["z"]["domain"][0] for r in found])
+
+    rows = [[m, *(cell(folder, m) for folder in folders)] for m in ("adversarial", "self-modulated", "conditional")]
+    return _tables.grid([["method", *folders], *rows])
+
+
+def probes(folder: str, seed: str, question: str) -> str:
+    """Monteiro et al.'s Tables 10 and 11, for one seed: on z, or on the features of a model that has none."""
+    found = {(r["method"], r["target"]): p for r in runs(folder) if r["seed"] == int(seed) and (p := _probed(r))}
+    targets, cells = sorted({target for _, target in found}), dict[str, dict[str, str]]()
+    for (method, target), read in found.items():
+        source = "z" if "z" in read else "features"
+        mean, half, chance = read[source][question]
+        cells.setdefault(f"{method}: {source}", {})[target] = f"{mean:.1f} ± {half:.1f}"
+        cells.setdefault("chance", {})[target] = f"{chance:.1f}"
+    rows = [[name, *(cells[name].get(t, "-") for t in targets)] for name in sorted(cells)]
+    return _tables.grid([[f"the {question}, read from", *targets], *rows])
+
+
+BUILDERS: dict[str, Callable[..., str]] = {
+    f.__name__.replace("_", "-"): f
+    for f in (table, grid, domain_nets, methods, beside, selection, names_the_domain, probes)
+} | {"claims": lambda: claims.table(runs)}
+
+
 def page() -> str:
     def fill(match: re.Match[str]) -> str:
         name, *words = match[1].split()
-        builder: Any = {"table": table, "grid": grid, "domain-nets": domain_nets}[name]
-        return f"<!-- {match[1]} -->\n{builder(*words)}\n<!-- end -->"
+        return f"<!-- {match[1]} -->\n{BUILDERS[name](*words)}\n<!-- end -->"
 
     return re.sub(r"<!-- (.*?) -->.*?<!-- end -->", fill, PAGE.read_text("utf-8"), flags=re.DOTALL)
 

@@ -57,3 +57,17 @@ def test_every_method_is_in_the_table():
 def test_the_results_page_is_up_to_date():
     build = runpy.run_path(str(ROOT / "results" / "build.py"))
     assert build["page"]() == build["PAGE"].read_text("utf-8"), "run python results/build.py"
+
+
+@pytest.mark.parametrize(
+    "gains, verdict",
+    [
+        ([5.0], "open"),
+        ([0.9, 1.0, 1.1], "reproduced"),
+        ([-0.1, 0.0, 0.1], "not reproduced"),
+        ([-1.1, -1.0, -0.9], "not reproduced"),
+        ([-1.0, 1.0, 3.0], "not testable at this scale"),
+    ],
+)
+def test_a_verdict_follows_the_interval(gains, verdict):
+    assert runpy.run_path(str(ROOT / "results" / "claims.py"))["verdict"](gains, published=2.0) == verdict
