@@ -268,8 +268,8 @@ class Run(Generic[_S]):
     def _finish(self, targets: list[str | None]) -> None:
         """Scores the selected weights in float32, as predict.py will."""
         state, splits, self._finishing = self._state, self._data, True
-        if state.best:
-            state.scored().load_state_dict(state.best)
+        for model in (state.model, state.scored()) if state.best else ():  # the mean takes its buffers from the model
+            model.load_state_dict(state.best)
         test, target = (self._score(state.scored(), split, torch.float32) for split in (splits.test, splits.target))
         evaluate.select(state.record.rows)["target_accuracy"] = target.accuracy
         self._ledger.close(state, test, self._adapt, targets)

@@ -4,7 +4,7 @@ import torch
 from helpers import SHALLOW, build, result
 from scipy import linalg, optimize
 
-from nanodg import _console, _store, shallow
+from nanodg import _console, _store, data, evaluate, shallow
 
 N, L, C = 60, 3, 2
 RNG = np.random.default_rng(0)
@@ -110,6 +110,15 @@ def test_settings_are_chosen_on_validation_data(train, method, tmp_path_factory)
     rows, figures = _store.read_log(folder), result(folder)
     assert len(rows) >= 10 and figures["validation_accuracy"] == max(row["validation_accuracy"] for row in rows)
     assert figures["in_domain_accuracy"] > 45 and all("setting_c" in row for row in rows)
+
+
+@pytest.mark.parametrize("step", [2, 7])  # before the mean of the weights begins, and within it
+def test_the_chosen_settings_are_saved_when_weights_are_averaged(train, monkeypatch, step):
+    monkeypatch.setattr(evaluate, "select", lambda rows, rule=None: rows[:step][-1])
+    folder, _, s, model = _store.open_run(train("svm", average=2 / 3, samples=200))
+    losses = [row["validation_loss"] for row in _store.read_log(folder)]
+    saved = evaluate._score(model, data._load(s).validation, torch.device("cpu"), torch.float32)
+    assert saved.loss == pytest.approx(losses[step - 1], rel=1e-4) != losses[-1]
 
 
 def test_no_validation_data_is_an_error(train):
