@@ -130,7 +130,8 @@ class Figures(NamedTuple):
         by_class = {j: 100 * (guesses[y == j] == j).mean(0) for j in np.unique(y)}
         shown = sorted(sorted(by_class, key=lambda j: -np.ptp(by_class[j]))[:12])
         count = 2 + (named is not None)
-        with self._figure("swap", 4.4 * count, 4.4, "Give an image the z of another domain") as figure:
+        title = f"Give an image the z of another domain (up to {max(len(s[0]) for s in swaps.values())} images of each)"
+        with self._figure("swap", 4.4 * count, 4.4, title) as figure:
             panels = figure.subplots(1, count)
             accuracy = np.array([100 * (guess == true[:, None]).mean(0) for true, guess in swaps.values()])
             _matrix(panels[0], accuracy, list(swaps), columns)
