@@ -251,7 +251,7 @@ class Run(Generic[_S]):
             f"{size:,} parameters{millions}, {self.steps:,} steps on {len(splits.train):,} images, "
             f"weights {s.weights}, {self.device.type} in {str(self._dtype).removeprefix('torch.')}"
         )
-        facts = {"steps": self.steps, "parameters": size, "weights": self._weights}
+        facts: dict[str, Any] = {"steps": self.steps, "parameters": size, "weights": self._weights}
         facts |= {"device": _devices.describe(self.device), "dtype": str(self._dtype)}
         self._ledger.open(self._state, facts, self._cleanup)
         if threading.current_thread() is threading.main_thread():

@@ -114,8 +114,9 @@ def _objective(conditional: Any) -> None:
 )
 def _select(evaluate: Any) -> None:
     keys = "step", "validation_accuracy", "validation_loss", "target_accuracy"
-    rows = [dict(zip(keys, row, strict=True)) for row in [(1, 9, 5, 1), (2, 7, 2, 2), (3, 9, 4, 3), (4, 8, 3, 9)]]
-    empty = [row | {"validation_accuracy": None} for row in rows]
+    values = [(1, 9, 5, 1), (2, 7, 2, 2), (3, 9, 4, 3), (4, 8, 3, 9)]
+    rows: list[Any] = [dict(zip(keys, row, strict=True)) for row in values]
+    empty: list[Any] = [row | {"validation_accuracy": None} for row in rows]
     for log, rule, step, why in [
         (rows, "oracle", 4, "it has the best target accuracy"),
         (rows, "validation-loss", 2, "a lower loss is better"),
@@ -123,8 +124,8 @@ def _select(evaluate: Any) -> None:
         (empty, "validation-accuracy", 4, "without validation data, the last row counts"),
     ]:
         if evaluate.select(log, rule)["step"] != step:
-            values = [row[evaluate._RULES[rule][0]] for row in log]
-            raise Wrong(f"{rule} should pick step {step} of {values}: {why}")
+            scores = [row[evaluate._RULES[rule][0]] for row in log]
+            raise Wrong(f"{rule} should pick step {step} of {scores}: {why}")
 
 
 @exercise(

@@ -1,6 +1,7 @@
 """What the docs name exists, and their tables are those of the committed runs."""
 
 import importlib
+import inspect
 import re
 import runpy
 import shlex
@@ -14,6 +15,7 @@ from nanodg import _store, runner, settings, sweep
 PAGES = [ROOT / "README.md", ROOT / "exercises" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = {path.stem for path in ROOT.glob("*.py")} - {"nanodg"}
 FOREIGN = {"--nproc-per-node", "--array", "--gpus", "--requeue", "--wrap", "--help"}  # torchrun's, Slurm's, argparse's
+INIT = inspect.getsource(runner.Run.__init__)
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -23,9 +25,7 @@ def test_functions_and_links_exist(page):
     for first, rest in re.findall(r"`(\w+)\.([\w.]+)", text):
         if first in MODULES and rest != "py":
             reduce(getattr, rest.split("."), importlib.import_module(f"nanodg.{first}"))
-        assert (
-            first != "run" or hasattr(runner.Run, rest) or f"self.{rest} =" in (ROOT / "runner.py").read_text("utf-8")
-        )
+        assert first != "run" or hasattr(runner.Run, rest) or re.search(rf"self\.{rest}\b.* = ", INIT), rest
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
     for script in re.findall(r"python ([\w/]+\.py)", text):

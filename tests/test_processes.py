@@ -8,7 +8,7 @@ import torch
 import torchvision  # noqa: F401 (before any layer is swapped)
 from helpers import DEEP, ROOT, build, python, result, same_weights, weights
 
-from nanodg import _report, _store, runner
+from nanodg import _ledger, _report, _store, runner
 
 TORCHRUN = "-m", "torch.distributed.run", "--nproc-per-node", 2, "--rdzv-backend", "c10d"
 TORCHRUN += "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
@@ -61,9 +61,9 @@ def test_two_processes_take_the_steps_of_one(monkeypatch):
 
 
 def test_torchrun_gives_one_result_and_resumes_a_one_process_run(monkeypatch):
-    flags, save = dict(dataset="digits", steps=6, evaluations=2, device="cpu"), runner.Run._save
+    flags, save = dict(dataset="digits", steps=6, evaluations=2, device="cpu"), _ledger.Ledger.save
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(runner.Run, "_save", lambda run: save(run) or 1 / 0)
+        patch.setattr(_ledger.Ledger, "save", lambda *args: save(*args) or 1 / 0)
         runner.train("conditional", **flags)
     done = python(*TORCHRUN, ROOT / "conditional.py", *(f"--{name}={value}" for name, value in flags.items()))
     (folder,) = _store.finished("runs")

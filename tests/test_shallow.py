@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -108,7 +110,8 @@ def test_settings_are_chosen_on_validation_data(train, method, tmp_path_factory)
     flags = dict(steps=80, batch_size=32, image_size=12, samples=300, anchors=200, autoencoder_epochs=5)
     folder = train(method, target="30", cache_dir=shared, **flags)
     rows, figures = _store.read_log(folder), result(folder)
-    assert len(rows) >= 10 and figures["validation_accuracy"] == max(row["validation_accuracy"] for row in rows)
+    assert len(rows) == math.prod(map(len, shallow._GRIDS[method].values()))
+    assert figures["validation_accuracy"] == max(row["validation_accuracy"] for row in rows)
     assert figures["in_domain_accuracy"] > 45 and all("setting_c" in row for row in rows)
 
 
