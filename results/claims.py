@@ -13,7 +13,8 @@ _DATA = {  # a name: folders of results/, and the targets to average
     "MNIST, no jitter": ("mnist-plain", ("clean",)),
     "PACS": ("pacs", _PACS),
     "PACS, cartoon": ("pacs*", ("cartoon",)),
-    "Rotated, 90°": ("rotated-mnist*", ("90",)),
+    "Rotated, 90°": ("rotated-mnist", ("90",)),
+    "Rotated, 90°, bfloat16": ("rotated-bfloat16", ("90",)),
 }
 
 
@@ -25,9 +26,9 @@ class Claim(NamedTuple):
     published: float  # the gain, from Monteiro et al.'s Tables 1, 3, 7 and 9, or Li et al.'s Table 1
 
 
-def _li(text: str, better: str, others: Sequence[str]) -> list[Claim]:
+def _li(text: str, better: str, others: Sequence[str], data: str = "Rotated, 90°") -> list[Claim]:
     row = dict(zip(_published._LI, _published._LI_ROWS["rotated-mnist", "90"], strict=True))
-    return [Claim(text, "Rotated, 90°", better, worse, row[better] - row[worse]) for worse in others]
+    return [Claim(text, data, better, worse, row[better] - row[worse]) for worse in others]
 
 
 _MNIST = "MNIST", "MNIST, no jitter"
@@ -41,6 +42,7 @@ CLAIMS = [
     Claim("Domain labels are not needed", "PACS, cartoon", "self-modulated", "unconditional", 2.93),
     *(Claim("Full FiLM beats a half", "PACS, cartoon", "conditional", m, 1.61) for m in ("no-scale", "no-offset")),
     *_li("CIDDG beats its ablations", "ciddg", _published._LI[6:10]),
+    *_li("CIDDG beats its ablations", "ciddg", ["deep-all"], "Rotated, 90°, bfloat16"),
     *_li("Deep beats shallow", "deep-all", _published._LI[:6]),
 ]
 
