@@ -46,6 +46,20 @@ def grid(folder: str, setting: str) -> str:
     return _tables.grid([[setting, *(f"{value:g}" for value in values)], *rows])
 
 
+def strengths(*folders: str) -> str:
+    """CIDDG at each strength, as each seed's mean over the targets."""
+    found = [r for folder in folders for r in runs(folder)]
+    plain = {(r["target"], r["seed"]): r["target_accuracy"] for r in found if r["method"] == "deep-all"}
+    ours = [r | {"gain": r["target_accuracy"] - plain[r["target"], r["seed"]]} for r in found if r["method"] == "ciddg"]
+    rows = [["strength", "source validation", "target", "target − deep-all"]]
+    for strength in sorted({r["all"]["strength"] for r in ours}):
+        seeds = evaluate._group([r for r in ours if r["all"]["strength"] == strength], lambda r: r["seed"])
+        keys = "validation_accuracy", "target_accuracy", "gain"
+        cells = (claims.cell([statistics.fmean(r[key] for r in seed) for seed in seeds], key == "gain") for key in keys)
+        rows.append([f"{strength:g}", *cells])
+    return _tables.grid(rows)
+
+
 def domain_nets(target: str) -> str:
     keys = "target_accuracy", "in_domain_accuracy", "domain_accuracy"
     found = [r for r in runs("pacs") + runs("domain-nets") if (r["method"], r["target"]) == ("conditional", target)]
@@ -124,7 +138,7 @@ def probes(folder: str, seed: str, question: str) -> str:
 
 BUILDERS: dict[str, Callable[..., str]] = {
     f.__name__.replace("_", "-"): f
-    for f in (table, grid, domain_nets, methods, beside, selection, names_the_domain, probes)
+    for f in (table, grid, strengths, domain_nets, methods, beside, selection, names_the_domain, probes)
 } | {"claims": lambda: claims.table(runs)}
 
 
