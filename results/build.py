@@ -67,6 +67,14 @@ def domain_nets(target: str) -> str:
     return _tables.grid([["M_domain", target, "in-domain", "names the domain"], *rows])
 
 
+def film_rates(folder: str) -> str:
+    keys = "validation_accuracy", "target_accuracy"
+    found = sorted(runs(folder), key=lambda r: r["all"].get("film_lr", 0))
+    names = [f"--film-lr {r['all']['film_lr']:g}" if "film_lr" in r["all"] else r["method"] for r in found]
+    rows = [[name, *(f"{r[key]:.2f}" for key in keys)] for name, r in zip(names, found, strict=True)]
+    return _tables.grid([["model", "source validation", found[0]["target"]], *rows])
+
+
 def _by_method(folders: Sequence[str], target: str) -> list[tuple[str, list[dict[str, Any]]]]:
     """A label and the runs, in the order of the scripts."""
     found = [r for folder in folders for r in runs(folder) if r["target"] == target]
@@ -138,7 +146,7 @@ def probes(folder: str, seed: str, question: str) -> str:
 
 BUILDERS: dict[str, Callable[..., str]] = {
     f.__name__.replace("_", "-"): f
-    for f in (table, grid, strengths, domain_nets, methods, beside, selection, names_the_domain, probes)
+    for f in (table, grid, strengths, domain_nets, film_rates, methods, beside, selection, names_the_domain, probes)
 } | {"claims": lambda: claims.table(runs)}
 
 
