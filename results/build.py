@@ -49,14 +49,15 @@ def grid(folder: str, setting: str) -> str:
 def strengths(*folders: str) -> str:
     """CIDDG at each strength, as each seed's mean over the targets."""
     found = [r for folder in folders for r in runs(folder)]
-    plain = {(r["target"], r["seed"]): r["target_accuracy"] for r in found if r["method"] == "deep-all"}
-    ours = [r | {"gain": r["target_accuracy"] - plain[r["target"], r["seed"]]} for r in found if r["method"] == "ciddg"]
+    plain, ours = ([r for r in found if r["method"] == method] for method in ("deep-all", "ciddg"))
+    keys = "validation_accuracy", "target_accuracy"
     rows = [["strength", "source validation", "target", "target − deep-all"]]
     for strength in sorted({r["all"]["strength"] for r in ours}):
-        seeds = evaluate._group([r for r in ours if r["all"]["strength"] == strength], lambda r: r["seed"])
-        keys = "validation_accuracy", "target_accuracy", "gain"
-        cells = (claims.cell([statistics.fmean(r[key] for r in seed) for seed in seeds], key == "gain") for key in keys)
-        rows.append([f"{strength:g}", *cells])
+        group = [r for r in ours if r["all"]["strength"] == strength]
+        seeds = evaluate._group(group, lambda r: r["seed"])
+        means = (claims.cell([statistics.fmean(r[key] for r in seed) for seed in seeds]) for key in keys)
+        gains = claims.paired(group + plain, "ciddg", "deep-all", group[0]["targets"])
+        rows.append([f"{strength:g}", *means, claims.cell(gains, True)])
     return _tables.grid(rows)
 
 
@@ -67,12 +68,12 @@ def domain_nets(target: str) -> str:
     return _tables.grid([["M_domain", target, "in-domain", "names the domain"], *rows])
 
 
-def film_rates(folder: str) -> str:
-    keys = "validation_accuracy", "target_accuracy"
-    found = sorted(runs(folder), key=lambda r: r["all"].get("film_lr", 0))
-    names = [f"--film-lr {r['all']['film_lr']:g}" if "film_lr" in r["all"] else r["method"] for r in found]
-    rows = [[name, *(f"{r[key]:.2f}" for key in keys)] for name, r in zip(names, found, strict=True)]
-    return _tables.grid([["model", "source validation", found[0]["target"]], *rows])
+def recipes(folder: str) -> str:
+    """One row for each run on one target, named by the settings that set it apart."""
+    found, keys = runs(folder), ("validation_accuracy", "target_accuracy")
+    labels = evaluate._labels(found)
+    rows = sorted([labels[evaluate._recipe(r)], *(f"{r[key]:.2f}" for key in keys)] for r in found)
+    return _tables.grid([["method", "source validation", found[0]["target"]], *rows])
 
 
 def _by_method(folders: Sequence[str], target: str) -> list[tuple[str, list[dict[str, Any]]]]:
@@ -146,7 +147,7 @@ def probes(folder: str, seed: str, question: str) -> str:
 
 BUILDERS: dict[str, Callable[..., str]] = {
     f.__name__.replace("_", "-"): f
-    for f in (table, grid, strengths, domain_nets, film_rates, methods, beside, selection, names_the_domain, probes)
+    for f in (table, grid, strengths, domain_nets, recipes, methods, beside, selection, names_the_domain, probes)
 } | {"claims": lambda: claims.table(runs)}
 
 

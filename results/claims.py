@@ -57,13 +57,13 @@ def verdict(gains: Sequence[float], published: float) -> str:
     return "not reproduced" if mean + (half or 0) < published else "not testable at this scale"
 
 
-def _gains(runs: Runs, claim: Claim) -> list[float]:
-    folder, targets = _DATA[claim.data]
-    found = {(r["method"], r["target"], r["seed"]): r["target_accuracy"] for r in runs(folder)}
+def paired(runs: Sequence[dict[str, Any]], better: str, worse: str, targets: Sequence[str]) -> list[float]:
+    """One method's lead over another, as the mean over the targets, for each seed that has them all."""
+    found = {(r["method"], r["target"], r["seed"]): r["target_accuracy"] for r in runs}
     return [
-        statistics.fmean(found[claim.better, t, seed] - found[claim.worse, t, seed] for t in targets)
+        statistics.fmean(found[better, t, seed] - found[worse, t, seed] for t in targets)
         for seed in sorted({seed for _, _, seed in found})
-        if all((method, t, seed) in found for method in (claim.better, claim.worse) for t in targets)
+        if all((method, t, seed) in found for method in (better, worse) for t in targets)
     ]
 
 
@@ -74,7 +74,9 @@ def cell(values: Sequence[float], signed: bool = False) -> str:
 def table(runs: Runs) -> str:
     rows = [["claim", "data", "difference", "published", "measured", "verdict"]]
     for k, claim in enumerate(CLAIMS):
-        gains, text = _gains(runs, claim), claim.text * (claim.text != CLAIMS[k - 1].text)
+        folder, targets = _DATA[claim.data]
+        gains = paired(runs(folder), claim.better, claim.worse, targets)
+        text = claim.text * (claim.text != CLAIMS[k - 1].text)
         figures = f"{claim.published:+.2f}", cell(gains, True), verdict(gains, claim.published)
         rows.append([text, claim.data, f"{claim.better} − {claim.worse}", *figures])
     return _tables.grid(rows)
