@@ -54,8 +54,8 @@ def strengths(*folders: str) -> str:
     rows = [["strength", "source validation", "target", "target − deep-all"]]
     for strength in sorted({r["all"]["strength"] for r in ours}):
         group = [r for r in ours if r["all"]["strength"] == strength]
-        seeds = evaluate._group(group, lambda r: r["seed"])
-        means = (claims.cell([statistics.fmean(r[key] for r in seed) for seed in seeds]) for key in keys)
+        by_seed = evaluate._group(group, lambda r: r["seed"])
+        means = (claims.cell([statistics.fmean(r[key] for r in seed) for seed in by_seed]) for key in keys)
         gains = claims.paired(group + plain, "ciddg", "deep-all", group[0]["targets"])
         rows.append([f"{strength:g}", *means, claims.cell(gains, True)])
     return _tables.grid(rows)
@@ -92,6 +92,17 @@ def methods(target: str, *folders: str) -> str:
         if r["seed"] == 0
     ]
     return _tables.grid([["method", "source validation", target, "seconds"], *rows])
+
+
+def seeds(target: str, folder: str, *names: str) -> str:
+    """These methods on one target: each seed, and the mean."""
+    found = {(r["method"], r["seed"]): r["target_accuracy"] for r in runs(folder) if r["target"] == target}
+    numbers = sorted({seed for _, seed in found})
+    rows = [["method", *(f"seed {seed}" for seed in numbers), target]]
+    for name in names:
+        row = [found.get((name, seed)) for seed in numbers]
+        rows.append([name, *(f"{v:.2f}" if v else "-" for v in row), claims.cell([v for v in row if v])])
+    return _tables.grid(rows)
 
 
 def beside(target: str, folder: str) -> str:
@@ -145,10 +156,9 @@ def probes(folder: str, seed: str, question: str) -> str:
     return _tables.grid([[f"the {question}, read from", *targets], *rows])
 
 
-BUILDERS: dict[str, Callable[..., str]] = {
-    f.__name__.replace("_", "-"): f
-    for f in (table, grid, strengths, domain_nets, recipes, methods, beside, selection, names_the_domain, probes)
-} | {"claims": lambda: claims.table(runs)}
+_TABLES = table, grid, strengths, domain_nets, recipes, methods, seeds, beside, selection, names_the_domain, probes
+BUILDERS: dict[str, Callable[..., str]] = {f.__name__.replace("_", "-"): f for f in _TABLES}
+BUILDERS["claims"] = lambda: claims.table(runs)
 
 
 def page() -> str:
@@ -164,9 +174,9 @@ def plot() -> None:
         axes = figure.subplots()
         for k, (method, row) in enumerate(target_by("prior-shift", "prior_shift").items()):
             style = dict(color=_plots.colour(k), marker=_plots.marker(k))
-            axes.plot(list(row), [statistics.fmean(seeds) for seeds in row.values()], label=method, **style)
-            for shift, seeds in row.items():
-                axes.scatter([shift] * len(seeds), seeds, s=10, alpha=0.4, **style)
+            axes.plot(list(row), list(map(statistics.fmean, row.values())), label=method, **style)
+            for shift, values in row.items():
+                axes.scatter([shift] * len(values), values, s=10, alpha=0.4, **style)
         axes.set(xlabel="share of each class moved to one source", ylabel="target accuracy (%)")
         axes.legend(title="mean; faint marks are seeds")
 
