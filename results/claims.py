@@ -35,6 +35,7 @@ _MNIST = "MNIST", "MNIST, no jitter"
 CLAIMS = [
     *(Claim("Conditioning beats the plain model", data, "conditional", "unconditional", 1.15) for data in _MNIST),
     Claim("Conditioning beats the plain model", "PACS", "conditional", "unconditional", 2.04),
+    Claim("Conditioning beats the plain model", "PACS, cartoon", "conditional", "unconditional", 3.01),
     *(Claim("It beats the adversarial model", data, "conditional", "adversarial", 5.17) for data in _MNIST),
     Claim("It beats the adversarial model", "PACS, cartoon", "conditional", "adversarial", 5.65),
     Claim("It is not just capacity", "PACS, cartoon", "conditional", "wide", 1.92),
