@@ -100,8 +100,8 @@ def seeds(target: str, folder: str, *names: str) -> str:
     numbers = sorted({seed for _, seed in found})
     rows = [["method", *(f"seed {seed}" for seed in numbers), target]]
     for name in names:
-        row = [found.get((name, seed)) for seed in numbers]
-        rows.append([name, *(f"{v:.2f}" if v else "-" for v in row), claims.cell([v for v in row if v])])
+        row = [found[name, seed] for seed in numbers]
+        rows.append([name, *(f"{v:.2f}" for v in row), claims.cell(row)])
     return _tables.grid(rows)
 
 
