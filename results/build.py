@@ -28,7 +28,10 @@ def runs(folder: str) -> list[dict[str, Any]]:
 
 
 def table(folder: str, baseline: str | None = None) -> str:
-    return "\n\n".join(map(_tables.markdown, evaluate._all_tables(runs(folder), baseline=baseline)))
+    found = runs(folder)
+    for r in found:  # seeds share a row however often they were scored; the page says where that differs
+        r["settings"].pop("evaluations", None)
+    return "\n\n".join(map(_tables.markdown, evaluate._all_tables(found, baseline=baseline)))
 
 
 def target_by(folder: str, setting: str) -> dict[str, dict[float, list[float]]]:
@@ -63,7 +66,7 @@ def strengths(*folders: str) -> str:
 
 def domain_nets(target: str) -> str:
     keys = "target_accuracy", "in_domain_accuracy", "domain_accuracy"
-    found = [r for r in runs("pacs") + runs("domain-nets") if (r["method"], r["target"]) == ("conditional", target)]
+    found = [r for r in runs("pacs/conditional/*-seed0-*") + runs("domain-nets") if r["target"] == target]
     rows = sorted([r["all"]["domain_net"], *(f"{r[key]:.2f}" for key in keys)] for r in found)
     return _tables.grid([["M_domain", target, "in-domain", "names the domain"], *rows])
 

@@ -23,7 +23,7 @@ class Claim(NamedTuple):
     data: str
     better: str
     worse: str
-    published: float  # the gain, from Monteiro et al.'s Tables 1, 3, 7 and 9, or Li et al.'s Table 1
+    published: float  # the gain, from Monteiro et al.'s Tables 1, 3, 7 and 9, or Li et al.'s Tables 1 and 3
 
 
 def _li(text: str, better: str, others: Sequence[str], data: str = "Rotated, 90°") -> list[Claim]:
@@ -44,6 +44,7 @@ CLAIMS = [
     *(Claim("Full FiLM beats a half", "PACS, cartoon", "conditional", m, 1.61) for m in ("no-scale", "no-offset")),
     *_li("CIDDG beats its ablations", "ciddg", _published._LI[6:10]),
     *_li("CIDDG beats its ablations", "ciddg", ["deep-all"], "Rotated, 90°, bfloat16"),
+    Claim("CIDDG beats its ablations", "PACS", "ciddg", "unconditional", 3.61),
     *_li("Deep beats shallow", "deep-all", _published._LI[:6]),
 ]
 
