@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 DRAWS = 14  # uniform numbers for each image
+TEXTURE_DRAWS = 83  # and those that follow them for "texture"
 
 
 def _between(u: Tensor, low: float, high: float) -> Tensor:
@@ -70,10 +71,25 @@ def _jitter(x: Tensor, u: Tensor) -> Tensor:
     return x.mean((1, 2, 3), keepdim=True).lerp(x, _between(u[:, 13, None, None, None], 0.8, 1.5)).clamp_(0, 1)
 
 
+def _texture(x: Tensor, u: Tensor) -> Tensor:
+    """Half of the images pass through a random 3x3 convolution, one to four times: shapes survive, textures do not.
+
+    After Choi et al. 2023, Progressive Random Convolutions, without their deformation and random contrast.
+    """
+    kernels, passes = _between(u[:, 2:], -1, 1).view(-1, 3, 3, 3), (u[:, 0] * 4 + 1).floor() * (u[:, 1] < 0.5)
+    x = x.expand(-1, 3, -1, -1)
+    for k in range(4):  # an image is a group of three channels, and so has its own kernel
+        y = F.conv2d(F.pad(x, (1, 1, 1, 1), "replicate").flatten(0, 1), kernels, groups=len(x)).view(x.shape)
+        x = torch.where(k < passes.view(-1, 1, 1, 1), (1.5 * F.instance_norm(y)).sigmoid(), x)
+    return x
+
+
 def apply(x: Tensor, names: Collection[str], u: Tensor) -> Tensor:
-    """x: (B, C, S, S) in [0, 1], and u: (B, DRAWS) in [0, 1)."""
+    """x: (B, C, S, S) in [0, 1], and u: (B, draws) in [0, 1)."""
     if {"crop", "flip", "shift"} & set(names):
         x = _move(x, names, u)
     if {"colour", "grey"} & set(names):
         x = _colour(x, names, u)
-    return _jitter(x, u) if "jitter" in names else x
+    if "jitter" in names:
+        x = _jitter(x, u)
+    return _texture(x, u[:, DRAWS:]) if "texture" in names else x

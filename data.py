@@ -223,7 +223,7 @@ def _training(split: _Split, s: settings.Shared, steps: range, device: torch.dev
     order, rank, world = _order(split, s, balanced), _devices.rank(), _devices.world()
 
     def augment(x: Tensor) -> Tensor:
-        u = torch.rand(s.batch_size, _augment.DRAWS, device=device)
+        u = torch.rand(s.batch_size, _augment.DRAWS + _augment.TEXTURE_DRAWS * ("texture" in s.augment), device=device)
         return _augment.apply(x, s.augment, u.tensor_split(world)[rank])
 
     return split.batches((np.array_split(order(step), world)[rank] for step in steps), device, augment)

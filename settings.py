@@ -19,7 +19,7 @@ from nanodg import _catalogue, _console
 _FAMILIES = {"mnist": "transformed", "digits": "transformed", "rotated-mnist": "rotated", "rotated-digits": "rotated"}
 _DIGIT_NETS = ("digits-small", "digits-pooled", "digits-monteiro", "digits-li")
 _BACKBONES = ("resnet18", "resnet50", "resnet101", "alexnet", "alexnet-fc6", *_DIGIT_NETS)
-_AUGMENTATIONS = ("none", "crop", "flip", "colour", "grey", "shift", "jitter")
+_AUGMENTATIONS = ("none", "crop", "flip", "colour", "grey", "shift", "jitter", "texture")
 _LOCAL = ("data_root", "cache_dir", "out", "device", "compile", "fresh")  # how a run is carried out, not what it is
 
 
@@ -82,9 +82,11 @@ class Shared:
 def preset(s: Shared) -> dict[str, Any]:
     """The `quick` and `best` recipes, which every method shares. Each method file has its own `paper`."""
     if s.family == "images":
-        recipe = dict(backbone="resnet18", image_size=128, augment=("crop", "flip", "colour", "grey"), steps=400)
-        recipe |= dict(lr=3e-4, head_lr=10.0, warmup=0.1, average=2 / 3)
-        return recipe | (dict(backbone="resnet50", image_size=224, steps=1000) if s.preset == "best" else {})
+        augment = "crop", "flip", "colour", "grey"
+        recipe = dict(backbone="resnet18", image_size=128, augment=augment, steps=400)
+        if s.preset == "best":
+            recipe = dict(backbone="resnet50", image_size=192, augment=(*augment, "texture"), steps=700, evaluations=2)
+        return recipe | dict(lr=3e-4, head_lr=10.0, warmup=0.1, average=2 / 3)
     if s.family == "transformed":  # no flips: mirroring is one of the domains
         recipe = dict(
             backbone="digits-small", augment=("jitter",), steps=2400, batch_size=100, validation=0.05, lr=3e-3

@@ -135,10 +135,24 @@ def test_jitter_is_its_formula():
     torch.testing.assert_close(augment(["jitter"], x, u12=1, u13=0), (mean + 0.8 * (sharp - mean)).clamp(0, 1))
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_texture_is_a_literal_loop(channels):
+    torch.manual_seed(0)
+    x, u = torch.rand(5, channels, 9, 9), torch.rand(5, _augment.TEXTURE_DRAWS)
+    u[:, :2] = torch.tensor([[0.9, 0.5], [0.0, 0.4], [0.3, 0.4], [0.6, 0.0], [0.99, 0.4]])  # 0 to 4 passes
+    batch = _augment.apply(x, ["texture"], torch.cat([torch.rand(5, _augment.DRAWS), u], 1))
+    for passes, image in enumerate(x.expand(-1, 3, -1, -1).numpy()):
+        kernel = 2 * u[passes, 2:].view(3, 3, 3, 3).numpy() - 1
+        for _ in range(passes):
+            y = [sum(ndimage.correlate(image[c], row[c], mode="nearest") for c in range(3)) for row in kernel]
+            image = np.array([1 / (1 + np.exp(-1.5 * (c - c.mean()) / (c.var() + 1e-5) ** 0.5)) for c in y])
+        np.testing.assert_allclose(batch[passes], image, atol=1e-4)
+
+
 def test_each_image_has_its_own_draw():
     torch.manual_seed(0)
-    x, u = torch.rand(1, 3, 16, 16).expand(20, -1, -1, -1), torch.rand(20, _augment.DRAWS)
-    names = ["crop", "flip", "colour", "grey", "jitter"]
+    x, u = torch.rand(1, 3, 16, 16).expand(20, -1, -1, -1), torch.rand(20, _augment.DRAWS + _augment.TEXTURE_DRAWS)
+    names = ["crop", "flip", "colour", "grey", "jitter", "texture"]
     batch = _augment.apply(x, names, u)
     torch.testing.assert_close(batch, torch.cat([_augment.apply(x[:1], names, row[None]) for row in u]))
     assert len(batch.flatten(1).unique(dim=0)) == 20 and batch.min() >= 0 and batch.max() <= 1
