@@ -58,13 +58,14 @@ def describe(device: torch.device) -> str:
 
 
 def dtype(precision: str, device: torch.device) -> torch.dtype:
-    """For 'auto': 16 bits only where the hardware computes in them, since emulation is slower than float32."""
+    """For 'auto': 16 bits only where the hardware computes faster in them than in float32."""
     if precision != "auto":
         return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[precision]
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
-    native = device.type == "cpu" and _cpu().get("avx512_bf16")
-    return torch.bfloat16 if native else torch.float32
+    cpu = _cpu()
+    fast = cpu.get("amx_bf16" if "Intel" in cpu.get("cpu_name", "") else "avx512_bf16")  # Intel's is slow without AMX
+    return torch.bfloat16 if device.type == "cpu" and fast else torch.float32
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

@@ -278,6 +278,23 @@ def test_devices(monkeypatch):
         assert _devices.dtype("auto", torch.device("cuda")) == dtype
 
 
+@pytest.mark.parametrize(
+    ("cpu", "expected"),
+    [
+        ({"cpu_name": "AMD EPYC", "avx512_bf16": True, "amx_bf16": False}, torch.bfloat16),
+        ({"cpu_name": "AMD EPYC", "avx512_bf16": False, "amx_bf16": False}, torch.float32),
+        ({"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": True}, torch.bfloat16),
+        ({"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": False}, torch.float32),
+        ({}, torch.float32),
+    ],
+)
+def test_a_cpu_gets_bfloat16_only_where_it_is_faster(monkeypatch, cpu, expected):
+    monkeypatch.setattr(_devices, "_cpu", lambda: cpu)
+    assert _devices.dtype("auto", torch.device("cpu")) == expected
+    assert _devices.dtype("auto", torch.device("mps")) == torch.float32
+    assert _devices.dtype("bfloat16", torch.device("cpu")) == torch.bfloat16
+
+
 def test_importing_changes_nothing():
     state = (
         "(torch.get_rng_state().tolist(), torch.get_num_threads(), torch.backends.cudnn.benchmark, dict(os.environ),"
