@@ -146,9 +146,9 @@ def names_the_domain(*folders: str) -> str:
     return _tables.grid([["method", *folders], *rows])
 
 
-def probes(folder: str, question: str) -> str:
+def probes(question: str, *folders: str) -> str:
     """Monteiro et al.'s Tables 10 and 11, one run to a cell: on z, or on the features of a model that has none."""
-    found = {(r["method"], r["target"]): p for r in runs(folder) if (p := _probed(r))}
+    found = {(r["method"], r["target"]): p for folder in folders for r in runs(folder) if (p := _probed(r))}
     targets, cells = sorted({target for _, target in found}), dict[str, dict[str, str]]()
     for (method, target), read in found.items():
         source = "z" if "z" in read else "features"
