@@ -182,6 +182,8 @@ def _dataset_tables(runs: list[_Result], rule: str, baseline: str | None, choose
     excluded = first["settings"].get("exclude")
     name = first["dataset"] + (f" without {', '.join(excluded)}" if excluded else "")
     by = "ORACLE: selected on the target" if rule == "oracle" else f"selected on source {rule.replace('-', ' ')}"
+    if rule != "oracle" and all(run["validation_accuracy"] is None for run in runs):
+        by = "the last weights"
     tables = [table(f"{name}: accuracy (%), {by}", rows, notes)]
     matches = [label for label in rows if baseline in (label, grouped[label][0]["method"])]
     if len(matches) > 1:

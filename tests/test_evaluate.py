@@ -51,6 +51,12 @@ def test_selection_rules(rule, step):
     assert ("ORACLE" in table.title) == (rule == "oracle")
 
 
+def test_a_table_claims_no_selection_without_validation_data():
+    write(validation_accuracy=None)
+    assert tables()[0].title == "set: accuracy (%), the last weights"
+    assert "ORACLE" in tables(rule="oracle")[0].title
+
+
 def test_means_and_paired_differences():
     base, gain = np.array([[60, 70, 85], [50, 40, 55]]), np.array([[1, 2, 1.5], [3, 2, 4]])
     for (t, seed), value in np.ndenumerate(base):
