@@ -10,8 +10,11 @@ sums and nothing else. The final scores come from the ordinary layers. It needs 
 import ctypes
 import subprocess
 import tempfile
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -19,7 +22,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanodg import _console, _devices, conditional, runner
+from nanodg import _console, _devices, conditional, networks, runner
 
 TILE = 48  # outputs, as in sparse.c
 
@@ -27,7 +30,7 @@ TILE = 48  # outputs, as in sparse.c
 @cache
 def library() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
-        flags = "-O2 -march=native -fno-strict-aliasing -fopenmp -shared -fPIC".split()
+        flags = ["-O2", "-march=native", "-fno-strict-aliasing", "-fopenmp", "-shared", "-fPIC"]
         try:
             subprocess.run(["gcc", *flags, Path(__file__).with_suffix(".c"), "-o", f"{folder}/sparse.so"], check=True)
         except (OSError, subprocess.CalledProcessError):
@@ -64,33 +67,60 @@ class Product(torch.autograd.Function):
         return dz, None, None, None
 
 
-def take_over(linear: nn.Linear, lr: float) -> None:
-    """The layer trains a tiled copy of its weights, which follows them in and out of checkpoints."""
-    weight, outputs = linear.weight.requires_grad_(False), linear.out_features
-    w = tiled(weight.T)
+def take_over(linear: nn.Linear, matrix: Tensor, lr: float) -> Callable[[Tensor], Tensor]:
+    """x -> x @ matrix, a view of the layer's weights. It trains a tiled copy, which checkpoints save and restore."""
+    linear.weight.requires_grad_(False)
+    w, outputs = tiled(matrix), matrix.shape[1]
 
     def load(*_: object) -> None:
-        w.copy_(tiled(weight.T))
+        w.copy_(tiled(matrix))
 
     linear.register_load_state_dict_post_hook(load)
-    linear.register_state_dict_pre_hook(lambda *_: weight.copy_(untiled(w, outputs).T))
-    vars(linear)["forward"] = lambda z: Product.apply(z, w, outputs, lr) + linear.bias
+    linear.register_state_dict_pre_hook(lambda *_: matrix.copy_(untiled(w, outputs)))
+    return lambda x: Product.apply(x, w, outputs, lr)
+
+
+def shortcuts(model: conditional.Model, lr: float) -> Iterator[tuple[nn.Module, Callable[[Tensor], Any]]]:
+    """Each layer that changes, and its new `forward`."""
+    *rest, last = (layer for layer in model.films.modules() if isinstance(layer, nn.Linear))
+    fc, times_w, batch = model.task.get_submodule("fc"), take_over(last, last.weight.data, lr), SimpleNamespace()
+
+    def domain(x: Tensor) -> networks.Output:
+        """Most of a digit is background, so z differs in few places from the z of its background alone."""
+        colours, which = x[:, :, :1, :1].unique(dim=0, return_inverse=True)
+        batch.which = F.one_hot(which).float()
+        out = type(model.domain).forward(model.domain, torch.cat([x, colours.expand(-1, *x.shape[1:])]))
+        batch.z, blank = out.features[: len(x)], out.features[len(x) :]
+        batch.rows = torch.cat([batch.z - batch.which @ blank, blank])
+        return networks.Output(out.logits[: len(x)], batch.z)
+
+    def linear(product: Callable[[Tensor], Tensor], bias: Tensor, z: Tensor) -> Tensor:
+        """W z = W (z - blank) + W blank"""
+        out = product(batch.rows)
+        return out[: len(z)] + batch.which @ (out[len(z) :] + bias)
+
+    yield model.domain, domain
+    for layer in rest:
+        yield layer, partial(linear, take_over(layer, layer.weight.data.T, lr), layer.bias)
+    # The last offset, W z + b, goes straight into the classifier A. With ten classes, (A W) z costs less than A (W z).
+    yield last, lambda z: last.bias
+    yield fc, lambda h: type(fc).forward(fc, h) + batch.z @ times_w(fc.get_parameter("weight")).T
 
 
 def train(run: runner.Run[conditional.Settings], ordinary: Any = conditional.train) -> None:
     s = run.settings
-    plain = (s.optimiser, s.beta1, s.clip, s.average, s.warmup, s.schedule) == ("sgd", 0, 0, 0, 0, "constant")
-    exact = (s.precision, s.weights, s.backbone) == ("float32", "none", "digits-monteiro") and s.method != "embedding"
-    if not (plain and exact and run.device.type == "cpu" and _devices.world() == 1):
-        raise _console.Error("this is for --dataset mnist --preset paper --device cpu; run conditional.py for the rest")
+    needs = dict(optimiser="sgd", beta1=0, clip=0, average=0, warmup=0, schedule="constant", gamma=0, weights="none")
+    needs |= dict(precision="float32", backbone="digits-monteiro", per_element=True, domain_net="full")
+    wrong = s.method not in ("conditional", "self-modulated") or any(getattr(s, k) != v for k, v in needs.items())
+    if wrong or run.device.type != "cpu" or _devices.world() > 1:
+        raise _console.Error("this needs --dataset mnist --preset paper --device cpu; else run conditional.py")
     model = conditional.build(s, run.classes, run.domains)
-    layers = [layer for layer in model.films.modules() if isinstance(layer, nn.Linear)]
-    for layer in layers:
-        take_over(layer, s.lr * s.film_lr)
-    with patch.object(conditional, "build", return_value=model), patch.object(runner, "_CHECKPOINT_SECONDS", 600):
+    with ExitStack() as patches:  # the last checkpoint brings the layers' own weights up to date
+        for layer, forward in shortcuts(model, s.lr * s.film_lr):
+            patches.enter_context(patch.object(layer, "forward", forward))
+        patches.enter_context(patch.object(conditional, "build", return_value=model))
+        patches.enter_context(patch.object(runner, "_CHECKPOINT_SECONDS", 600))
         ordinary(run)
-    for layer in layers:  # the last checkpoint has brought their own weights up to date
-        del layer.forward
 
 
 if __name__ == "__main__":
