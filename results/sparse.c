@@ -2,6 +2,7 @@
 // z: (B, K). The weights are tiles of 48 outputs, w: (tiles, K, 48). The output and its gradient are (tiles, B, 48).
 #include <stdlib.h>
 
+#define PICK __builtin_shufflevector
 typedef float vec __attribute__((vector_size(32), aligned(4)));
 typedef struct { int at; float z; } entry;  // a nonzero of z, and the offset of the row that it multiplies
 enum { V = 6, BLOCK = 112 };  // vectors in a tile's row; rows of a tile that fit in the first cache
@@ -36,13 +37,13 @@ void forward(long tiles, long B, long K, const float *z, const vec *w, vec *out)
 
 // Adds neighbours in pairs, within each half of a and b.
 static inline vec pairs(vec a, vec b) {
-    return __builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + __builtin_shufflevector(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
+    return PICK(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + PICK(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
 }
 
 // The sum of each of eight vectors.
 static inline vec sums(const vec *x) {
     vec a = pairs(pairs(x[0], x[1]), pairs(x[2], x[3])), b = pairs(pairs(x[4], x[5]), pairs(x[6], x[7]));
-    return __builtin_shufflevector(a, b, 0, 1, 2, 3, 8, 9, 10, 11) + __builtin_shufflevector(a, b, 4, 5, 6, 7, 12, 13, 14, 15);
+    return PICK(a, b, 0, 1, 2, 3, 8, 9, 10, 11) + PICK(a, b, 4, 5, 6, 7, 12, 13, 14, 15);
 }
 
 // dz += g w' wherever z is not zero, and then SGD's step: w -= lr z' g

@@ -1,8 +1,8 @@
 """conditional.py, made faster on a CPU for the two large models of `--dataset mnist --preset paper`.
 
-Nearly all of their time goes on FiLM's linear layers. z comes out of a ReLU, so its zeros add nothing to those layers'
-outputs or to their weights' gradients, and take no gradient themselves. This skips them, which changes the order of the
-sums and nothing else. The final scores come from the ordinary layers. It needs GCC 12 or later.
+Nearly all of their time goes on FiLM's linear layers, and most of those layers' products are with zeros: z comes out of
+a ReLU, and much of it is the same in every digit. This leaves those products out, which changes the order of the sums
+and nothing else. The final scores come from the ordinary layers. It needs GCC 12 or later.
 
     python results/sparse.py --dataset mnist --preset paper --method self-modulated
 """
