@@ -19,7 +19,7 @@ def compiler():
 
 
 @pytest.mark.parametrize("density", [0, 0.05, 0.5, 1])
-@pytest.mark.parametrize("rows, inputs, outputs", [(1, 1, 1), (7, 130, 50), (100, 225, 96)])
+@pytest.mark.parametrize("rows, inputs, outputs", [(1, 1, 1), (7, 130, 50), (100, 1225, 96)])
 def test_the_product_and_its_step_are_the_dense_ones(density, rows, inputs, outputs):
     torch.manual_seed(0)
     z = (torch.randn(rows, inputs) * (torch.rand(rows, inputs) < density)).requires_grad_()
