@@ -24,6 +24,8 @@ from torch import Tensor, nn
 
 from nanodg import _console, _devices, conditional, networks, runner
 
+TILE = 48  # outputs, as in sparse.c
+
 
 @cache
 def library() -> ctypes.CDLL:
@@ -43,8 +45,7 @@ def call(name: str, z: Tensor, w: Tensor, *rest: Tensor | float) -> None:
 
 def tiled(x: Tensor) -> Tensor:
     """(rows, outputs) to (tiles, rows, TILE)."""
-    tile = ctypes.c_int.in_dll(library(), "TILE").value
-    return F.pad(x, (0, -x.shape[1] % tile)).unflatten(1, (-1, tile)).transpose(0, 1).contiguous()
+    return F.pad(x, (0, -x.shape[1] % TILE)).unflatten(1, (-1, TILE)).transpose(0, 1).contiguous()
 
 
 def untiled(x: Tensor, outputs: int) -> Tensor:
@@ -57,7 +58,7 @@ class Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, z: Tensor, w: Tensor, outputs: int, lr: float) -> Tensor:
         ctx.z, ctx.w, ctx.lr = z.detach().contiguous(), w, lr
-        call("forward", ctx.z, w, out := z.new_zeros(len(w), len(z), w.shape[2]))
+        call("forward", ctx.z, w, out := z.new_zeros(len(w), len(z), TILE))
         return untiled(out, outputs)
 
     @staticmethod
