@@ -3,8 +3,13 @@ known domain and do not generalize to an unseen one. Every table marks them.
 
     python adaptation.py --dataset rotated-mnist --target 90 --method mcd
 
-G is the feature network, C the number of source domains, L of classes, and B the size of a batch.
+They get conditional.py's backbone, optimiser and budget, not those of their own papers, and have linear classifiers.
+In the default run on images, m3sda's weight is 0.005, not 0.5. docs/methods.md lists each method's departures.
+
+G is the feature network, C the number of source domains, L the number of classes, and B the size of a batch.
 """
+
+from __future__ import annotations
 
 from copy import deepcopy
 from dataclasses import dataclass
@@ -14,45 +19,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanodg import _adversaries, baselines, ciddg, networks, runner, settings
+from nanodg import baselines, ciddg, networks, runner, settings
 
 METHODS = ("mcd", "dctn", "m3sda")
 
 
-@dataclass(frozen=True)
-class Settings(settings.Shared):
-    strength: float = settings.option(0.5, "m3sda: weight of the moment distance")
-    generator_steps: int = settings.option(4, "mcd and m3sda: steps of G on the discrepancy, for each batch")
-    rounds: int = settings.option(8, "dctn: rounds of pseudo-labels and alignment", low=1)
-    confidence: float = settings.option(0.9, "dctn: the least confidence of a pseudo-label", high=1)
-
-
-def preset(s: settings.Shared) -> dict[str, Any]:
-    """The other baselines' recipe. Monteiro et al. quote these methods on ResNet-101."""
-    recipe = settings._shared(baselines.preset(s))
-    if s.preset == "paper":
-        return recipe | (dict(backbone="resnet101") if s.family != "transformed" else {})
-    # A ResNet's moments lie ten times as far apart as a digit net's. In a short run, 0.5 shrinks its features to 0.
-    return recipe | (dict(strength=0.005) if s.method == "m3sda" and s.family == "images" else {})
-
-
 class Model(nn.Module):
-    """G and several linear classifiers, whose weighted mean predicts."""
+    """G and several linear classifiers, whose weighted mean predicts.
+
+    mcd has a pair of classifiers, m3sda has a pair for each source, and dctn has one for each source.
+    """
 
     def __init__(self, s: Settings, classes: int, domains: int) -> None:
         super().__init__()
         self.task = networks.build(s, 0)
-        width = networks._top_width(self.task)
-        kinds = [networks._Classifier(width, classes) for _ in range(1 if s.method == "dctn" else 2)]
-        # The sources' heads start alike. Else G learns other features for each source, which the rest cannot read.
-        self.heads = nn.ModuleList(deepcopy(head) for head in kinds for _ in range(1 if s.method == "mcd" else domains))
+        width = networks.classifier_width(self.task)
+        different_heads = 1 if s.method == "dctn" else 2
+        copies = 1 if s.method == "mcd" else domains
+        self.heads = nn.ModuleList()
+        for _ in range(different_heads):
+            # The sources' heads start alike. Otherwise G learns features for one source that the others cannot read.
+            head = networks.Classifier(width, classes)
+            self.heads.extend(deepcopy(head) for _ in range(copies))
         self.vote = nn.Buffer(torch.full((len(self.heads),), 1 / len(self.heads)))
         if s.method == "dctn":
             self.critics = nn.ModuleList(ciddg.discriminator(self.task.width, 256, 1) for _ in range(domains))
             self.perplexity = nn.Buffer(torch.zeros(domains))  # each critic's loss, summed over this round
 
-    def each(self, features: Tensor) -> Tensor:
-        """(B, heads, L) logits. Each head has its own dropout."""
+    def head_logits(self, features: Tensor) -> Tensor:
+        """(B, heads, L). Each head has its own dropout."""
         return torch.stack([head(self.task.classify(features)) for head in self.heads], 1).float()
 
     def mix(self, logits: Tensor) -> Tensor:
@@ -61,18 +56,14 @@ class Model(nn.Module):
 
     def forward(self, x: Tensor, domain: Tensor | None = None) -> networks.Output:
         features = self.task.embed(x)
-        return networks.Output(self.mix(self.each(features)), features)
+        return networks.Output(self.mix(self.head_logits(features)), features)
 
 
-def build(s: Settings, classes: int, domains: int) -> Model:
-    return Model(s, classes, domains)
-
-
-def _risk(logits: Tensor, y: Tensor, member: Tensor, s: Settings) -> Tensor:
-    """(heads,): each head's cross-entropy on its `member` images. logits: (B, heads, L) and member: (B, heads)."""
+def head_risks(logits: Tensor, y: Tensor, member: Tensor, smoothing: float) -> Tensor:
+    """(heads,): each head's cross-entropy on its own images. logits: (B, heads, L) and member: (B, heads)."""
     labels = y[:, None].expand(member.shape)
-    losses = F.cross_entropy(logits.transpose(1, 2), labels, reduction="none", label_smoothing=s.label_smoothing)
-    return _adversaries.domain_means(losses, member)
+    losses = F.cross_entropy(logits.transpose(1, 2), labels, reduction="none", label_smoothing=smoothing)
+    return baselines.domain_means(losses, member)
 
 
 # mcd: Saito et al. 2018. Two classifiers that agree on the sources learn to disagree on the target.
@@ -94,89 +85,148 @@ def moment_distance(features: Tensor, member: Tensor) -> Tensor:
 
     features: (B, width) and member: (B, domains), 1 where an image is in a domain.
     """
-    n = member.sum(0)[:, None]
-    means = member.T @ features / n
-    variances = member.T @ (features - member @ means).square() / (n - 1)
-    a, b = torch.triu_indices(len(n), len(n), 1, device=n.device)
-    return ((means[a] - means[b]).norm(dim=1) + (variances[a] - variances[b]).norm(dim=1)).mean() / 2
+    sizes = member.sum(0)[:, None]
+    means = member.T @ features / sizes
+    centred = features - member @ means
+    variances = member.T @ centred.square() / (sizes - 1)
+    a, b = torch.triu_indices(len(sizes), len(sizes), 1, device=sizes.device)  # every pair of domains
+    mean_gaps = (means[a] - means[b]).norm(dim=1)
+    variance_gaps = (variances[a] - variances[b]).norm(dim=1)
+    return (mean_gaps + variance_gaps).mean() / 2
 
 
-def _discrepancy_game(run: runner.Run[Settings], model: Model) -> None:
-    s, moments = run.settings, run.settings.method == "m3sda"
-    generator, heads = run.optimiser(model.task.parameters()), run.optimiser(model.heads.parameters())
+def train_mcd_or_m3sda(run: runner.Run[Settings], model: Model) -> None:
+    s = run.settings
+    g_optimiser = run.optimiser(model.task.parameters())
+    heads_optimiser = run.optimiser(model.heads.parameters())
     embed = run.compile(lambda x: model.task.embed(x).float())
+
+    def source_loss(features: Tensor, y: Tensor, member: Tensor) -> Tensor:
+        """CE_1 + CE_2. In mcd both heads learn every source; in m3sda each pair learns its own."""
+        owners = member.new_ones(len(member), 2) if s.method == "mcd" else member.repeat(1, 2)
+        logits = run.whole(model.head_logits(features))
+        return 2 * head_risks(logits, y, owners, s.label_smoothing).mean()
+
     for x, y, d in run:
-        target, y, member = run.unlabelled(), run.whole(y), _adversaries.membership(run, d)
-        owners = member.repeat(1, 2) if moments else member.new_ones(len(member), 2)  # MCD pools the sources
-        # A: everything learns the sources.
+        target = run.unlabelled()
+        y = run.whole(y)
+        member = baselines.membership(run.whole(d), run.domains)
+        # Step A: everything learns the sources.
         features = embed(x)
-        terms = {"task": 2 * _risk(run.whole(model.each(features)), y, owners, s).mean()}
-        if moments:
-            both = torch.cat([run.whole(features), run.whole(embed(target))])
-            terms["moments"] = moment_distance(both, torch.block_diag(member, member.new_ones(len(member), 1)))
-        run.step(terms["task"] + s.strength * terms.get("moments", 0), generator, heads, **terms)
-        # B: the classifiers alone raise the discrepancy, and stay right on the sources.
+        task = source_loss(features, y, member)
+        if s.method == "mcd":
+            run.step(task, g_optimiser, heads_optimiser, task=task)
+        else:
+            all_features = torch.cat([run.whole(features), run.whole(embed(target))])
+            all_members = torch.block_diag(member, member.new_ones(len(member), 1))  # the target is one more domain
+            moments = moment_distance(all_features, all_members)
+            run.step(task + s.strength * moments, g_optimiser, heads_optimiser, task=task, moments=moments)
+        # Step B: the classifiers alone raise the discrepancy, while they stay right on the sources.
         with torch.no_grad():
-            features, seen = embed(x), embed(target)
-        gap = discrepancy(model.each(seen))
-        run.step(2 * _risk(run.whole(model.each(features)), y, owners, s).mean() - gap, heads, raised=gap)
-        # C: G alone lowers it.
+            features = embed(x)
+            target_features = embed(target)
+        gap = discrepancy(model.head_logits(target_features))
+        run.step(source_loss(features, y, member) - gap, heads_optimiser, raised=gap)
+        # Step C: G alone lowers the discrepancy.
         for _ in range(s.generator_steps):
-            gap = discrepancy(model.each(embed(target)))
-            run.step(gap, generator, lowered=gap)
+            gap = discrepancy(model.head_logits(embed(target)))
+            run.step(gap, g_optimiser, lowered=gap)
 
 
-# dctn: Xu et al. 2018. Each source has a classifier, and a critic that tells it from the target.
-# The sources whose critics are most perplexed get the largest vote, and confident votes become labels.
+# dctn: Xu et al. 2018. Each source has a classifier, and a critic that tells that source from the target.
+# A source whose critic has a high loss is like the target, and gets a large vote. Confident votes become labels.
 
 
 def critic_losses(source: Tensor, target: Tensor, member: Tensor, goals: tuple[float, float] = (0, 1)) -> Tensor:
-    """(C,): E_m (D_m - goal)^2 + E_target (D_m - goal)^2. source, target: (B, C) critics' outputs."""
-    return _adversaries.domain_means((source - goals[0]).square(), member) + (target - goals[1]).square().mean(0)
+    """(C,): E_m (D_m - goals[0])^2 + E_target (D_m - goals[1])^2. source, target: (B, C), the critics' outputs."""
+    on_sources = baselines.domain_means((source - goals[0]).square(), member)
+    on_target = (target - goals[1]).square().mean(0)
+    return on_sources + on_target
 
 
-def _dctn(run: runner.Run[Settings], model: Model) -> None:
+def dctn_phase(step: int, steps: int, rounds: int) -> int:
+    """Negative in the first quarter of training, which uses the sources alone.
+
+    After that it counts up, three phases to a round: pseudo-labels, pseudo-labels, alignment.
+    """
+    return (4 * step - steps) * rounds // steps
+
+
+def train_dctn(run: runner.Run[Settings], model: Model) -> None:
     s = run.settings
-    generator, critics = run.optimiser(model.task.parameters()), run.optimiser(model.critics.parameters())
-    heads = run.optimiser(model.heads.parameters())
+    g_optimiser = run.optimiser(model.task.parameters())
+    critics_optimiser = run.optimiser(model.critics.parameters())
+    heads_optimiser = run.optimiser(model.heads.parameters())
     embed = run.compile(lambda x: model.task.embed(x).float())
 
     def criticise(features: Tensor) -> Tensor:
-        return run.whole(_adversaries._each(model.critics, features)[..., 0].sigmoid())
-
-    def phase(step: int) -> int:
-        """Below 0, the first quarter: sources alone. Then each round has three parts: labels, labels, alignment."""
-        return (4 * step - run.steps) * s.rounds // run.steps
+        return run.whole(baselines.apply_heads(model.critics, features)[..., 0].sigmoid())
 
     for x, y, d in run:
-        target, y, member = run.unlabelled(), run.whole(y), _adversaries.membership(run, d)
+        target = run.unlabelled()
+        y = run.whole(y)
+        member = baselines.membership(run.whole(d), run.domains)
         features = embed(x)
-        task = _risk(run.whole(model.each(features)), y, member, s).sum()
-        if phase(run.done) < 0:
-            run.step(task, generator, heads, task=task)
-        elif phase(run.done) % 3 < 2:
-            logits = run.whole(model.each(embed(target)))
-            sure, labels = model.mix(logits.detach()).exp().max(1)
-            pseudo = _risk(logits, labels, (sure >= s.confidence).float()[:, None].expand_as(member), s).sum()
-            run.step(task + pseudo, generator, heads, task=task, pseudo=pseudo)
+        task = head_risks(run.whole(model.head_logits(features)), y, member, s.label_smoothing).sum()
+        phase = dctn_phase(run.done, run.steps, s.rounds)
+        if phase < 0:
+            run.step(task, g_optimiser, heads_optimiser, task=task)
+        elif phase % 3 < 2:
+            logits = run.whole(model.head_logits(embed(target)))
+            confidence, labels = model.mix(logits.detach()).exp().max(1)
+            confident = (confidence >= s.confidence).float()[:, None].expand_as(member)
+            pseudo = head_risks(logits, labels, confident, s.label_smoothing).sum()
+            run.step(task + pseudo, g_optimiser, heads_optimiser, task=task, pseudo=pseudo)
         else:
-            seen = embed(target)
-            losses = critic_losses(criticise(features.detach()), criticise(seen.detach()), member)
-            run.step(losses.sum(), critics, critics=losses.mean())
-            confused = critic_losses(criticise(features), criticise(seen), member, (0.5, 0.5))
-            run.step(task + confused.gather(0, losses.argmax()[None])[0] / 2, generator, task=task)
+            target_features = embed(target)
+            losses = critic_losses(criticise(features.detach()), criticise(target_features.detach()), member)
+            run.step(losses.sum(), critics_optimiser, critics=losses.mean())
+            # G learns to leave one critic undecided: the one with the highest loss.
+            undecided = critic_losses(criticise(features), criticise(target_features), member, goals=(0.5, 0.5))
+            chosen = undecided.gather(0, losses.argmax()[None])[0]  # plain indexing would make a GPU wait
+            run.step(task + chosen / 2, g_optimiser, task=task)
             model.perplexity.add_(losses.detach())
-            if phase(run.done + 1) != phase(run.done):
-                model.vote.copy_(F.normalize(model.perplexity + 1e-12, 1, 0))
+            if dctn_phase(run.done + 1, run.steps, s.rounds) != phase:  # the round ends
+                model.vote.copy_(F.normalize(model.perplexity + 1e-12, p=1, dim=0))
                 model.perplexity.zero_()
 
 
 def train(run: runner.Run[Settings]) -> None:
     s = run.settings
-    if s.method != "mcd":
+    uses_domains = s.method != "mcd"
+    if uses_domains:
         run.need_domains()
-    model = run.setup(build(s, run.classes, run.domains), balanced=s.method != "mcd", adapt=True)
-    (_dctn if s.method == "dctn" else _discrepancy_game)(run, model)
+    model = run.setup(build(s, run.classes, run.domains), balanced=uses_domains, adapt=True)
+    if s.method == "dctn":
+        train_dctn(run, model)
+    else:
+        train_mcd_or_m3sda(run, model)
+
+
+def build(s: Settings, classes: int, domains: int) -> Model:
+    return Model(s, classes, domains)
+
+
+# Settings
+
+
+@dataclass(frozen=True)
+class Settings(settings.Shared):
+    strength: float = settings.option(0.5, "m3sda: weight of the moment distance")
+    generator_steps: int = settings.option(4, "mcd and m3sda: steps of G on the discrepancy, for each batch")
+    rounds: int = settings.option(8, "dctn: rounds of pseudo-labels and alignment", low=1)
+    confidence: float = settings.option(0.9, "dctn: the least confidence of a pseudo-label", high=1)
+
+
+def preset(s: settings.Shared) -> dict[str, Any]:
+    """The other baselines' recipe."""
+    recipe = settings.only_shared(baselines.preset(s))
+    if s.preset == "paper" and s.family != "transformed":
+        recipe["backbone"] = "resnet101"  # as in Monteiro et al.'s Table 4
+    if s.preset != "paper" and s.family == "images" and s.method == "m3sda":
+        # A ResNet's moments lie ten times as far apart as a digit net's. In a short run, 0.5 shrinks its features to 0.
+        recipe["strength"] = 0.005
+    return recipe
 
 
 if __name__ == "__main__":

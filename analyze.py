@@ -1,11 +1,11 @@
-"""The papers' analyses of a finished run. Prints the probes, and writes them and PNG figures into the run's folder.
+"""The papers' analyses of a finished run. It prints the probes, and writes them and the figures into the run's folder.
 
-python analyze.py runs/pacs/conditional/sketch-seed0-*
+python analyze.py runs/pacs/conditional
 """
 
-import argparse
 import importlib.util
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,96 +17,72 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from nanodg import _console, _devices, _figures, _store, _tables, data, evaluate, film, networks
+from nanodg import Error, batches, console, data, devices, evaluate, figures, files, film, networks, runs, tables
 
-_SAMPLE = 2000  # images at most, from the sources and from the target
-_POINTS = 800  # in a projection
-_SWAPS = 200  # images from each domain
-_Array = NDArray[Any]
+MAX_IMAGES = 2000  # from the sources, and as many from the target
+MAX_POINTS = 800  # in a projection
+MAX_SWAPS = 200  # images from each domain
+Array = NDArray[Any]
 
 
-def probe(x: _Array, labels: _Array) -> tuple[float, float | None, float]:
-    """Monteiro et al.'s Appendix B: how well logistic regression reads `labels` from x, which is (N, width).
+def probe(x: Array, labels: Array) -> tuple[float, float | None, float]:
+    """Monteiro et al.'s Appendix B: how well logistic regression predicts `labels` from x, which is (N, width).
 
     Returns the five-fold accuracy, its 95% half-width, and chance: the commonest label's share. All are percentages.
     """
     from sklearn import decomposition, linear_model, model_selection, pipeline, preprocessing
 
     scores = []
-    for train, test in model_selection.KFold(min(5, len(x)), shuffle=True, random_state=0).split(x):
-        guess = labels[train[0]]
-        if len(np.unique(labels[train])) > 1:
-            narrow = [decomposition.PCA(min(256, len(train)), random_state=0)] * (x.shape[1] > 512)
-            steps = preprocessing.StandardScaler(), *narrow, linear_model.LogisticRegression(max_iter=200)
+    folds = model_selection.KFold(min(5, len(x)), shuffle=True, random_state=0)
+    for train, test in folds.split(x):
+        if len(np.unique(labels[train])) == 1:
+            predicted = labels[train[0]]
+        else:
+            steps = [preprocessing.StandardScaler()]
+            if x.shape[1] > 512:
+                steps.append(decomposition.PCA(min(256, len(train)), random_state=0))
+            classifier = pipeline.make_pipeline(*steps, linear_model.LogisticRegression(max_iter=200))
             with warnings.catch_warnings(action="ignore"):  # 200 iterations settle the accuracy, if not the weights
-                guess = pipeline.make_pipeline(*steps).fit(x[train], labels[train]).predict(x[test])
-        scores.append(100 * float(np.mean(guess == labels[test])))
-    return *evaluate.interval(scores), 100 * float(np.bincount(labels).max()) / len(labels)
+                classifier.fit(x[train], labels[train])
+            predicted = classifier.predict(x[test])
+        scores.append(100 * float(np.mean(predicted == labels[test])))
+    mean, half_width = evaluate.interval(scores)
+    chance = 100 * float(np.bincount(labels).max()) / len(labels)
+    return mean, half_width, chance
 
 
 def grad_cam(network: networks.Network, logits: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Selvaraju et al. 2017: where the last feature map of `network` argues for the largest of `logits(x)`.
+    """Selvaraju et al. 2017: where the last feature map of `network` supports the largest of `logits(x)`.
 
-    Each value is weighted by that logit's gradient. Grad-CAM averages the gradient over each channel first: after
-    average pooling that changes nothing, and without it, it loses the evidence. Returns (B, H, W) in [0, 1].
+    Each value of the map is weighted by that logit's gradient. Grad-CAM first averages the gradient over each channel.
+    After average pooling that changes nothing, and without pooling it loses the evidence, so it is left out.
+    Returns (B, H, W) in [0, 1].
     """
-    maps, pool = [], network.pool
+    feature_maps = []
+    pool = network.pool
 
-    def remember(x: Tensor) -> Tensor:
-        maps.append(x)
+    def remember_and_pool(x: Tensor) -> Tensor:
+        feature_maps.append(x)
         return pool(x)
 
-    network.pool = remember  # type: ignore[method-assign]
+    network.pool = remember_and_pool  # type: ignore[method-assign]
     try:
         with torch.enable_grad():
-            (gradient,) = torch.autograd.grad(logits(x.clone().requires_grad_()).amax(1).sum(), maps[0])
+            winners = logits(x.clone().requires_grad_()).amax(1)
+            gradient = torch.autograd.grad(winners.sum(), feature_maps[0])[0]
     finally:
-        del network.pool
-    heat = (gradient * maps[0].detach()).sum(1, keepdim=True).relu()
+        del network.pool  # the class's own method shows again
+    heat = (gradient * feature_maps[0].detach()).sum(1, keepdim=True).relu()
     heat = F.interpolate(heat, x.shape[2:], mode="bilinear")[:, 0]
     return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-12)
 
 
-class _Sample(NamedTuple):
-    """Random images of a split, and what the model makes of them."""
-
-    split: data._Split
-    rows: _Array
-    y: _Array
-    d: _Array
-    seen: dict[str, _Array]  # the fields of networks.Output that the model has
-
-    def images(self, chosen: Sequence[int] | _Array, device: torch.device) -> data.Batch:
-        batches = data._some(self.split, self.rows[np.asarray(chosen)], device)
-        return data.Batch(*(torch.cat(parts) for parts in zip(*batches, strict=True)))
-
-
-def _sample(model: nn.Module, split: data._Split, device: torch.device) -> _Sample:
-    rows, seen = np.random.default_rng(0).permutation(len(split))[:_SAMPLE], dict[str, list[_Array]]()
-    with _console.progress("reading", len(rows)) as bar:
-        for x, _, d in data._some(split, rows, device):
-            for name, value in model(x, d)._asdict().items():
-                if isinstance(value, Tensor):
-                    seen.setdefault(name, []).append(value.cpu().numpy())
-            bar.update(len(x))
-    return _Sample(split, rows, split.y[rows], split.d[rows], {name: np.concatenate(v) for name, v in seen.items()})
-
-
-def _probes(model: nn.Module, sources: _Sample, device: torch.device) -> dict[str, dict[str, Any]]:
-    """Monteiro et al.'s Tables 2, 10, 11, 13 and 14."""
-    inputs: dict[str, _Array] = {name: sources.seen[name] for name in ("z", "features") if name in sources.seen}
-    for k, layer in enumerate((part for part in model.modules() if isinstance(part, film.FiLM)), 1):
-        z = torch.from_numpy(sources.seen["z"]).to(device)
-        inputs[f"FiLM {k}"] = torch.cat([half(z) for half in layer.children()], 1).cpu().numpy()
-    questions = {"domain": sources.d, "class": sources.y}
-    return {name: {question: probe(x, labels) for question, labels in questions.items()} for name, x in inputs.items()}
-
-
-def _project(x: _Array, method: str) -> _Array:
+def project(x: Array, method: str) -> Array:
+    """(N, 2): x by "t-SNE" or "UMAP", after PCA to 50 dimensions."""
     from sklearn import decomposition, manifold
 
+    x = x + 1e-6 * np.random.default_rng(0).standard_normal(x.shape)  # equal points would divide by zero
     with warnings.catch_warnings(action="ignore"):
-        x = x + 1e-6 * np.random.default_rng(0).standard_normal(x.shape)  # equal points would divide by zero
         x = decomposition.PCA(min(50, *x.shape), random_state=0).fit_transform(x)
         if method == "UMAP":
             import umap
@@ -116,110 +92,205 @@ def _project(x: _Array, method: str) -> _Array:
         return np.asarray(tsne.fit_transform(x))
 
 
-def _projections(key: str, method: str, sources: _Sample, target: _Sample | None) -> dict[str, tuple[_Array, ...]]:
-    """Points, domains and classes: of the sources, and of the sources with the target."""
-    groups = {"sources": [(sources, _POINTS)]}
-    if target:
-        groups["sources and target"] = [(sources, _POINTS * 3 // 4), (target, _POINTS // 4)]
-    joined = {
-        name: [np.concatenate(v) for v in zip(*((s.seen[key][:n], s.d[:n], s.y[:n]) for s, n in parts), strict=True)]
-        for name, parts in groups.items()
-    }
-    return {name: (_project(x, method), d, y) for name, (x, d, y) in joined.items()}
+class Sample(NamedTuple):
+    """Some images of a split, and the model's outputs for them."""
+
+    split: batches.Split
+    rows: Array
+    outputs: dict[str, Array]  # the fields of networks.Output that the model has
+
+    @property
+    def y(self) -> Array:
+        return self.split.y[self.rows]
+
+    @property
+    def d(self) -> Array:
+        return self.split.d[self.rows]
+
+    @property
+    def predicted(self) -> Array:
+        return self.outputs["logits"].argmax(1)
+
+    def take(self, chosen: Array | slice) -> "Sample":
+        return Sample(self.split, self.rows[chosen], {name: values[chosen] for name, values in self.outputs.items()})
+
+    def images(self, device: torch.device) -> Tensor:
+        return torch.cat([batch.x for batch in batches.for_scoring(self.split, self.rows, device)])
 
 
-def _heat_maps(model: Any, x: Tensor, d: Tensor) -> dict[str, Tensor]:
-    """Monteiro et al.'s Figure 2. Without a domain head, M_domain's map is for the predicted class."""
-    found = [part for part in model.modules() if isinstance(part, networks.Network)]
-    maps = {"M_task": grad_cam(found[0], lambda x: model(x, d).logits, x)} if found else {}
-    if len(found) > 1 and (out := model(x, d)).z is not None:
-        field = "logits" if out.domain_logits is None else "domain_logits"
-        maps = {"M_domain": grad_cam(found[1], lambda x: getattr(model(x, d), field), x)} | maps
-    return maps
+class Analysis:
+    """Runs the model once on a sample of held-out source images and of the target. Each method draws one figure."""
+
+    def __init__(self, folder: Path, model: nn.Module, splits: data.Splits, device: torch.device) -> None:
+        self.folder = folder
+        self.model = model
+        self.splits = splits
+        self.device = device
+        self.draw = figures.Figures(folder, splits.classes, splits.domains, splits.held_out)
+        self.sources = self._sample(_held_out_sources(splits))
+        self.by_domain = {splits.domains[m]: self.sources.take(self.sources.d == m) for m in np.unique(self.sources.d)}
+        self.target = None
+        if splits.target and not getattr(model, "needs_domain", False):  # an embedding model cannot read the target
+            self.target = self._sample(splits.target)
+            self.by_domain[f"{splits.held_out} (target)"] = self.target
+
+    def _sample(self, split: batches.Split) -> Sample:
+        rows = np.random.default_rng(0).permutation(len(split))[:MAX_IMAGES]
+        outputs = defaultdict(list)
+        with console.progress("reading", len(rows)) as bar:
+            for x, _, d in batches.for_scoring(split, rows, self.device):
+                for name, value in self.model(x, d)._asdict().items():
+                    if isinstance(value, Tensor):
+                        outputs[name].append(value.cpu().numpy())
+                bar.update(len(x))
+        return Sample(split, rows, {name: np.concatenate(parts) for name, parts in outputs.items()})
+
+    def _last_domains(self, count: int) -> dict[str, Sample]:
+        """As many domains as a figure has room for. The target is the last, so it is always among them."""
+        return dict(list(self.by_domain.items())[-count:])
+
+    def probes(self) -> None:
+        """Monteiro et al.'s Tables 2, 10, 11, 13 and 14."""
+        outputs = self.sources.outputs
+        inputs: dict[str, Array] = {name: outputs[name] for name in ("z", "features") if name in outputs}
+        layers = [part for part in self.model.modules() if isinstance(part, film.FiLM)]
+        for number, layer in enumerate(layers, 1):
+            z = torch.from_numpy(outputs["z"]).to(self.device)
+            scale_and_offset = torch.cat([linear(z) for linear in layer.children()], 1)
+            inputs[f"FiLM {number}"] = scale_and_offset.cpu().numpy()
+        probes: dict[str, Any] = {}
+        rows = [["read from", "domain", "class"]]
+        for name, x in inputs.items():
+            probes[name] = {"domain": probe(x, self.sources.d), "class": probe(x, self.sources.y)}
+            cells = [f"{mean:.1f} ± {half:.1f} (chance {chance:.1f})" for mean, half, chance in probes[name].values()]
+            rows.append([name, *cells])
+        files.write_json(self.folder / "probes.json", probes)
+        print(f"Linear probes on {len(self.sources.y):,} source images: accuracy (%) over five folds, ± 95% interval\n")
+        print(tables.grid(rows) + "\n")
+        self.draw.probes(probes)
+
+    def samples(self) -> None:
+        """One image of each domain, for each of the ten commonest classes."""
+        classes = figures.commonest(self.sources.y, len(self.splits.classes))
+        grid: dict[str, dict[int, Tensor | None]] = {}
+        for name, sample in self._last_domains(12).items():
+            grid[name] = {}
+            for j in classes:
+                first = sample.take(np.flatnonzero(sample.y == j)[:1])
+                grid[name][j] = first.images(self.device)[0] if len(first.rows) else None
+        self.draw.samples(grid)
+
+    def heat_maps(self) -> None:
+        """Monteiro et al.'s Figure 2. If M_domain does not predict the domain, its map is for the predicted class."""
+        shown = {name: sample.take(slice(2)) for name, sample in self._last_domains(5).items()}
+        x = torch.cat([sample.images(self.device) for sample in shown.values()])
+        d = torch.from_numpy(np.concatenate([sample.d for sample in shown.values()])).to(self.device)
+        captions = [(name, int(j)) for name, sample in shown.items() for j in sample.predicted]
+        backbones = [part for part in self.model.modules() if isinstance(part, networks.Network)]
+        maps = {}
+        if len(backbones) > 1 and "z" in self.sources.outputs:
+            field = "domain_logits" if "domain_logits" in self.sources.outputs else "logits"
+            maps["M_domain"] = grad_cam(backbones[1], lambda x: getattr(self.model(x, d), field), x)
+        if backbones:
+            maps["M_task"] = grad_cam(backbones[0], lambda x: self.model(x, d).logits, x)
+        self.draw.grad_cam(x, maps, captions)
+
+    def projection(self, what: str, method: str) -> None:
+        """Li et al.'s Figure 3 for the features, and Monteiro et al.'s Figures 3 and 4 for z."""
+        columns = {"sources": [self.sources.take(slice(MAX_POINTS))]}
+        if self.target:
+            some_sources = self.sources.take(slice(MAX_POINTS * 3 // 4))
+            columns["sources and target"] = [some_sources, self.target.take(slice(MAX_POINTS // 4))]
+        points = {}
+        for title, samples in columns.items():
+            x = np.concatenate([sample.outputs[what] for sample in samples])
+            d = np.concatenate([sample.d for sample in samples])
+            y = np.concatenate([sample.y for sample in samples])
+            points[title] = (project(x, method), d, y)
+        self.draw.projection(what, method, points)
+
+    def swap(self) -> None:
+        """Classifies each domain's images with their own z, and then with the z of images from each source."""
+        lenders = np.unique(self.sources.d)
+        swaps = {}
+        for name, whole_sample in self.by_domain.items():
+            sample = whole_sample.take(slice(MAX_SWAPS))
+            x = sample.images(self.device)
+            columns = [sample.predicted]
+            for m in lenders:
+                z = self.sources.outputs["z"][self.sources.d == m][::-1]  # reversed, so an image does not get its own
+                z = z[np.arange(len(x)) % len(z)]
+                columns.append(self._predict_with(x, torch.from_numpy(z).to(self.device)))
+            swaps[name] = (sample.y, np.stack(columns, 1))
+        target_called = None
+        if self.target and "domain_logits" in self.target.outputs:
+            target_called = self.target.outputs["domain_logits"].argmax(1)
+        self.draw.swap(swaps, lenders, target_called)
+
+    def _predict_with(self, x: Tensor, z: Tensor) -> Array:
+        logits = [self.model(x[k : k + 50], z=z[k : k + 50]).logits for k in range(0, len(x), 50)]
+        return torch.cat(logits).argmax(1).cpu().numpy()
 
 
-def _swap(model: Any, sample: _Sample, chosen: _Array, sources: _Sample, device: torch.device) -> _Array:
-    """(images, 1 + source domains): the predicted class with an image's own z, then with a z from each source."""
-    columns = [sample.seen["logits"][chosen].argmax(1)]
-    for m in np.unique(sources.d):
-        lent = torch.from_numpy(sources.seen["z"][np.resize(np.flatnonzero(sources.d == m)[::-1], len(chosen))])
-        batches = zip(sample.images(chosen, device).x.split(50), lent.to(device).split(50), strict=True)
-        columns.append(torch.cat([model(x, z=z).logits.argmax(1) for x, z in batches]).cpu().numpy())
-    return np.stack(columns, 1)
+def _held_out_sources(splits: data.Splits) -> batches.Split:
+    for split in splits.test, splits.validation:
+        if len(split) >= 10:
+            return split
+    if len(splits.train) < 10:
+        raise Error(f"the sources have {len(splits.train)} images; the analyses need 10 or more")
+    console.say("this run held out too few source images, so the analyses use its training images")
+    return splits.train
 
 
 @torch.no_grad()
-def _analyse(folder: Path, model: nn.Module, splits: data._Data, device: torch.device) -> None:
-    held = next((part for part in (splits.test, splits.validation) if len(part) >= 10), splits.train)
-    if len(held) < 10:
-        raise _console.Error(f"the sources have {len(held)} images; the analyses need 10 or more")
-    if held is splits.train:
-        _console.say("this run held out too few source images, so the analyses use its training images")
-    blind = getattr(model, "needs_domain", False)  # it cannot read the target
-    sources = _sample(model, held, device)
-    target = _sample(model, splits.target, device) if splits.target and not blind else None
-    groups = {splits.domains[m]: (sources, np.flatnonzero(sources.d == m)) for m in np.unique(sources.d)}
-    groups |= {f"{splits.held_out} (target)": (target, np.arange(len(target.y)))} if target else {}
-
-    probes = _probes(model, sources, device)
-    _store.write_json(folder / "probes.json", probes)
-    cells = [[f"{m:.1f} ± {h:.1f} (chance {c:.1f})" for m, h, c in row.values()] for row in probes.values()]
-    print(f"Linear probes on {len(sources.y):,} source images: accuracy (%) over five folds, ± 95% interval\n")
-    print(_tables.grid([["read from", "domain", "class"], *([n, *row] for n, row in zip(probes, cells, strict=True))]))
-    print()
-    draw = _figures.Figures(folder, splits.classes, splits.domains, splits.held_out)
-    draw.probes(probes)
-
-    shown = np.argsort(-np.bincount(sources.y, minlength=len(splits.classes)), kind="stable")[:10]
-    firsts = {
-        name: {j: rows[s.y[rows] == j][:1] for j in sorted(shown)} for name, (s, rows) in list(groups.items())[-12:]
-    }
-    draw.samples({
-        name: {j: groups[name][0].images(row, device).x[0] if len(row) else None for j, row in cells.items()}
-        for name, cells in firsts.items()
-    })  # fmt: skip
-    if target:
-        draw.confusion(target.y, target.seen["logits"].argmax(1))
-    picks = [(name, s, rows[:2]) for name, (s, rows) in list(groups.items())[-5:]]
-    x, _, d = (torch.cat(parts) for parts in zip(*(s.images(rows, device) for _, s, rows in picks), strict=True))
-    captions = [(name, int(s.seen["logits"][row].argmax())) for name, s, rows in picks for row in rows]
-    draw.grad_cam(x, _heat_maps(model, x, d), captions)
-
-    draw.projection("features", "t-SNE", _projections("features", "t-SNE", sources, target))  # Li et al., Figure 3
-    if "z" in sources.seen:
-        method = "UMAP" if importlib.util.find_spec("umap") else "t-SNE"  # Monteiro et al., Figures 3 and 4
-        if method != "UMAP":
-            _console.say("z is projected with t-SNE; for UMAP: pip install umap-learn")
-        draw.projection("z", method, _projections("z", method, sources, target))
-    if "z" in sources.seen and hasattr(model, "films"):
-        swaps = {
-            n: (s.y[rows[:_SWAPS]], _swap(model, s, rows[:_SWAPS], sources, device)) for n, (s, rows) in groups.items()
-        }
-        named = target.seen.get("domain_logits") if target else None
-        draw.swap(swaps, np.unique(sources.d), None if named is None else named.argmax(1))
+def analyse(folder: Path, model: nn.Module, splits: data.Splits, device: torch.device) -> None:
+    analysis = Analysis(folder, model, splits, device)
+    analysis.probes()
+    analysis.samples()
+    if analysis.target:
+        analysis.draw.confusion(analysis.target.y, analysis.target.predicted)
+    analysis.heat_maps()
+    analysis.projection("features", "t-SNE")
+    if "z" not in analysis.sources.outputs:
+        return
+    if importlib.util.find_spec("umap"):
+        analysis.projection("z", "UMAP")
+    else:
+        console.say("z is projected with t-SNE; for UMAP: pip install umap-learn")
+        analysis.projection("z", "t-SNE")
+    if hasattr(model, "films"):
+        analysis.swap()
 
 
-def _main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def _if_still_there(folder: str | None) -> str | None:
+    return folder if folder and Path(folder).is_dir() else None
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = console.parser(__doc__)
     parser.add_argument("run", metavar="RUN", help="a finished run's folder")
-    parser.add_argument("--device", default="auto", help="cuda, cuda:N, mps or cpu (default: the first that is there)")
+    parser.add_argument("--device", default="auto", help=devices.HELP)
     for flag in "--dataset", "--data-root", "--cache-dir":
         parser.add_argument(flag, help="if it has moved since the run")
     args = parser.parse_args(argv)
-    device, (folder, config, s, model) = _devices.pick(args.device), _store.open_run(args.run)
-    saved = {name: path for name in ("data_root", "cache_dir") if (path := getattr(s, name)) and Path(path).is_dir()}
-    s = replace(s, **{name: getattr(args, name) or saved.get(name) for name in ("data_root", "cache_dir")})
-    splits = data._load(replace(s, dataset=args.dataset or s.dataset))
-    if (splits.classes, splits.domains) != (config["classes"], config["domains"]):
-        raise _console.Error(f"{splits.name} has other classes or domains than {folder}; give the run's --dataset")
-    if splits.fingerprint != config["fingerprint"]:
-        _console.say("the images have changed since this run, so some that it trained on may now count as held out")
-    with _devices.session(device):
-        _analyse(folder, model.to(device, memory_format=torch.channels_last), splits, device)  # type: ignore[call-overload]
+    device = devices.pick(args.device)
+    run = runs.load(args.run)
+    s = replace(
+        run.settings,
+        dataset=args.dataset or run.settings.dataset,
+        data_root=args.data_root or _if_still_there(run.settings.data_root),
+        cache_dir=args.cache_dir or _if_still_there(run.settings.cache_dir),
+    )
+    splits = data.load(s)
+    if splits.classes != run.config["classes"] or splits.domains != run.config["domains"]:
+        raise Error(f"{splits.name} has other classes or domains than {run.folder}; give the run's --dataset")
+    if splits.fingerprint != run.config["fingerprint"]:
+        console.say("the images have changed since this run, so some that it trained on may now count as held out")
+    with devices.prepared(device):
+        devices.move(run.model, device)
+        analyse(run.folder, run.model, splits, device)
 
 
 if __name__ == "__main__":
-    with _console.command():
-        _main()
+    with console.command():
+        main()

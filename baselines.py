@@ -2,10 +2,15 @@
 
     python baselines.py --dataset pacs --method irm
 
-adversarial, dann, g2dm and entropy are in _adversaries.py.
-C is the number of source domains, and B the size of a batch.
+They get conditional.py's backbone, optimiser and budget, not those of their own papers. In the default run, irm has
+a penalty weight of 1, not 100, and rex warms up for half of training, not a tenth. docs/methods.md has the reasons.
+
+C is the number of source domains, L the number of classes, and B the size of a batch.
 """
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,78 +18,73 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanodg import _adversaries, conditional, networks, runner, settings
+from nanodg import Error, ciddg, conditional, networks, runner, settings
 
 METHODS = ("unconditional", "wide", "deep", "adversarial", "dann", "g2dm", "irm", "rex", "entropy")
-_STRENGTHS = {"adversarial": 0.2, "dann": 1.0, "g2dm": 0.2, "entropy": 1.0, "irm": 100.0, "rex": 10.0}  # as published
 
 
-@dataclass(frozen=True)
-class Settings(_adversaries.Settings):
-    anneal: float = settings.option(0.1, "irm and rex: share of training with a penalty weight of 1 at most", high=1)
-    film: bool = settings.option(False, "use the conditional model's architecture, without its domain loss")
+def membership(d: Tensor, domains: int) -> Tensor:
+    """(B, C): 1 where image i is in domain m, and 0 elsewhere. d: (B,)."""
+    return (d[:, None] == torch.arange(domains, device=d.device)).float()
 
 
-def preset(s: settings.Shared) -> dict[str, Any]:
-    """Every method gets the conditional model's backbone, augmentation and budget."""
-    recipe = settings._shared(conditional.preset(s))
-    if s.method in _STRENGTHS:
-        recipe["strength"] = _STRENGTHS[s.method]
-    if s.preset != "paper":
-        # In a short run at a high rate, the published penalties are met by guessing every class alike.
-        recipe |= {"irm": dict(strength=1.0), "rex": dict(anneal=0.5)}.get(s.method, {})
-        if s.method == "deep" and s.backbone in networks._DEEPER:
-            recipe["weights"] = f"timm/{networks._DEEPER[s.backbone]}.a1_in1k"
-    elif s.family == "transformed":  # half of the adversarial model's batches go to its domain head
-        recipe |= dict(alternate=True, epochs=20.0) if s.method == "adversarial" else {}
-    else:  # Monteiro et al., section 6.3.1
-        recipe["film"] = s.method in ("adversarial", "irm")
-    return recipe
+def domain_means(values: Tensor, member: Tensor) -> Tensor:
+    """(C,): the mean of the values over each domain's images. values: (B,) or (B, C); member: (B, C) weights."""
+    totals = (values.view(len(member), -1) * member).sum(0)
+    return totals / member.sum(0).clamp(min=1e-12)
 
 
-# unconditional: the plain classifier, or ERM. It pools the sources and ignores their labels.
-# wide, deep: the same with more capacity, to show what FiLM's extra weights alone would give (Monteiro et al., 6.3.1).
+# unconditional: the plain classifier, or ERM. It pools the sources and ignores their domain labels.
+# wide, deep: the same with more capacity, to show what FiLM's extra weights alone give (Monteiro et al., 6.3.1).
 
 
-class _Wide(nn.Module):
+class Wide(nn.Module):
     """Two backbones side by side, joined before the last layer."""
 
     def __init__(self, s: Settings, classes: int) -> None:
         super().__init__()
-        self.task, self.twin = networks.build(s, 0), networks.build(s, 0)
-        self.fc = networks._Classifier(2 * networks._top_width(self.task), classes)
+        self.task = networks.build(s, 0)
+        self.twin = networks.build(s, 0)
+        self.fc = networks.Classifier(2 * networks.classifier_width(self.task), classes)
 
     def forward(self, x: Tensor, domain: Tensor | None = None) -> networks.Output:
-        a, b = self.task(x), self.twin(x)  # without a last layer, their `logits` are its input
-        return networks.Output(self.fc(torch.cat([a.logits, b.logits], 1)), torch.cat([a.features, b.features], 1))
+        first = self.task(x)
+        second = self.twin(x)
+        joined = torch.cat([first.logits, second.logits], 1)  # they have no last layer, so these are its inputs
+        features = torch.cat([first.features, second.features], 1)
+        return networks.Output(self.fc(joined), features)
 
 
-def _plain(run: runner.Run[Settings], model: nn.Module) -> None:
-    s = run.settings
-    optimiser = run.optimiser(conditional._groups(run.setup(model), s.lr))
-    loss = run.compile(lambda x, y: F.cross_entropy(model(x).logits, y, label_smoothing=s.label_smoothing))
+def train_plain(run: runner.Run[Settings], model: nn.Module) -> None:
+    run.setup(model)
+    optimiser = _optimiser(run, model)
+    forward = _forward(run, model)
     for x, y, _ in run:
-        run.step(loss(x, y), optimiser)
+        loss, _ = forward(x, y)
+        run.step(loss, optimiser)
 
 
 # irm: Arjovsky et al. 2019, IRMv1. One classifier should be the best in every domain at once.
-# So no domain's risk should have a slope in a scale on the logits.
+# So rescaling the logits should lower no domain's risk: each risk's slope in that scale should be 0.
 
 
 def irm_penalty(logits: Tensor, y: Tensor, member: Tensor, smoothing: float = 0.0) -> Tensor:
-    """mean_m g_m^2 with g_m = d CE_m(s logits) / ds at s = 1, estimated without bias from two halves of each domain.
+    """mean_m g_m^2, where g_m = d CE_m(s logits) / ds at s = 1.
 
-    logits: (B, classes); y: (B,); member: (B, C), 1 where an image is in a domain.
+    logits: (B, L), y: (B,) and member: (B, C). `smoothing` is the cross-entropy's label smoothing.
     """
-    labelled = (1 - smoothing) * logits.gather(1, y[:, None])[:, 0] + smoothing * logits.mean(1)
-    slopes = (logits.softmax(1) * logits).sum(1) - labelled
-    even = member * (member.cumsum(0) % 2)
-    g_even, g_odd = (_adversaries.domain_means(slopes, half) for half in (even, member - even))
-    return (g_even * g_odd).mean()
+    # In closed form, one image's slope is its expected logit less the logit of its label.
+    label_logit = (1 - smoothing) * logits.gather(1, y[:, None])[:, 0] + smoothing * logits.mean(1)
+    expected_logit = (logits.softmax(1) * logits).sum(1)
+    slopes = expected_logit - label_logit
+    # The product of two independent estimates of g_m has no bias. Each comes from every other image of the domain.
+    first_half = member * (member.cumsum(0) % 2)
+    second_half = member - first_half
+    return (domain_means(slopes, first_half) * domain_means(slopes, second_half)).mean()
 
 
 # rex: Krueger et al. 2020, V-REx. A new domain may lie beyond the sources, where their differences in risk grow.
-# So the risks should be equal.
+# So the sources' risks should be equal.
 
 
 def rex_penalty(risks: Tensor) -> Tensor:
@@ -92,41 +92,288 @@ def rex_penalty(risks: Tensor) -> Tensor:
     return risks.var(correction=0)
 
 
-def _invariant(run: runner.Run[Settings], model: nn.Module) -> None:
-    """mean_m CE_m + weight * penalty. As in DomainBed, the weight jumps after a warm-up and Adam starts again."""
+def train_irm_or_rex(run: runner.Run[Settings], model: nn.Module) -> None:
+    """mean_m CE_m + weight * penalty. As in DomainBed, the weight jumps after a warm-up, and Adam then starts again."""
     s = run.settings
-    optimiser = run.optimiser(conditional._groups(run.setup(model, balanced=True), s.lr))
-    forward, jump = run.compile(model), round(s.anneal * run.steps)
+    run.setup(model, balanced=True)
+    optimiser = _optimiser(run, model)
+    forward = run.compile(model)
+    warmup_steps = round(s.anneal * run.steps)
     for x, y, d in run:
-        logits, y, member = run.whole(forward(x).logits.float()), run.whole(y), _adversaries.membership(run, d)
+        logits = run.whole(forward(x).logits.float())
+        y = run.whole(y)
+        member = membership(run.whole(d), run.domains)
         losses = F.cross_entropy(logits, y, reduction="none", label_smoothing=s.label_smoothing)
-        risks = _adversaries.domain_means(losses, member)
+        risks = domain_means(losses, member)
         penalty = irm_penalty(logits, y, member, s.label_smoothing) if s.method == "irm" else rex_penalty(risks)
-        if run.done == jump and s.strength > 1:
+        weight = min(s.strength, 1.0) if run.done < warmup_steps else s.strength
+        if run.done == warmup_steps and s.strength > 1:
             optimiser.state.clear()
-        weight = s.strength if run.done >= jump else min(s.strength, 1.0)
-        run.step(risks.mean() + weight * penalty, optimiser, task=risks.mean(), penalty=penalty)
+        task = risks.mean()
+        run.step(task + weight * penalty, optimiser, task=task, penalty=penalty)
 
 
-def build(s: Settings, classes: int, domains: int) -> nn.Module:
-    task: networks.Network | conditional.Model
-    if s.method == "wide":
-        return _Wide(s, classes)
-    if s.film:
-        twin = conditional.Settings(method="self-modulated", backbone=s.backbone, image_size=s.image_size)
-        task = conditional.build(twin, classes, domains)
-    else:
-        task = networks.build(s, classes, deeper=s.method == "deep")
-    width = task.width if isinstance(task, networks.Network) else task.task.width
-    return _adversaries.Model(s, task, width, classes, domains) if s.method in _adversaries.UPDATES else task
+# The next four methods remove the domain with an adversary, which reads the features.
+
+
+class WithAdversary(nn.Module):
+    """A classifier, and the discriminator that `s.method` trains against it."""
+
+    def __init__(self, s: Settings, task: nn.Module, width: int, classes: int, domains: int) -> None:
+        super().__init__()
+        self.task = task
+        self.predicts_domain = s.method == "adversarial"  # Monteiro et al. report this head's accuracy (Table 2)
+        self.domain: Any
+        if s.method == "adversarial":
+            self.domain = nn.Linear(width, domains)
+        elif s.method == "g2dm":
+            self.domain = nn.ModuleList(ProjectedDiscriminator(width, s.head_width) for _ in range(domains))
+        else:
+            self.domain = ciddg.discriminator(width, s.head_width, domains)
+        if s.method == "entropy":
+            self.stabilisers = nn.ModuleList(ciddg.discriminator(width, s.head_width, classes) for _ in range(domains))
+            self.probes = nn.ModuleList(ciddg.discriminator(width, s.head_width, classes) for _ in range(domains))
+        if s.backbone == "digits-monteiro":
+            networks.init_truncated_normal(self.domain)
+
+    def forward(self, x: Tensor, domain: Tensor | None = None) -> networks.Output:
+        out: networks.Output = self.task(x)
+        if self.predicts_domain:
+            return out._replace(domain_logits=self.domain(out.features))
+        return out
+
+
+def apply_heads(heads: nn.ModuleList, features: Tensor) -> Tensor:
+    """(B, C, outputs): every domain's head on every image."""
+    return torch.stack([head(features) for head in heads], 1).float()
+
+
+# adversarial: Monteiro et al. 2021, section 5. A linear head learns to name the domain from the features.
+# The network learns to leave that head undecided.
+
+
+def confusion(logits: Tensor) -> Tensor:
+    """The cross-entropy from the uniform distribution, as in the authors' code. logits: (B, C)."""
+    return -logits.log_softmax(1).mean()
+
+
+def train_adversarial(run: runner.Run[Settings], model: WithAdversary) -> None:
+    s = run.settings
+    run.setup(model)
+    network_optimiser = _optimiser(run, model.task)
+    head_optimiser = run.optimiser(model.domain.parameters())
+    forward = _forward(run, model.task)
+    for x, y, d in run:
+        task, features = forward(x, y)
+        if not s.alternate or run.done % 2 == 0:
+            logits = model.domain(features.detach())
+            domain = F.cross_entropy(logits, d)
+            run.step(domain, head_optimiser, domain=domain, **_discriminator_log(run, logits, d))
+        if not s.alternate or run.done % 2 == 1:
+            undecided = confusion(model.domain(features))
+            run.step(task + s.strength * undecided, network_optimiser, task=task, confusion=undecided)
+
+
+# dann: Ganin et al. 2016. A discriminator lowers its domain loss.
+# The features get that gradient reversed, and so raise the loss.
+
+
+def train_dann(run: runner.Run[Settings], model: WithAdversary) -> None:
+    s = run.settings
+    run.setup(model)
+    optimiser = _optimiser(run, model)
+    forward = _forward(run, model.task)
+    for x, y, d in run:
+        task, features = forward(x, y)
+        logits = model.domain(ciddg.reverse(features, s.strength * ciddg.ramp(run.progress)))
+        domain = F.cross_entropy(logits, d)
+        run.step(task + domain, optimiser, task=task, domain=domain, **_discriminator_log(run, logits, d))
+
+
+# g2dm: Albuquerque et al. 2019. Each source has a discriminator that tells it from the rest.
+# The network learns to make them all wrong, and attends most to the one that it fools least.
+
+
+class ProjectedDiscriminator(nn.Module):
+    """A fixed random projection of its input keeps this discriminator from winning too easily."""
+
+    def __init__(self, features: int, width: int) -> None:
+        super().__init__()
+        self.projection = nn.Buffer(F.normalize(torch.randn(features, width), dim=0))
+        self.layers = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Dropout(0.5), nn.Linear(width, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layers(x @ self.projection)
+
+
+def hypervolume(losses: Tensor, slack: float = 2.5) -> Tensor:
+    """-mean_m log(eta - loss_m), where eta is a constant: slack times the largest loss. losses: (C,)."""
+    eta = slack * losses.max().detach() + 1e-8
+    return -(eta - losses).log().mean()
+
+
+def train_g2dm(run: runner.Run[Settings], model: WithAdversary) -> None:
+    s = run.settings
+    if s.strength >= 1:
+        raise Error("g2dm weights the task loss by 1 minus --strength; give a number below 1")
+    run.setup(model, balanced=True)
+    network_optimiser = _optimiser(run, model.task)
+    heads_optimiser = run.optimiser(model.domain.parameters())
+    forward = _forward(run, model.task)
+    for x, y, d in run:
+        task, features = forward(x, y)
+        d = run.whole(d)
+        member = membership(d, run.domains)
+        # The discriminators learn the true labels.
+        logits = run.whole(apply_heads(model.domain, features.detach())[..., 0])
+        domain = F.binary_cross_entropy_with_logits(logits, member)
+        run.step(domain, heads_optimiser, domain=domain, **_discriminator_log(run, logits, d))
+        # The network learns to make them give the flipped labels.
+        logits = run.whole(apply_heads(model.domain, features)[..., 0])
+        flipped = F.binary_cross_entropy_with_logits(logits, 1 - member, reduction="none").mean(0)
+        loss = (1 - s.strength) * task + s.strength * hypervolume(flipped)
+        run.step(loss, network_optimiser, task=task, flipped=flipped.mean())
+
+
+# entropy: Zhao et al. 2020. DANN aligns P(features), and this also aligns P(class | features). Each domain has two
+# more classifiers. The features work against its probe, and help its stabiliser to be right on the other domains.
+
+
+def class_balanced_loss(logits: Tensor, y: Tensor, member: Tensor) -> Tensor:
+    """Each head's cross-entropy on its own images, with equal weight for each class; then the mean over heads.
+
+    logits: (B, C, L), y: (B,) and member: (B, C), 1 where an image belongs to a head.
+    """
+    labels = y[:, None, None].expand(-1, logits.shape[1], 1)
+    losses = -logits.log_softmax(2).gather(2, labels)[..., 0]
+    same_class = (y[:, None] == y).float()
+    class_sizes = same_class @ member  # (B, C): how many of the head's images have this image's class
+    return domain_means(losses, member / class_sizes.clamp(min=1)).mean()
+
+
+def train_entropy(run: runner.Run[Settings], model: WithAdversary) -> None:
+    s = run.settings
+    run.setup(model, balanced=True)
+    stabiliser_optimiser = run.optimiser(model.stabilisers.parameters())
+    main_optimiser = _optimiser(run, nn.ModuleList([model.task, model.domain, model.probes]))
+    forward = _forward(run, model.task)
+    for x, y, d in run:
+        task, features = forward(x, y)
+        features = run.whole(features)
+        y = run.whole(y)
+        d = run.whole(d)
+        member = membership(d, run.domains)
+        # Each stabiliser learns its own domain.
+        own = class_balanced_loss(apply_heads(model.stabilisers, features.detach()), y, member)
+        run.step(own, stabiliser_optimiser, stabilisers=own)
+        # The published weights scale only the gradient that reaches the features, so they go into the reversals.
+        # They are 100 times smaller for the first tenth of training. A negative factor does not reverse.
+        weight = s.strength * torch.where(run.progress < 0.1, 0.01, 1.0)
+        domain_logits = model.domain(ciddg.reverse(features, 0.1 * weight))
+        domain = F.cross_entropy(domain_logits, d)
+        probe_logits = apply_heads(model.probes, ciddg.reverse(features, 0.001 * weight))
+        probes = class_balanced_loss(probe_logits, y, member)
+        stabiliser_logits = apply_heads(model.stabilisers, ciddg.reverse(features, -0.05 * weight))
+        others = class_balanced_loss(stabiliser_logits, y, 1 - member)
+        loss = task + domain + probes + others
+        run.step(loss, main_optimiser, task=task, domain=domain, probes=probes, others=others)
+        run.log(**_discriminator_log(run, domain_logits, d))
+
+
+# What the methods share
+
+LOOPS: dict[str, Callable[[runner.Run[Settings], Any], None]] = {
+    "unconditional": train_plain,
+    "wide": train_plain,
+    "deep": train_plain,
+    "irm": train_irm_or_rex,
+    "rex": train_irm_or_rex,
+    "adversarial": train_adversarial,
+    "dann": train_dann,
+    "g2dm": train_g2dm,
+    "entropy": train_entropy,
+}
 
 
 def train(run: runner.Run[Settings]) -> None:
     s = run.settings
-    if s.method in _STRENGTHS:
+    if s.method not in ("unconditional", "wide", "deep"):
         run.need_domains()
-    update: Any = _adversaries.UPDATES.get(s.method) or (_invariant if s.method in _STRENGTHS else _plain)
-    update(run, build(s, run.classes, run.domains))
+    LOOPS[s.method](run, build(s, run.classes, run.domains))
+
+
+def build(s: Settings, classes: int, domains: int) -> nn.Module:
+    if s.method == "wide":
+        return Wide(s, classes)
+    task: networks.Network | conditional.Model
+    if s.film:
+        twin = conditional.Settings(method="self-modulated", backbone=s.backbone, image_size=s.image_size)
+        task = conditional.build(twin, classes, domains)
+        width = task.task.width
+    else:
+        task = networks.build(s, classes, deeper=s.method == "deep")
+        width = task.width
+    if s.method in ("adversarial", "dann", "g2dm", "entropy"):
+        return WithAdversary(s, task, width, classes, domains)
+    return task
+
+
+def _optimiser(run: runner.Run[Settings], model: nn.Module) -> torch.optim.Optimizer:
+    """With --film, the FiLM layers have no L2 penalty, as in conditional.py."""
+    return run.optimiser(conditional.parameter_groups(model, run.settings.lr))
+
+
+def _forward(run: runner.Run[Settings], classifier: nn.Module) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """Returns a function from images and classes to the task loss and the features."""
+
+    def forward(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        out = classifier(x)
+        loss = F.cross_entropy(out.logits, y, label_smoothing=run.settings.label_smoothing)
+        return loss, out.features.float()
+
+    return run.compile(forward)
+
+
+def _discriminator_log(run: runner.Run[Settings], logits: Tensor, d: Tensor) -> dict[str, Tensor]:
+    """The discriminator's accuracy, and that of always naming the largest source."""
+    accuracy = 100 * (logits.argmax(1) == d).float().mean()
+    chance = 1 / run.domains if run.balanced else run.counts.sum(1).max() / run.counts.sum()
+    return {"discriminator_accuracy": accuracy, "discriminator_chance": torch.full_like(accuracy, 100) * chance}
+
+
+# Settings
+
+PUBLISHED_STRENGTHS = {"adversarial": 0.2, "dann": 1.0, "g2dm": 0.2, "entropy": 1.0, "irm": 100.0, "rex": 10.0}
+
+
+@dataclass(frozen=True)
+class Settings(settings.Shared):
+    strength: float = settings.option(0.0, "weight of the method's own term (default: from the preset)")
+    head_width: int = settings.option(256, "width of the discriminators' hidden layers", low=1, high=2**14)
+    alternate: bool = settings.option(False, "adversarial: the head and the network take turns, a batch each")
+    anneal: float = settings.option(0.1, "irm and rex: share of training with a penalty weight of 1 at most", high=1)
+    film: bool = settings.option(False, "use the conditional model's architecture, without its domain loss")
+
+
+def preset(s: settings.Shared) -> dict[str, Any]:
+    """Every method gets the conditional model's backbone, augmentation and budget."""
+    recipe = settings.only_shared(conditional.preset(s))
+    if s.method in PUBLISHED_STRENGTHS:
+        recipe["strength"] = PUBLISHED_STRENGTHS[s.method]
+    if s.preset != "paper":
+        # In a short run at a high rate, the network meets the published penalties by predicting all classes alike.
+        if s.method == "irm":
+            recipe["strength"] = 1.0
+        if s.method == "rex":
+            recipe["anneal"] = 0.5
+        if s.method == "deep" and s.backbone in networks.NEXT_RESNET:
+            recipe["weights"] = f"timm/{networks.NEXT_RESNET[s.backbone]}.a1_in1k"
+    elif s.family == "transformed":
+        if s.method == "adversarial":  # half of the batches go to the domain head, so there are twice as many
+            recipe.update(alternate=True, epochs=20.0)
+    else:  # Monteiro et al., section 6.3.1
+        recipe["film"] = s.method in ("adversarial", "irm")
+    return recipe
 
 
 if __name__ == "__main__":

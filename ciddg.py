@@ -5,25 +5,216 @@ features learn to defeat them, so that P(T(X)|Y) becomes the same in every sourc
 
     python ciddg.py --dataset rotated-mnist --target 90
 
+That default run is made for two CPU cores, and departs from the paper. `--preset paper` has the paper's networks.
+- The features come from a small, globally pooled network on digits, and from ResNet-18 on images, not from AlexNet.
+- The discriminators are 64 or 128 wide, not 1,024.
+- The optimiser is Adam, and the reversed gradient rises from 0 to 1 over training.
+
 The paper's symbols: C source domains, indexed by m; L classes, indexed by j; N_j^m training images of class j
 in domain m, N^m in domain m, and N in all. B is the size of a batch.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanodg import networks, runner, settings
+from nanodg import meter, networks, runner, settings
 
+# The paper's method, then its ablations: DeepA, DeepD, DeepC and DeepN.
 METHODS = ("ciddg", "deep-all", "deep-domain", "deep-conditional", "deep-normalized")
-_CONDITIONAL = ("ciddg", "deep-conditional")  # have Eq. 13
-_MARGINAL = ("ciddg", "deep-normalized", "deep-domain")  # have Eq. 14, the last with beta = 1
-_TUNED = {"ciddg": 8.0, "deep-domain": 0.5, "deep-conditional": 0.5, "deep-normalized": 0.5}  # see docs/results.md
-_Terms = dict[str, Tensor | tuple[Tensor, Tensor]]
+WITH_CONDITIONAL_LOSS = ("ciddg", "deep-conditional")  # Eq. 13
+WITH_MARGINAL_LOSS = ("ciddg", "deep-normalized", "deep-domain")  # Eq. 14; deep-domain has beta = 1
+
+
+def beta(counts: Tensor) -> Tensor:
+    """Eq. 12: beta^m(j) = N^m / (L N_j^m). It weights a domain's images so that all classes count equally.
+
+    counts: (C, L), the N_j^m. Returns (C, L), with 0 for a class that a domain lacks.
+    """
+    L = counts.shape[1]
+    domain_sizes = counts.sum(1, keepdim=True)
+    return torch.where(counts > 0, domain_sizes / (L * counts), 0)
+
+
+def conditional_loss(logits: Tensor, y: Tensor, d: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Eq. 7, 8 and 13, summed over classes and negated: -sum_j sum_m 1/N_j^m sum_i log P_m(F_d^j(F_f(x_i))).
+
+    logits: (B, C), each image's from the discriminator of its own class. y, d: (B,), the classes and the domains.
+    Returns the loss, and each image's weight in it.
+    """
+    scale = counts.sum() / len(y)  # N / B, because the sums run over N images and a batch has B
+    weights = scale / counts[d, y]
+    losses = F.cross_entropy(logits, d, reduction="none")
+    return (weights * losses).sum(), weights
+
+
+def marginal_loss(logits: Tensor, y: Tensor, d: Tensor, counts: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
+    """Eq. 9, 10, 11 and 14, negated: -sum_m 1/N^m sum_i beta^m(y_i) log P_m(F_p(F_f(x_i))).
+
+    logits: (B, C) and betas: (C, L). Returns the loss, and each image's weight in it.
+    """
+    scale = counts.sum() / len(y)  # N / B, because the sums run over N images and a batch has B
+    domain_sizes = counts.sum(1)
+    weights = scale * betas[d, y] / domain_sizes[d]
+    losses = F.cross_entropy(logits, d, reduction="none")
+    return (weights * losses).sum(), weights
+
+
+def total_loss(l_cla: Tensor, l_con: Tensor, l_norm: Tensor, lam: float) -> Tensor:
+    """Eq. 15: R = L_cla + lambda (sum_j L_con + L_norm). All are scalars, and l_con is summed over j already.
+
+    The paper's L_con and L_norm are log-likelihoods, which the discriminators raise and the features lower (Eq. 16).
+    Ours are their negatives, computed on `reverse(features)`. One step down R then gives all four updates of Eq. 17.
+    """
+    return l_cla + lam * (l_con + l_norm)
+
+
+class GradientReversal(torch.autograd.Function):
+    """Section 4.3: the identity going forwards. Going back, it multiplies the gradient by -factor."""
+
+    @staticmethod
+    def forward(ctx: torch.autograd.Function, x: Tensor, factor: Tensor) -> Tensor:
+        ctx.save_for_backward(factor)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: torch.autograd.Function, gradient: Tensor) -> tuple[Tensor, None]:
+        factor = ctx.saved_tensors[0]
+        return -factor * gradient, None
+
+
+def reverse(x: Tensor, factor: Tensor | float = 1.0) -> Tensor:
+    """The gradient reversal layer. What follows it lowers a loss, and what comes before it raises that loss."""
+    return GradientReversal.apply(x, torch.as_tensor(factor))
+
+
+def ramp(progress: Tensor | float) -> Tensor:
+    """Ganin et al.'s schedule: 2 / (1 + exp(-10 p)) - 1 = tanh(5 p), where p runs from 0 to 1 over training.
+
+    Early in training the discriminator is poor, so its gradient is scaled down.
+    """
+    return torch.tanh(5 * torch.as_tensor(progress))
+
+
+def discriminator(features: int, width: int, outputs: int) -> nn.Sequential:
+    """Section 5: three fully connected layers."""
+    return nn.Sequential(
+        nn.Linear(features, width),
+        nn.ReLU(),
+        nn.Linear(width, width),
+        nn.ReLU(),
+        nn.Linear(width, outputs),
+    )
+
+
+class Heads(nn.Module):
+    """The discriminators F_d^j of Figure 1: one fully connected network for each class, with stacked weights.
+
+    widths: of the input, of each hidden layer, and of the output.
+    """
+
+    def __init__(self, heads: int, widths: tuple[int, ...]) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList()
+        self.biases = nn.ParameterList()
+        for k in range(len(widths) - 1):
+            bound = widths[k] ** -0.5  # as nn.Linear starts
+            self.weights.append(torch.empty(heads, widths[k], widths[k + 1]).uniform_(-bound, bound))
+            self.biases.append(torch.empty(heads, 1, widths[k + 1]).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor, which: Tensor) -> Tensor:
+        """Sends image i through head which[i]. x: (B, widths[0]) and which: (B,). Returns (B, widths[-1])."""
+        x = x[:, None]
+        for k in range(len(self.weights)):
+            if k > 0:
+                x = x.relu()
+            x = torch.baddbmm(self.biases[k].index_select(0, which), x, self.weights[k].index_select(0, which))
+        return x[:, 0]
+
+
+class Model(nn.Module):
+    """Figure 1: the features F_f and classifier F_c, a discriminator F_d^j for each class, and F_p for all classes."""
+
+    def __init__(self, s: Settings, classes: int, domains: int) -> None:
+        super().__init__()
+        self.task = networks.build(s, classes)
+        self.conditional: Heads | None = None
+        self.marginal: nn.Sequential | None = None
+        if s.method in WITH_CONDITIONAL_LOSS:
+            size_of_one = s.head_width * (self.task.width + s.head_width + domains)
+            networks.check_size(classes * size_of_one, "lower --head-width")
+            self.conditional = Heads(classes, (self.task.width, s.head_width, s.head_width, domains))
+        if s.method in WITH_MARGINAL_LOSS:
+            self.marginal = discriminator(self.task.width, s.head_width, domains)
+
+    def forward(self, x: Tensor, domain: Tensor | None = None) -> networks.Output:
+        return self.task(x)
+
+
+def build(s: Settings, classes: int, domains: int) -> Model:
+    return Model(s, classes, domains)
+
+
+def objective(
+    model: Model, x: Tensor, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
+) -> tuple[Tensor, dict[str, meter.Term]]:
+    """Computes the terms of Eq. 15 for one batch. Returns the total, and what to log."""
+    out = model(x)
+    l_cla = F.cross_entropy(out.logits, y, label_smoothing=s.label_smoothing)
+    l_con = torch.zeros_like(l_cla)  # an ablation leaves one of these at 0, or both
+    l_norm = torch.zeros_like(l_cla)
+    log: dict[str, meter.Term] = {"task": l_cla}
+    features = reverse(out.features, ramp(progress) if s.ramp else 1.0)
+    if model.conditional is not None:
+        logits = model.conditional(features, y)
+        l_con, weights = conditional_loss(logits, y, d, counts)
+        log |= _conditional_log(l_con, logits, y, d, weights, counts)
+    if model.marginal is not None:
+        logits = model.marginal(features)
+        betas = torch.ones_like(counts) if s.method == "deep-domain" else beta(counts)
+        l_norm, weights = marginal_loss(logits, y, d, counts, betas)
+        log |= _marginal_log(l_norm, logits, d, weights, counts, betas)
+    return total_loss(l_cla, l_con, l_norm, lambda_for(s, counts)), log
+
+
+def train(run: runner.Run[Settings]) -> None:
+    s = run.settings
+    if s.method != "deep-all":
+        run.need_domains()
+    model = run.setup(build(s, run.classes, run.domains))
+    optimiser = run.optimiser(model.parameters())
+    forward = run.compile(objective)
+    for x, y, d in run:
+        loss, log = forward(model, x, y, d, run.counts, run.progress, s)
+        run.step(loss, optimiser, **log)  # Eq. 17
+
+
+# What is logged: each discriminator's loss and accuracy, under the loss's own weights
+
+
+def _conditional_log(
+    loss: Tensor, logits: Tensor, y: Tensor, d: Tensor, weights: Tensor, counts: Tensor
+) -> dict[str, meter.Term]:
+    in_class = y[:, None] == torch.arange(counts.shape[1], device=y.device)  # (B, L)
+    domain_weights = (counts > 0).float()  # in Eq. 13, every domain that has a class counts equally
+    correct = logits.argmax(1) == d
+    return meter.discriminator_terms("conditional", loss, correct, weights[:, None] * in_class, domain_weights)
+
+
+def _marginal_log(
+    loss: Tensor, logits: Tensor, d: Tensor, weights: Tensor, counts: Tensor, betas: Tensor
+) -> dict[str, meter.Term]:
+    domain_weights = (betas * counts).sum(1, keepdim=True) / counts.sum(1, keepdim=True)
+    correct = logits.argmax(1) == d
+    return meter.discriminator_terms("marginal", loss, correct, weights[:, None], domain_weights)
+
+
+# Settings
 
 
 @dataclass(frozen=True)
@@ -34,167 +225,46 @@ class Settings(settings.Shared):
     head_width: int = settings.option(128, "width of each discriminator's two hidden layers", low=1)
 
 
-def preset(s: settings.Shared) -> dict[str, Any]:
-    narrow = dict(head_width=32) if s.dataset == "domainnet" else {}  # 345 heads of 1,024 have 1.8 billion weights
-    if s.preset != "paper":
-        own = dict(strength=0.3) if s.family == "images" else dict(strength=_TUNED.get(s.method), head_width=64)
-        return settings.preset(s) | ({} if s.method == "deep-all" else own | narrow)
-    # The paper gives the networks and the splits. Lambda, the rate and the length of training are our choice.
-    recipe = dict(optimiser="sgd", batch_size=64, l2=5e-4, head_width=1024, ramp=False, strength=0.1) | narrow
-    if s.family == "rotated":
-        return recipe | dict(backbone="digits-li", lr=0.01, steps=10_000, validation=0.0)
-    recipe |= dict(image_size=227, lr=1e-3, epochs=30.0, augment=("crop", "flip") if s.family == "images" else ())
-    if s.dataset == "vlcs":
-        return recipe | dict(backbone="alexnet-fc6", validation=0.3, test=0.0)
-    return recipe | dict(backbone="alexnet", validation=0.0, test=0.0)
-
-
-class _Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, factor: Tensor) -> Tensor:
-        ctx.save_for_backward(factor)
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return -ctx.saved_tensors[0] * gradients[0], None
-
-
-def reverse(x: Tensor, factor: Tensor) -> Tensor:
-    """The gradient reversal layer of section 4.3: x going forwards, and the gradient times -factor going back."""
-    return _Reverse.apply(x, factor)
-
-
-def ramp(progress: Tensor) -> Tensor:
-    """Ganin et al.'s schedule, 2 / (1 + exp(-10 p)) - 1: a young discriminator's gradient is noise."""
-    return torch.tanh(5 * progress)
-
-
-def beta(counts: Tensor) -> Tensor:
-    """Eq. 12: beta^m(j) = N^m / (L N_j^m), and 0 for a class that the domain lacks.
-
-    counts: (C, L), the N_j^m. Returns (C, L).
-    """
-    return torch.where(counts > 0, counts.sum(1, keepdim=True) / (counts.shape[1] * counts), 0)
-
-
-def conditional_loss(logits: Tensor, y: Tensor, d: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Eq. 7, 8 and 13, summed over classes and negated: -sum_j sum_m 1/N_j^m sum_i log P_m(F_d^j(F_f(x_i))).
-
-    logits: (B, C), each image's from its own class's discriminator. y, d: (B,).
-    A batch holds B of the N images, so its sum is scaled by N/B. Returns the loss and each image's weight.
-    """
-    weights = counts.sum() / len(y) / counts[d, y]
-    return (weights * F.cross_entropy(logits, d, reduction="none")).sum(), weights
-
-
-def marginal_loss(logits: Tensor, y: Tensor, d: Tensor, counts: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
-    """Eq. 9, 10, 11 and 14, negated: -sum_m 1/N^m sum_i beta^m(y_i) log P_m(F_p(F_f(x_i))).
-
-    logits: (B, C) and betas: (C, L). Scaled by N/B, as above. Returns the loss and each image's weight.
-    """
-    weights = counts.sum() / len(y) * betas[d, y] / counts.sum(1)[d]
-    return (weights * F.cross_entropy(logits, d, reduction="none")).sum(), weights
-
-
-class Heads(nn.Module):
-    """Several networks of one shape, with stacked weights. Each image goes through the one that `which` names."""
-
-    def __init__(self, heads: int, widths: tuple[int, ...]) -> None:
-        super().__init__()
-        networks._check_size(heads * sum(a * b for a, b in pairwise(widths)), "lower --head-width")
-        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
-        for a, b in pairwise(widths):  # they start as nn.Linear does
-            self.weights.append(torch.empty(heads, a, b).uniform_(-(a**-0.5), a**-0.5))
-            self.biases.append(torch.empty(heads, 1, b).uniform_(-(a**-0.5), a**-0.5))
-
-    def forward(self, x: Tensor, which: Tensor) -> Tensor:
-        """x: (B, widths[0]) and which: (B,). Returns (B, widths[-1])."""
-        x = x[:, None]
-        for k, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            x = torch.baddbmm(bias.index_select(0, which), x.relu() if k else x, weight.index_select(0, which))
-        return x[:, 0]
-
-
-def discriminator(features: int, width: int, outputs: int) -> nn.Sequential:
-    """Section 5: three fully connected layers."""
-    layers = nn.Linear(features, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, outputs)
-    return nn.Sequential(*layers)
-
-
-class Model(nn.Module):
-    """Figure 1: the features F_f and classifier F_c, a domain network F_d^j for each class, and F_p for all."""
-
-    def __init__(self, s: Settings, classes: int, domains: int) -> None:
-        super().__init__()
-        self.task = networks.build(s, classes)
-        features, width = self.task.width, s.head_width
-        self.conditional = Heads(classes, (features, width, width, domains)) if s.method in _CONDITIONAL else None
-        self.marginal = discriminator(features, width, domains) if s.method in _MARGINAL else None
-
-    def forward(self, x: Tensor, domain: Tensor | None = None) -> networks.Output:
-        return self.task.forward(x)
-
-
-def build(s: Settings, classes: int, domains: int) -> Model:
-    return Model(s, classes, domains)
-
-
-def _lambda(model: Model, counts: Tensor, s: Settings) -> float:
-    """sum_j L_con has L C mean cross-entropies and L_norm has C, so lambda must shrink as they grow."""
+def lambda_for(s: Settings, counts: Tensor) -> float:
+    """sum_j L_con adds up L C mean cross-entropies, and L_norm adds up C. So lambda must shrink as those grow."""
+    if s.lam is not None:
+        return s.lam
     C, L = counts.shape
-    size = L * C * (model.conditional is not None) + C * (model.marginal is not None)
-    return s.strength / max(size, 1) if s.lam is None else s.lam
+    terms = 0
+    if s.method in WITH_CONDITIONAL_LOSS:
+        terms += L * C
+    if s.method in WITH_MARGINAL_LOSS:
+        terms += C
+    return s.strength / max(terms, 1)
 
 
-def objective(
-    model: Model, x: Tensor, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
-) -> tuple[Tensor, _Terms]:
-    """Eq. 15: R = L_cla + lambda (sum_j L_con + L_norm), and what to log.
-
-    The paper's L_con and L_norm are log-likelihoods, which the discriminators raise and the features lower (Eq. 16).
-    Ours are their negatives, behind a reversal, so one step down this loss is the four updates of Eq. 17.
-    """
-    logits, features, *_ = model(x)
-    loss = F.cross_entropy(logits, y, label_smoothing=s.label_smoothing)  # L_cla
-    terms: _Terms = {"task": loss}
-    features = reverse(features, ramp(progress) if s.ramp else torch.ones_like(progress))
-    lam = _lambda(model, counts, s)
-    if model.conditional is not None:
-        guess = model.conditional(features, y)
-        l_con, weights = conditional_loss(guess, y, d, counts)
-        loss = loss + lam * l_con  # sum_j L_con
-        by_class = weights[:, None] * (y[:, None] == torch.arange(counts.shape[1], device=y.device))
-        terms |= _watch("conditional", l_con, guess.argmax(1) == d, by_class, (counts > 0).float())
-    if model.marginal is not None:
-        guess = model.marginal(features)
-        betas = torch.ones_like(counts) if s.method == "deep-domain" else beta(counts)
-        l_norm, weights = marginal_loss(guess, y, d, counts, betas)
-        loss = loss + lam * l_norm  # L_norm
-        mass = (betas * counts).sum(1, keepdim=True) / counts.sum(1, keepdim=True)
-        terms |= _watch("marginal", l_norm, guess.argmax(1) == d, weights[:, None], mass)
-    return loss, terms
+def preset(s: settings.Shared) -> dict[str, Any]:
+    if s.preset == "paper":
+        recipe = _paper_recipe(s)
+    elif s.method == "deep-all":
+        return settings.preset(s)
+    elif s.family == "images":
+        recipe = settings.preset(s) | {"strength": 0.3}
+    else:  # tuned on rotated MNIST; see docs/results.md
+        recipe = settings.preset(s) | {"strength": 8.0 if s.method == "ciddg" else 0.5, "head_width": 64}
+    if s.dataset == "domainnet":
+        recipe["head_width"] = 32  # 345 heads of the paper's size would have 1.8 billion weights
+    return recipe
 
 
-def _watch(name: str, loss: Tensor, right: Tensor, weights: Tensor, mass: Tensor) -> _Terms:
-    """For the log: a mean loss, and each discriminator's accuracy beside that of always naming the heaviest domain.
-
-    right: (B,); weights: (B, heads), of each image; mass: (C, heads), of each domain.
-    """
-    accuracy, chance = (100 * (weights * right[:, None]).sum(0), weights.sum(0)), (100 * mass.amax(0), mass.sum(0))
-    return {name: (loss, weights.sum()), f"{name}_accuracy": accuracy, f"{name}_chance": chance}
-
-
-def train(run: runner.Run[Settings]) -> None:
-    s = run.settings
-    if s.method != "deep-all":
-        run.need_domains()
-    model = run.setup(build(s, run.classes, run.domains))
-    optimiser = run.optimiser(model.parameters())
-    losses = run.compile(objective)
-    for x, y, d in run:
-        loss, terms = losses(model, x, y, d, run.counts, run.progress, s)
-        run.step(loss, optimiser, **terms)  # Eq. 17
+def _paper_recipe(s: settings.Shared) -> dict[str, Any]:
+    """The paper gives the networks and the splits. Lambda, the learning rate and the length are our choice."""
+    recipe: dict[str, Any] = {"optimiser": "sgd", "batch_size": 64, "l2": 5e-4}
+    recipe.update(head_width=1024, ramp=False, strength=0.1)
+    if s.family == "rotated":
+        recipe.update(backbone="digits-li", lr=0.01, steps=10_000, validation=0.0)
+        return recipe
+    recipe.update(backbone="alexnet", image_size=227, lr=1e-3, epochs=30.0, validation=0.0, test=0.0)
+    if s.family == "images":
+        recipe["augment"] = ("crop", "flip")
+    if s.dataset == "vlcs":
+        recipe.update(backbone="alexnet-fc6", validation=0.3)
+    return recipe
 
 
 if __name__ == "__main__":

@@ -1,10 +1,20 @@
 """Domain conditional predictors: Monteiro, Gibert, Feng, Dumoulin and Lee, 2021.
 
-Do not remove the domain: infer it, and condition on it. M_domain learns to name an image's source domain,
-and one of its inner layers, z, modulates the classifier M_task through FiLM layers.
+Do not remove the domain: infer it, and condition on it. M_domain learns to name an image's source domain.
+One of its inner layers, z, modulates the classifier M_task through FiLM layers.
 
     python conditional.py --dataset pacs
+
+That default run is made for two CPU cores, and departs from the paper. `--preset paper` does not.
+- On images, M_task is a ResNet-18 at 128 pixels, trained for 400 steps, with its weights averaged. The paper trains
+  a ResNet-50 at 224 pixels for 100 epochs.
+- M_domain is a small network that starts from random weights. The paper's is a second ResNet-50.
+- gamma is 0, so there is no FiLM penalty, and FiLM learns at a tenth of the learning rate.
+- On MNIST, the networks are far smaller, FiLM acts on channels and not on elements, gamma is 1, and the images get
+  a jitter of sharpness and contrast.
 """
+
+from __future__ import annotations
 
 import math
 from dataclasses import dataclass
@@ -14,9 +24,169 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanodg import _console, film, networks, runner, settings
+from nanodg import Error, film, networks, runner, settings
 
+# The paper's model, then its ablations: without the domain loss, without FiLM's scale, without FiLM's offset,
+# and with z looked up by the true domain.
 METHODS = ("conditional", "self-modulated", "no-scale", "no-offset", "embedding")
+
+
+def total_loss(task_loss: Tensor, domain_loss: Tensor, omega: Tensor, lam: float, gamma: float) -> Tensor:
+    """Eq. 8: L = (1 - lambda) L_task + lambda L_domain + gamma Omega. All are scalars.
+
+    L_task is M_task's cross-entropy on the classes, L_domain is M_domain's on the source domains,
+    and Omega is the FiLM penalty of Eq. 7.
+    """
+    return (1 - lam) * task_loss + lam * domain_loss + gamma * omega
+
+
+class Model(nn.Module):
+    """M_domain, and M_task with a FiLM layer after each of its stages.
+
+    The predicted class is the largest of `logits` (Eq. 5), and the predicted domain that of `domain_logits` (Eq. 6).
+    """
+
+    def __init__(self, s: Settings, classes: int, domains: int) -> None:
+        super().__init__()
+        self.task = networks.build(s, classes)
+        self.domain, z_width = _domain_model(s, self.task, domains)
+        self.films = _film_layers(s, self.task, z_width)
+        self.needs_domain = s.method == "embedding"
+        self.predicts_domain = s.method not in ("self-modulated", "embedding")
+        if s.per_element and s.backbone == "digits-monteiro":  # the authors' FiLM does not start as the identity
+            networks.init_truncated_normal(self.domain)
+            networks.init_truncated_normal(self.films)
+
+    def forward(self, x: Tensor, domain: Tensor | None = None, z: Tensor | None = None) -> networks.Output:
+        """Algorithm 1: y'_D, z = M_domain(x), then y' = M_task(x, z). x: (B, 3, H, W).
+
+        If `z` is given, it is used in place of M_domain's.
+        """
+        domain_logits = None
+        pairs = []
+        h = x
+        for stage, film_layer in zip(self.task.stages(), self.films, strict=True):
+            before = stage(h)
+            if z is None:  # once, after the first stage, because one kind of M_domain reads that stage
+                domain_logits, z = self.infer_domain(x, before, domain)
+            h = film_layer(before, z)  # Eq. 4
+            pairs.append((before, h))
+        features = self.task.pool(h)
+        logits = self.task.classify(features)
+        return networks.Output(logits, features, z, domain_logits, pairs)
+
+    def infer_domain(self, x: Tensor, first_map: Tensor, domain: Tensor | None) -> tuple[Tensor | None, Tensor]:
+        """M_domain's logits, and z. z is not detached, so the task loss trains M_domain too."""
+        if self.needs_domain:
+            if domain is None:
+                raise Error("an embedding model must be told each image's source domain; give --domain")
+            return None, self.domain(domain)
+        out = self.domain(first_map if isinstance(self.domain, StyleStatistics) else x)
+        if not self.predicts_domain:
+            return None, out.features
+        return out.logits, out.features
+
+
+def objective(out: networks.Output, y: Tensor, d: Tensor, s: Settings) -> tuple[Tensor, dict[str, Tensor]]:
+    """Computes the terms of Eq. 8 for one batch. Returns the total, and the terms that this run uses.
+
+    y, d: (B,), the classes and the source domains.
+    """
+    zero = out.logits.new_zeros(())
+    terms = {"task": F.cross_entropy(out.logits, y, label_smoothing=s.label_smoothing)}
+    lam = 0.0  # for a model that does not predict the domain (section 6.5.1)
+    if out.domain_logits is not None:
+        terms["domain"] = F.cross_entropy(out.domain_logits, d)  # its labels are never smoothed (Appendix A)
+        lam = s.lam
+    if s.gamma > 0:
+        terms["omega"] = film.penalty(list(out.pairs))
+    loss = total_loss(terms["task"], terms.get("domain", zero), terms.get("omega", zero), lam, s.gamma)
+    return loss, terms
+
+
+def train(run: runner.Run[Settings]) -> None:
+    """Algorithm 1."""
+    s = run.settings
+    if s.method != "self-modulated":
+        run.need_domains()
+    model = run.setup(build(s, run.classes, run.domains))
+    optimiser = run.optimiser(parameter_groups(model, s.lr * s.film_lr))
+
+    @run.compile
+    def forward(x: Tensor, y: Tensor, d: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        return objective(model(x, d), y, d, s)
+
+    for x, y, d in run:
+        loss, terms = forward(x, y, d)
+        run.step(loss, optimiser, **terms)
+
+
+def parameter_groups(model: nn.Module, film_lr: float) -> list[dict[str, Any]]:
+    """Appendix A: the FiLM layers have no L2 penalty, since Omega bounds them."""
+    in_film: set[Tensor] = set()
+    for layer in model.modules():
+        if isinstance(layer, film.FiLM):
+            in_film.update(layer.parameters())
+    return [
+        {"params": [p for p in model.parameters() if p not in in_film]},
+        {"params": [p for p in model.parameters() if p in in_film], "lr": film_lr, "weight_decay": 0.0},
+    ]
+
+
+# The parts of the model
+
+
+def build(s: Settings, classes: int, domains: int) -> Model:
+    return Model(s, classes, domains)
+
+
+def _film_layers(s: Settings, task: networks.Network, z_width: int) -> nn.ModuleList:
+    shapes = task.shapes
+    if not s.per_element:
+        shapes = [(shape[0], 1, 1) for shape in shapes]
+    outputs = sum(math.prod(shape) for shape in shapes)
+    networks.check_size(2 * z_width * outputs, "give --no-per-element or --domain-net shared")
+    scale = s.method != "no-scale"
+    offset = s.method != "no-offset"
+    return nn.ModuleList(film.FiLM(z_width, shape, scale, offset) for shape in shapes)
+
+
+def _domain_model(s: Settings, task: networks.Network, domains: int) -> tuple[nn.Module, int]:
+    """M_domain, and the width of its z."""
+    if s.method == "embedding":
+        return nn.Embedding(domains, 128), 128
+    outputs = 0 if s.method == "self-modulated" else domains  # with 0, there is no last layer
+    if s.domain_net == "shared":
+        channels = task.shapes[0][0]
+        return StyleStatistics(channels, outputs), StyleStatistics.width
+    network = networks.domain_net(s, outputs, small=s.domain_net == "small")
+    return network, network.width
+
+
+class StyleStatistics(nn.Module):
+    """Beyond the paper: an M_domain that costs almost nothing (--domain-net shared).
+
+    It reads M_task's first feature map, whose mean and standard deviation in each channel describe an image's style.
+    """
+
+    width = 64
+
+    def __init__(self, channels: int, domains: int) -> None:
+        super().__init__()
+        self.hidden = nn.Sequential(nn.LayerNorm(2 * channels), nn.Linear(2 * channels, self.width), nn.ReLU())
+        self.fc = nn.Linear(self.width, domains) if domains else nn.Identity()
+
+    def forward(self, x: Tensor) -> networks.Output:
+        x = x.detach()  # it reads M_task, and does not train it
+        x = x[:, :, ::2, ::2].float()  # a quarter of the positions is enough
+        mean = x.mean((2, 3), keepdim=True)
+        variance = (x - mean).square().mean((2, 3))
+        std = (variance + 1e-5).sqrt()
+        z = self.hidden(torch.cat([mean.flatten(1), std], 1))
+        return networks.Output(self.fc(z), z)
+
+
+# Settings
 
 
 @dataclass(frozen=True)
@@ -33,132 +203,44 @@ class Settings(settings.Shared):
 
 
 def preset(s: settings.Shared) -> dict[str, Any]:
-    if s.preset != "paper":
-        own = dict(film_lr=0.1) if s.family == "images" else dict(lam=0.5, gamma=1.0)
-        return settings.preset(s) | own | dict(domain_net="small")
-    if s.family == "transformed":
-        # Section 5, as the authors' notebook has it. It adds the two losses: that is lambda = 1/2 at twice the rate.
-        lr = 0.02 if s.method in ("conditional", "no-scale", "no-offset") else 0.01
-        sgd = dict(optimiser="sgd", beta1=0.0, lr=lr, epochs=10.0, batch_size=100, fixed_batches=True, validation=0.0)
-        return sgd | dict(backbone="digits-monteiro", per_element=True, lam=0.5, precision="float32")
-    # Table 12. The paper names no augmentation, so this is DomainBed's; a digit must not be flipped.
-    augment = ("crop", "flip", "colour", "grey") if s.family == "images" else ()
-    both = dict(backbone="resnet50", image_size=224, augment=augment, batch_size=32, lr=3e-5, clip=200.0)
-    if s.dataset == "domainnet":
-        column = dict(epochs=50.0, beta1=0.25, beta2=0.99, l2=7e-4, label_smoothing=0.2, gamma=9e-9, lam=3e-5)
+    if s.preset == "paper":
+        return _notebook_recipe(s) if s.family == "transformed" else _table_12_recipe(s)
+    recipe = settings.preset(s)
+    if s.family == "images":
+        recipe.update(domain_net="small", film_lr=0.1)
     else:
-        column = dict(epochs=100.0, beta1=0.6, beta2=0.9, l2=3e-4, label_smoothing=0.05, gamma=1e-10, lam=0.05)
-    return both | column | dict(evaluations=int(column["epochs"]))
+        recipe.update(domain_net="small", lam=0.5, gamma=1.0)
+    return recipe
 
 
-class _Statistics(nn.Module):
-    """Beyond the paper: an M_domain that costs almost nothing. Its input is M_task's first feature map,
-    whose mean and spread in each channel carry an image's style."""
-
-    width = 64
-
-    def __init__(self, channels: int, domains: int) -> None:
-        super().__init__()
-        self.hidden = nn.Sequential(nn.LayerNorm(2 * channels), nn.Linear(2 * channels, self.width), nn.ReLU())
-        self.fc = nn.Linear(self.width, domains) if domains else nn.Identity()
-
-    def forward(self, x: Tensor) -> networks.Output:
-        x = x.detach()[:, :, ::2, ::2].float()  # it reads M_task and never changes it; a quarter of the map is plenty
-        mean = x.mean((2, 3), keepdim=True)
-        spread = ((x - mean).square().mean((2, 3)) + 1e-5).sqrt()
-        z = self.hidden(torch.cat([mean.flatten(1), spread], 1))
-        return networks.Output(self.fc(z), z)
-
-
-def _domain_model(s: Settings, task: networks.Network, domains: int) -> tuple[nn.Module, int]:
-    """M_domain, and the width of its z."""
-    if s.method == "embedding":  # the ablation that looks z up by the true domain
-        return nn.Embedding(domains, 128), 128
-    outputs = 0 if s.method == "self-modulated" else domains
-    if s.domain_net == "shared":
-        return _Statistics(task.shapes[0][0], outputs), _Statistics.width
-    network = networks._domain_net(s, outputs, small=s.domain_net == "small")
-    return network, network.width
+def _notebook_recipe(s: settings.Shared) -> dict[str, Any]:
+    """Section 5, as the authors' MNIST notebook has it."""
+    has_domain_loss = s.method in ("conditional", "no-scale", "no-offset")
+    return {
+        "backbone": "digits-monteiro",
+        "per_element": True,
+        "optimiser": "sgd",
+        "beta1": 0.0,
+        "lam": 0.5,  # the notebook adds the two losses, which is lambda = 1/2 at twice its rate of 0.01
+        "lr": 0.02 if has_domain_loss else 0.01,
+        "epochs": 10.0,
+        "batch_size": 100,
+        "fixed_batches": True,
+        "validation": 0.0,
+        "precision": "float32",
+    }
 
 
-class Model(nn.Module):
-    """M_domain, and M_task with a FiLM layer after each of its stages.
-
-    The prediction is the largest of `logits` (Eq. 5), and the predicted domain that of `domain_logits` (Eq. 6).
-    """
-
-    def __init__(self, s: Settings, classes: int, domains: int) -> None:
-        super().__init__()
-        self.needs_domain, self.supervised = s.method == "embedding", s.method not in ("self-modulated", "embedding")
-        self.task = networks.build(s, classes)
-        self.domain, width = _domain_model(s, self.task, domains)
-        shapes = [shape if s.per_element else (shape[0], 1, 1) for shape in self.task.shapes]
-        networks._check_size(2 * width * sum(map(math.prod, shapes)), "give --no-per-element or --domain-net shared")
-        halves = dict(scale=s.method != "no-scale", offset=s.method != "no-offset")
-        self.films = nn.ModuleList(film.FiLM(width, shape, **halves) for shape in shapes)
-        if s.per_element and s.backbone == "digits-monteiro":  # the authors' FiLM does not start as the identity
-            networks._truncated_normal(nn.ModuleList([self.domain, self.films]))
-
-    def _infer(self, x: Tensor, first_map: Tensor, domain: Tensor | None) -> tuple[Tensor | None, Tensor]:
-        """Algorithm 1: y'_D, z = M_domain(x). z is not detached, so the task loss trains M_domain too."""
-        if not self.needs_domain:
-            logits, z, *_ = self.domain(first_map if isinstance(self.domain, _Statistics) else x)
-            return logits if self.supervised else None, z
-        if domain is None:
-            raise _console.Error("an embedding model must be told each image's source domain; give --domain")
-        return None, self.domain(domain)
-
-    def forward(self, x: Tensor, domain: Tensor | None = None, z: Tensor | None = None) -> networks.Output:
-        """Algorithm 1: y' = M_task(x, z). x: (B, 3, H, W). A given `z` takes the place of M_domain's."""
-        stages, pairs = self.task.stages(), []
-        h = stages[0](x)
-        domain_logits, z = self._infer(x, h, domain) if z is None else (None, z)
-        for k, layer in enumerate(self.films):
-            h = stages[k](h) if k else h
-            pairs.append((h, layer(h, z)))  # Eq. 4
-            h = pairs[-1][1]
-        features = self.task.pool(h)
-        return networks.Output(self.task.classify(features), features, z, domain_logits, pairs)
-
-
-def build(s: Settings, classes: int, domains: int) -> Model:
-    return Model(s, classes, domains)
-
-
-def objective(out: networks.Output, y: Tensor, d: Tensor, s: Settings) -> tuple[Tensor, dict[str, Tensor]]:
-    """Eq. 8: L = (1 - lambda) L_task + lambda L_domain + gamma Omega, and its terms.
-
-    y, d: (B,) classes and source domains. A model without domain labels has lambda = 0 (section 6.5.1).
-    """
-    terms = {"task": F.cross_entropy(out.logits, y, label_smoothing=s.label_smoothing)}
-    loss = terms["task"]
-    if out.domain_logits is not None:
-        terms["domain"] = F.cross_entropy(out.domain_logits, d)  # never smoothed (Appendix A)
-        loss = (1 - s.lam) * loss + s.lam * terms["domain"]
-    if s.gamma:
-        terms["omega"] = film.penalty(out.pairs)  # Eq. 7
-        loss = loss + s.gamma * terms["omega"]
-    return loss, terms
-
-
-def _groups(model: nn.Module, film_lr: float) -> list[dict[str, Any]]:
-    """Appendix A: the L2 penalty skips the FiLM layers, since Omega bounds them."""
-    films = [p for layer in model.modules() if isinstance(layer, film.FiLM) for p in layer.parameters()]
-    rest = [p for p in model.parameters() if all(p is not f for f in films)]
-    return [{"params": rest}, {"params": films, "lr": film_lr, "weight_decay": 0.0}]
-
-
-def train(run: runner.Run[Settings]) -> None:
-    """Algorithm 1."""
-    s = run.settings
-    if s.method != "self-modulated":
-        run.need_domains()
-    model = run.setup(build(s, run.classes, run.domains))
-    optimiser = run.optimiser(_groups(model, s.lr * s.film_lr))
-    losses = run.compile(lambda x, y, d: objective(model(x, d), y, d, s))
-    for x, y, d in run:
-        loss, terms = losses(x, y, d)
-        run.step(loss, optimiser, **terms)
+def _table_12_recipe(s: settings.Shared) -> dict[str, Any]:
+    recipe: dict[str, Any] = {"backbone": "resnet50", "image_size": 224, "batch_size": 32, "lr": 3e-5, "clip": 200.0}
+    if s.family == "images":  # the paper names no augmentation, so this is DomainBed's; digits must not be flipped
+        recipe["augment"] = ("crop", "flip", "colour", "grey")
+    if s.dataset == "domainnet":
+        recipe.update(epochs=50, beta1=0.25, beta2=0.99, l2=7e-4, label_smoothing=0.2, gamma=9e-9, lam=3e-5)
+    else:
+        recipe.update(epochs=100, beta1=0.6, beta2=0.9, l2=3e-4, label_smoothing=0.05, gamma=1e-10, lam=0.05)
+    recipe["evaluations"] = recipe["epochs"]
+    return recipe
 
 
 if __name__ == "__main__":

@@ -1,67 +1,106 @@
-"""Scoring, model selection and intervals. As a script, tables and a plot from run folders:
+"""Scoring, model selection and intervals. As a script, it makes tables and a plot from run folders:
 
 python evaluate.py runs --baseline unconditional
 """
 
-import argparse
-import json
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import fields
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from nanodg import _console, _devices, _store, _tables, data, settings
+from nanodg import Error, batches, console, devices, distributed, results, runs, tables
+from nanodg.results import Result
 
-_RULES = {  # the column of the log that each rule reads, and whether more is better
-    "validation-accuracy": ("validation_accuracy", 1),
-    "validation-loss": ("validation_loss", -1),
-    "oracle": ("target_accuracy", 1),
-}
-_Result = dict[str, Any]  # result.json, with the run's "folder"
-_Seeds = dict[int, float]
-_T = TypeVar("_T")
+# Scoring one model
 
 
-class _Score(NamedTuple):
-    accuracy: float | None = None
-    loss: float | None = None
-    domain_accuracy: float | None = None
+class Score(NamedTuple):
+    accuracy: float | None = None  # in percent
+    loss: float | None = None  # the mean cross-entropy
+    domain_accuracy: float | None = None  # if the model predicts the source domain
 
 
 @torch.no_grad()
-def _score(model: nn.Module, split: data._Split | None, device: torch.device, dtype: torch.dtype) -> _Score:
-    """Each image counts once, whatever the number of processes."""
-    if not split or (getattr(model, "needs_domain", False) and split.d[0] < 0):
-        return _Score()
-    training, sums = model.training, torch.zeros(4, device=device)
+def score(model: nn.Module, split: batches.Split | None, device: torch.device, dtype: torch.dtype) -> Score:
+    """Scores every image of the split once. Several processes share the work."""
+    if not split:
+        return Score()
+    is_target = split.d[0] < 0
+    if is_target and getattr(model, "needs_domain", False):  # an embedding model has no z for an unseen domain
+        return Score()
+    was_training = model.training
     model.eval()
-    with _devices.autocast(device, dtype):
-        for x, y, d in data._in_order(split, device):
+    rows = np.array_split(np.arange(len(split)), distributed.world_size())[distributed.rank()]
+    sums = torch.zeros(4, device=device)
+    with devices.autocast(device, dtype):
+        for x, y, d in batches.for_scoring(split, rows, device):
             out = model(x, d)
             sums[0] += (out.logits.argmax(1) == y).sum()
             sums[1] += F.cross_entropy(out.logits.float(), y, reduction="sum")
             if out.domain_logits is not None:
                 sums[2] += (out.domain_logits.argmax(1) == d).sum()
-                sums[3] += 1
-    model.train(training)
-    (right, loss, domains_right, has_domains), n = _devices.total(sums).tolist(), len(split)
-    return _Score(100 * right / n, loss / n, 100 * domains_right / n if has_domains else None)
+                sums[3] += len(d)
+    model.train(was_training)
+    correct, loss, domains_correct, domains_predicted = distributed.all_reduce(sums).tolist()
+    domain_accuracy = 100 * domains_correct / domains_predicted if domains_predicted else None
+    return Score(100 * correct / len(split), loss / len(split), domain_accuracy)
+
+
+# Selecting a checkpoint
+
+RULES = {  # the column of the log that each rule reads, and 1 if more is better or -1 if less is
+    "validation-accuracy": ("validation_accuracy", 1),
+    "validation-loss": ("validation_loss", -1),
+    "oracle": ("target_accuracy", 1),
+}
 
 
 def select(rows: Sequence[dict[str, Any]], rule: str = "validation-accuracy") -> dict[str, Any]:
-    """The row of a log that a rule of Monteiro et al.'s Tables 5 and 6 picks.
+    """The row of a log that a rule picks: Monteiro et al.'s section 6.4, and Tables 5 and 6.
 
-    Only the oracle looks at the target. Ties, and a run without validation data, go to the last row.
+    Only the oracle looks at the target. Ties go to the later row, and a run without validation data takes its last.
     """
-    key, sign = _RULES[rule]
-    return max(reversed(rows), key=lambda row: -math.inf if row[key] is None else sign * row[key])
+    key, sign = RULES[rule]
+    scored = [row for row in rows if row[key] is not None]
+    if not scored:
+        return rows[-1]
+    return max(reversed(scored), key=lambda row: sign * row[key])
+
+
+def target_accuracy(run: Result, rule: str) -> float | None:
+    """A finished run's accuracy on its target, at the checkpoint that the rule picks."""
+    if rule == "validation-accuracy":
+        return run["target_accuracy"]
+    with runs.reading(run["folder"] / "log.jsonl"):
+        return select(runs.read_log(run["folder"]), rule)["target_accuracy"]
+
+
+def choose_settings(found: list[Result]) -> list[Result]:
+    """For each method and target, keeps the runs of the settings with the best source validation accuracy."""
+    chosen = []
+    for rivals in results.group(found, lambda run: (run["method"], run["target"])):
+        candidates = results.group(rivals, results.recipe)
+        if len(candidates) == 1:
+            chosen += rivals
+            continue
+        # Only the seeds that all candidates have are compared.
+        seeds = set.intersection(*({run["seed"] for run in candidate} for candidate in candidates))
+        if not seeds or any(run["validation_accuracy"] is None for run in rivals):
+            raise Error(f"to choose for {rivals[0]['method']}, its runs need a common seed and --validation")
+        totals = [sum(run["validation_accuracy"] for run in group if run["seed"] in seeds) for group in candidates]
+        chosen += candidates[totals.index(max(totals))]
+    return chosen
+
+
+# Means and intervals over seeds
+
+BySeed = dict[int, float]
 
 
 def interval(values: Sequence[float]) -> tuple[float, float | None]:
@@ -69,172 +108,127 @@ def interval(values: Sequence[float]) -> tuple[float, float | None]:
     from scipy.special import stdtrit
 
     n = len(values)
-    half = float(stdtrit(n - 1, 0.975)) * statistics.stdev(values) / math.sqrt(n) if n > 1 else None
-    return statistics.fmean(values), half
+    mean = statistics.fmean(values)
+    if n == 1:
+        return mean, None
+    t = float(stdtrit(n - 1, 0.975))
+    return mean, t * statistics.stdev(values) / math.sqrt(n)
 
 
-def _read(paths: Iterable[str | Path]) -> list[_Result]:
-    """Each finished run once, however many copies of it there are."""
-    results = {}
-    for folder in (folder for path in paths for folder in _store.finished(path)):
-        result: _Result = _store.read_json(folder / "result.json") | {"folder": folder}
-        with _store.reading(folder / "result.json"):
-            results[_table_key(result), _recipe(result), result["target"], int(result["seed"])] = result
-            for key in "validation_accuracy", "in_domain_accuracy", "target_accuracy":
-                float(result[key] or 0)
-    return list(results.values())
+def mean_over_targets(cells: Sequence[BySeed]) -> BySeed:
+    """Each seed's mean over the targets. There is none unless every target has the same seeds."""
+    if any(cell.keys() != cells[0].keys() for cell in cells):
+        return {}
+    return {seed: statistics.fmean(cell[seed] for cell in cells) for seed in cells[0]}
 
 
-def _table_key(result: _Result) -> tuple[object, ...]:
-    """Runs share a table only if they had the same data. Image files go by their fingerprint, whatever their path."""
-    digits = result["dataset"] in settings._FAMILIES and result["dataset"]
-    return digits, result["fingerprint"], *result["settings"].get("exclude", ()), result["target"] is None
+def paired_difference(a: BySeed, b: BySeed) -> BySeed:
+    """a - b, for each seed that both have. Runs with one seed share their data and batches, so pairs vary less."""
+    return {seed: a[seed] - b[seed] for seed in a if seed in b}
 
 
-def _recipe(result: _Result) -> str:
-    return json.dumps(result["settings"], sort_keys=True)
+# Tables of methods by targets
 
 
-def _group(items: Iterable[_T], key: Callable[[_T], object]) -> list[list[_T]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
+def make_tables(
+    found: list[Result], rule: str = "validation-accuracy", baseline: str | None = None, choose: bool = False
+) -> list[tables.Table]:
+    """A table for each dataset. With a baseline, each is followed by a table of the differences from it."""
+    made = []
+    for same_data in results.group(found, results.data_key):
+        made += _tables_of_one_dataset(same_data, rule, baseline, choose)
+    if baseline and not any(table.signed for table in made):
+        methods = console.join(sorted({run["method"] for run in found}), 30)
+        raise Error(f"nothing to compare with --baseline {baseline}; the runs are of {methods}")
+    return made
 
 
-def _labels(runs: Sequence[_Result]) -> dict[str, str]:
-    """For each recipe: its method, and what tells it from the table's other recipes."""
-    labels, examples = {}, list({_recipe(run): run for run in runs}.values())
-    for run in examples:
-        words = [run[key] for key in ("preset", "backbone") if any(other[key] != run[key] for other in examples)]
-        peers = [r["settings"] for r in examples if (r["method"], r["preset"]) == (run["method"], run["preset"])]
-        keys = sorted({key for peer in peers for key in peer if peer[key] != run["settings"].get(key)})
-        keys += [key for key in run["settings"] if key not in keys and any(key not in peer for peer in peers)]
-        config = run["folder"] / "config.json"  # it has the defaults too
-        values = (_store.read_json(config)["settings"] if keys and config.exists() else {}) | run["settings"]
-        for key in sorted(keys):
-            value = values.get(key, "default")
-            words.append(f"{key}={'+'.join(value) or 'none' if isinstance(value, list) else value}")
-        words += ["sees unlabelled target"] * run["sees_target"]
-        labels[_recipe(run)] = run["method"] + f" ({', '.join(words)})" * bool(words)
-    return labels
-
-
-def _choose(runs: Sequence[_Result], labels: dict[str, str]) -> tuple[list[_Result], list[str]]:
-    """For each method and target, the recipe with the best source validation accuracy, over the seeds all have."""
-    chosen, notes = [], []
-    for rivals in _group(runs, lambda run: (run["method"], run["target"])):
-        recipes = _group(rivals, _recipe)
-        seeds = set.intersection(*({run["seed"] for run in recipe} for recipe in recipes))
-        if len(recipes) > 1 and (not seeds or any(run["validation_accuracy"] is None for run in rivals)):
-            raise _console.Error(f"to choose for {rivals[0]['method']}, its runs need a common seed and --validation")
-        best = max(recipes, key=lambda rs: sum(r["validation_accuracy"] or 0 for r in rs if r["seed"] in seeds))
-        chosen += best
-        notes += [f"Chosen for {best[0]['target']}: {labels[_recipe(best[0])]}."] * (len(recipes) > 1)
-    return chosen, notes
-
-
-def _accuracy(run: _Result, rule: str) -> float | None:
-    if rule == "validation-accuracy":
-        return run["target_accuracy"]
-    with _store.reading(run["folder"] / "log.jsonl"):
-        return select(_store.read_log(run["folder"]), rule)["target_accuracy"]
-
-
-def _mean(cells: Sequence[_Seeds]) -> _Seeds:
-    """Each seed's mean over the targets, if every target has the same seeds."""
-    complete = all(cell.keys() == cells[0].keys() for cell in cells)
-    return {seed: statistics.fmean(cell[seed] for cell in cells) for seed in cells[0]} if complete else {}
-
-
-def _row(runs: Sequence[_Result], targets: Sequence[str | None], rule: str) -> list[_Seeds]:
-    """A cell for each target, then their mean, then the in-domain accuracy."""
-
-    def cell(target: str | None, value: Callable[[_Result], float | None]) -> _Seeds:
-        return {run["seed"]: v for run in runs if run["target"] == target and (v := value(run)) is not None}
-
-    cells = {target: cell(target, lambda run: _accuracy(run, rule)) for target in targets}
-    mean = _mean([cells.get(target, {}) for target in {*runs[0]["targets"], *targets}])
-    return [*cells.values(), mean, _mean([cell(target, lambda run: run["in_domain_accuracy"]) for target in targets])]
-
-
-def _dataset_tables(runs: list[_Result], rule: str, baseline: str | None, choose: bool) -> list[_tables.Table]:
-    labels, notes, first = _labels(runs), list[str](), runs[0]
+def _tables_of_one_dataset(found: list[Result], rule: str, baseline: str | None, choose: bool) -> list[tables.Table]:
+    notes = []
     if choose:
-        runs, notes = _choose(runs, labels)
-        labels = {_recipe(r): r["method"] + " (sees unlabelled target)" * r["sees_target"] for r in runs}
-    targets = [
-        t for t in dict.fromkeys([*first["targets"], *(r["target"] for r in runs)]) if t in {r["target"] for r in runs}
-    ]
-    grouped = {labels[_recipe(rs[0])]: rs for rs in _group(runs, lambda run: labels[_recipe(run)])}
-    rows = {label: _row(grouped[label], targets, rule) for label in sorted(grouped)}
-    shown = [t is not None for t in targets] + [len(targets) > 1, rule == "validation-accuracy"]
-    columns = [str(name) for name, show in zip([*targets, "mean", "in-domain"], shown, strict=True) if show]
-    shared = (f.name for f in fields(settings.Shared) if f.name != "method")
-    if differing := [name for name in shared if len({str(run["settings"].get(name)) for run in runs}) > 1]:
-        notes.append(f"The runs differ in {', '.join(differing)}.")
+        chosen = choose_settings(found)
+        notes += results.choice_notes(found, chosen)
+        found = chosen
+    rows = results.by_label(found, show_settings=not choose)
+    notes += results.notes(rows)
+    targets = results.targets(found)
+    cells = {label: _row(members, targets, rule) for label, members in rows.items()}
+    name = results.dataset_name(found[0])
+    selection = results.selection_text(found, rule)
+    made = [_summarise(f"{name}: accuracy (%), {selection}", cells, notes)]
 
-    def table(title: str, rows: dict[str, list[_Seeds]], notes: list[str], signed: bool = False) -> _tables.Table:
-        cells = {label: [c for c, show in zip(row, shown, strict=True) if show] for label, row in rows.items()}
-        summed = {k: [(*interval([*c.values()]), len(c)) if c else None for c in row] for k, row in cells.items()}
-        return _tables.Table(title, columns, summed, notes, signed)
-
-    excluded = first["settings"].get("exclude")
-    name = first["dataset"] + (f" without {', '.join(excluded)}" if excluded else "")
-    by = "ORACLE: selected on the target" if rule == "oracle" else f"selected on source {rule.replace('-', ' ')}"
-    if rule != "oracle" and all(run["validation_accuracy"] is None for run in runs):
-        by = "the last weights"
-    tables = [table(f"{name}: accuracy (%), {by}", rows, notes)]
-    matches = [label for label in rows if baseline in (label, grouped[label][0]["method"])]
-    if len(matches) > 1:
-        raise _console.Error(f"--baseline {baseline} fits several rows; give one of {'; '.join(matches)}")
-    if matches and len(rows) > 1:
-        base = rows.pop(matches[0])
-        paired = {
-            label: [{seed: a[seed] - b[seed] for seed in a if seed in b} for a, b in zip(row, base, strict=True)]
-            for label, row in rows.items()
-        }
-        tables.append(table(f"{name}: difference from {matches[0]}, paired by seed, {by}", paired, [], True))
-    return tables
+    base = results.find_baseline(rows, baseline)
+    if base is not None and len(rows) > 1:
+        differences = {}
+        for label, row in cells.items():
+            if label != base:
+                differences[label] = {column: paired_difference(row[column], cells[base][column]) for column in row}
+        title = f"{name}: difference from {base}, paired by seed, {selection}"
+        made.append(_summarise(title, differences, [])._replace(signed=True))
+    return made
 
 
-def _all_tables(
-    results: list[_Result], rule: str = "validation-accuracy", baseline: str | None = None, choose: bool = False
-) -> list[_tables.Table]:
-    tables = [t for runs in _group(results, _table_key) for t in _dataset_tables(runs, rule, baseline, choose)]
-    if baseline and not any(table.signed for table in tables):
-        names = _console.some(sorted({result["method"] for result in results}), 30)
-        raise _console.Error(f"nothing to compare with --baseline {baseline}; the runs are of {names}")
-    return tables
+Row = dict[tuple[str, str], BySeed]  # by a column's kind and heading, since a target may be called "mean"
 
 
-def _main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def _row(members: list[Result], targets: list[str | None], rule: str) -> Row:
+    """A cell for each target, then their mean, then the in-domain accuracy."""
+    on_target: dict[str | None, BySeed] = {target: {} for target in [*targets, *members[0]["targets"]]}
+    in_domain: dict[str | None, BySeed] = {target: {} for target in targets}
+    for run in members:
+        accuracy = target_accuracy(run, rule)
+        if accuracy is not None:
+            on_target[run["target"]][run["seed"]] = accuracy
+        if run["in_domain_accuracy"] is not None:
+            in_domain[run["target"]][run["seed"]] = run["in_domain_accuracy"]
+    row = {("target", target): on_target[target] for target in targets if target is not None}
+    if len(targets) > 1:
+        row["summary", "mean"] = mean_over_targets(list(on_target.values()))
+    if rule == "validation-accuracy":  # the in-domain accuracy is measured for that rule's checkpoint alone
+        row["summary", "in-domain"] = mean_over_targets(list(in_domain.values()))
+    return row
+
+
+def _summarise(title: str, rows: dict[str, Row], notes: list[str]) -> tables.Table:
+    first_row = next(iter(rows.values()))
+    headings = [heading for _, heading in first_row]
+    cells = {label: [summary(list(cell.values())) for cell in row.values()] for label, row in rows.items()}
+    return tables.Table(title, headings, cells, notes)
+
+
+def summary(values: Sequence[float]) -> tables.Cell | None:
+    """A table's cell for one value from each seed."""
+    if not values:
+        return None
+    mean, half_width = interval(values)
+    return tables.Cell(mean, half_width, len(values))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = console.parser(__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUNS", help="run folders, or folders above them")
-    parser.add_argument("--format", choices=_tables.FORMATS, default="markdown")
-    parser.add_argument("--selection", choices=_RULES, default="validation-accuracy", help="which checkpoint counts")
+    parser.add_argument("--format", choices=tables.FORMATS, default="markdown")
+    parser.add_argument("--selection", choices=RULES, default="validation-accuracy", help="which checkpoint counts")
     parser.add_argument("--baseline", metavar="METHOD", help="add the paired difference from this method")
     parser.add_argument("--choose", action="store_true", help="keep each method's best settings on source validation")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="where the plot goes (default: table.png in RUNS)")
     args = parser.parse_args(argv)
-    tables = _all_tables(_read(args.runs), args.selection, args.baseline, args.choose)
-    print("\n\n".join(_tables.FORMATS[args.format](table) for table in tables))
+    made = make_tables(results.read(args.runs), args.selection, args.baseline, args.choose)
+    print("\n\n".join(tables.FORMATS[args.format](table) for table in made))
+
     first = Path(args.runs[0]).expanduser()
-    plot = args.plot or (first if first.is_dir() else first.parent) / "table.png"
+    folder = first if first.is_dir() else first.parent
+    plot = args.plot or folder / "table.png"
     try:
-        _tables.plot(tables, plot)
-        _console.say(f"plot: {plot}")
+        tables.plot(made, plot)
+        console.say(f"plot: {plot}")
     except (OSError, ValueError) as error:
-        problem = (
-            f"cannot write {plot} ({_console.reason(error)}); give --plot a .png, .pdf or .svg that can be written"
-        )
+        problem = f"cannot write {plot} ({console.reason(error)}); give --plot a .png, .pdf or .svg that can be written"
         if args.plot:
-            raise _console.Error(problem) from error
-        _console.say(problem)
+            raise Error(problem) from error
+        console.say(problem)  # nobody asked for the plot, and the runs may be in a read-only folder
 
 
 if __name__ == "__main__":
-    with _console.command():
-        _main()
+    with console.command():
+        main()

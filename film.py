@@ -1,10 +1,7 @@
-"""Feature-wise linear modulation and its penalty: Monteiro et al. 2021, Eq. 4 and 7.
+"""Feature-wise linear modulation (FiLM) and its penalty: Monteiro et al. 2021, Eq. 4 and 7.
 
 This file imports torch alone, so it can be pasted anywhere.
 """
-
-import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,21 +10,23 @@ from torch import Tensor, nn
 class FiLM(nn.Module):
     """Eq. 3 and 4: FiLM(x, z) = (W1 z + b1) * x + (W2 z + b2), with an elementwise product.
 
-    x: (B, C, H, W) and z: (B, z_width). `shape` is what one image's scale and offset cover:
-    (C, 1, 1) modulates each channel, (C, H, W) each element.
-    A dropped scale is 1 and a dropped offset is 0 (section 4.3).
+    x: (B, C, H, W) and z: (B, z_width). `shape` is the shape of one image's scale and offset:
+    (C, 1, 1) modulates each channel, and (C, H, W) each element.
+    Section 4.3 drops the scale or the offset. A dropped scale is 1, and a dropped offset is 0.
     """
 
-    def __init__(self, z_width: int, shape: Sequence[int], scale: bool = True, offset: bool = True) -> None:
+    def __init__(self, z_width: int, shape: tuple[int, ...], scale: bool = True, offset: bool = True) -> None:
         super().__init__()
-        self.shape = tuple(shape)
-        self.scale = nn.Linear(z_width, math.prod(shape)) if scale else None  # W1, b1
-        self.offset = nn.Linear(z_width, math.prod(shape)) if offset else None  # W2, b2
+        self.shape = torch.Size(shape)
+        self.scale = nn.Linear(z_width, self.shape.numel()) if scale else None  # W1, b1
+        self.offset = nn.Linear(z_width, self.shape.numel()) if offset else None  # W2, b2
         # Start as the identity, so that a pretrained network keeps what it knows.
-        for linear, bias in (self.scale, 1.0), (self.offset, 0.0):
-            if linear is not None:
-                nn.init.zeros_(linear.weight)
-                nn.init.constant_(linear.bias, bias)
+        if self.scale is not None:
+            nn.init.zeros_(self.scale.weight)
+            nn.init.ones_(self.scale.bias)
+        if self.offset is not None:
+            nn.init.zeros_(self.offset.weight)
+            nn.init.zeros_(self.offset.bias)
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         if self.scale is not None:
@@ -37,9 +36,10 @@ class FiLM(nn.Module):
         return x
 
 
-def penalty(pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+def penalty(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
     """Eq. 7: Omega = 1/|F| sum_k MSE(x_k, FiLM_k(x_k, z)), how far the layers are from the identity.
 
     pairs: the input and the output of each FiLM layer. Returns a scalar.
     """
-    return torch.stack([(after - before).square().mean() for before, after in pairs]).mean()
+    errors = [(after - before).square().mean() for before, after in pairs]
+    return torch.stack(errors).mean()

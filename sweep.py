@@ -1,4 +1,4 @@
-"""Methods x targets x seeds, and a grid over any setting; then the table. Any other flag is passed on to the scripts.
+"""Runs methods x targets x seeds, and a grid over any setting, then prints the table. Other flags go to the methods.
 
     python sweep.py --dataset pacs --methods conditional unconditional --seeds 0 1 2
     python sweep.py --dataset rotated-mnist --methods ciddg --grid strength=0.3,1,3 lr=1e-3,3e-3
@@ -9,150 +9,212 @@ Finished runs are skipped and unfinished ones resume, so the same command goes o
 import argparse
 import json
 import math
+import multiprocessing
+import multiprocessing.connection
 import os
-import queue
 import shlex
 import signal
-import subprocess
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import product
+from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from nanodg import _console, _devices, _store, _tables, data, evaluate, settings
+from nanodg import Error, console, data, devices, evaluate, registry, results, runner, settings, tables
 
-_MAX_JOBS = 100_000
-_Job = tuple[str, ...]  # a command
-
-
-def _words(flags: dict[str, Any]) -> list[str]:
-    words = []
-    for name, value in flags.items():
-        flag = settings._flag(name)
-        if isinstance(value, bool):
-            words.append(flag if value else flag.replace("--", "--no-", 1))
-        elif isinstance(value, list):
-            words += [flag, *value] if len(value) > 1 else [f"{flag}={value[0]}"]
-        else:  # a value that starts with a dash would be taken for a flag
-            words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
-    return words
+MAX_JOBS = 100_000
+Flags = dict[str, Any]
 
 
-def _grid(items: Sequence[str], parser: argparse.ArgumentParser) -> list[list[dict[str, Any]]]:
-    """For each NAME=A,B: the flags of each of its values. A+B is one value of a setting that takes several."""
-    axes = []
-    for item in items:
-        name, equals, values = item.lstrip("-").partition("=")
-        flag = settings._flag(name)
-        if not equals or flag not in parser._option_string_actions or name in ("method", "target", "seed", "dataset"):
-            raise _console.Error(f"--grid {item}: give NAME=A,B for a setting of these methods, such as lr=1e-3,1e-4")
-        switches = {"true": [flag], "false": [flag.replace("--", "--no-", 1)]}
-        count = parser._option_string_actions[flag].nargs
-        words = [[flag, *v.split("+")] if count == "+" else [f"{flag}={v}"] for v in values.split(",")]
-        words = [switches.get(v.lower(), w) if count == 0 else w for v, w in zip(values.split(","), words, strict=True)]
-        axes.append([vars(parser.parse_args(w)) for w in words])
-    return axes
+class Job(NamedTuple):
+    """One run: a method, a target, a seed and a point of the grid."""
+
+    script: list[str]  # what follows `python` in its command
+    method: str
+    flags: Flags
+
+    def words(self) -> list[str]:
+        """The flags as they are typed."""
+        words = ["--method", self.method]
+        for name, value in self.flags.items():
+            flag = settings.flag(name)
+            if isinstance(value, bool):
+                words.append(flag if value else settings.flag(f"no_{name}"))
+                continue
+            values = value if isinstance(value, list) else [str(value)]
+            if values[0].startswith("-"):  # on its own, this value would be taken for a flag
+                words.append(f"{flag}={values[0]}")
+            else:
+                words += [flag, *values]
+        return words
+
+    def command(self) -> str:
+        return shlex.join([sys.executable, *self.script, *self.words()])
 
 
-def _jobs(args: argparse.Namespace, rest: Sequence[str]) -> tuple[list[_Job], settings.Shared]:
-    """Every flag is checked here, before any job starts. A script gets only the flags that it has."""
-    files = _store.methods()
-    modules: dict[str, ModuleType] = {method: _store.module(files[method]) for method in args.methods}
-    parents = [settings._parser(module.Settings, module.METHODS) for module in dict.fromkeys(modules.values())]
-    parser = argparse.ArgumentParser(
-        "sweep.py", "see --help", parents=parents, conflict_handler="resolve", allow_abbrev=False
-    )
-    given, axes = vars(parser.parse_args(rest)), _grid(args.grid, parser)
-    common = settings._restore(
-        settings.Shared, {f.name: given[f.name] for f in fields(settings.Shared) if f.name in given}
-    )
-    names = data._domain_names(common)
-    wanted = [settings._restore(settings.Shared, vars(common) | {"target": t}) for t in args.targets or [None]]
-    targets = [target for s in wanted for target in data._targets(s, names)]
-    if (count := len(modules) * len(targets) * len(args.seeds) * math.prod(map(len, axes))) > _MAX_JOBS:
-        raise _console.Error(f"that is {count:,} jobs, past the limit of {_MAX_JOBS:,}; make --grid or --seeds smaller")
-    jobs = {}
-    for method, point in product(modules, product(*axes)):
-        module = modules[method]
-        flags = {"method": method} | given | {name: value for values in point for name, value in values.items()}
-        flags = {name: value for name, value in flags.items() if name in {f.name for f in fields(module.Settings)}}
-        settings._resolve(module.Settings, module.preset, flags | {"seed": min(args.seeds)})
-        identity = settings._identity(
-            settings._resolve(module.Settings, module.preset, flags | {"seed": max(args.seeds)})
-        )
-        for seed, target in product(args.seeds, targets):
-            command = sys.executable, str(module.__file__), *_words(flags | {"target": target or "none", "seed": seed})
-            jobs[seed, target, json.dumps(identity, sort_keys=True)] = command
-    # Seed by seed, so that a sweep cut short leaves a whole table with fewer seeds.
-    return [jobs[key] for key in sorted(jobs, key=lambda key: key[0])], common
+# Planning. Every flag is checked here, before any job starts.
 
 
-def _run(jobs: Sequence[_Job], device: str) -> list[str | None]:
-    """One job on each GPU at a time, or one in all. Returns each one's run folder, or None if it failed."""
-    cards = range(_devices.cards() if _devices.pick(device).type == "cuda" and ":" not in device else 0)
-    free: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
-    for flags in [["--device", f"cuda:{card}"] for card in cards] or [[]]:
-        free.put(flags)
-    processes: list[subprocess.Popen[bytes]] = []
-    stopped: list[int] = []
+def plan(args: argparse.Namespace, other_flags: Sequence[str]) -> list[Job]:
+    modules = {method: registry.find(method) for method in args.methods}
+    parser = _parser_for_all(list(modules.values()))
+    given = vars(parser.parse_args(other_flags))
+    axes = [_grid_axis(item, list(modules.values()), parser) for item in args.grid]
+
+    shared = settings.from_dict(settings.Shared, settings.only_shared(given))
+    names = data.domain_names(shared)
+    targets = []
+    for target in args.targets or [None]:
+        targets += data.targets(replace(shared, target=target), names)
+    count = len(modules) * len(targets) * len(args.seeds) * math.prod(len(axis) for axis in axes)
+    if count > MAX_JOBS:
+        raise Error(f"that is {count:,} jobs, past the limit of {MAX_JOBS:,}; make --grid or --seeds smaller")
+
+    recipes = {}  # by their settings, since points of the grid are the same to a method that lacks that setting
+    for method, module in modules.items():
+        for point in product(*axes):
+            flags = dict(given)
+            for values in point:
+                flags.update(values)
+            flags = {name: value for name, value in flags.items() if name in _setting_names([module])}
+            for seed in min(args.seeds), max(args.seeds):
+                s = settings.resolve(module, {**flags, "method": method, "seed": seed})
+            key = (module.__file__, json.dumps(settings.identity(s), sort_keys=True))
+            recipes[key] = Job(registry.script(module), method, flags)
+
+    jobs = []
+    for seed in sorted(set(args.seeds)):  # seed by seed, so that a sweep cut short leaves a whole table
+        for job in recipes.values():
+            for target in dict.fromkeys(targets):
+                jobs.append(job._replace(flags={**job.flags, "target": target or "none", "seed": seed}))
+    return jobs
+
+
+def _setting_names(modules: list[ModuleType]) -> set[str]:
+    return {f.name for module in modules for f in fields(module.Settings)}
+
+
+def _parser_for_all(modules: list[ModuleType]) -> argparse.ArgumentParser:
+    """A parser that knows the flags of all these method files."""
+    parents = [settings.parser(module.Settings, module.METHODS) for module in dict.fromkeys(modules)]
+    return console.parser(None, usage="see sweep.py --help", parents=parents, conflict_handler="resolve")
+
+
+def _grid_axis(item: str, modules: list[ModuleType], parser: argparse.ArgumentParser) -> list[Flags]:
+    """From NAME=A,B to [{NAME: A}, {NAME: B}]. For a setting that takes a list, A+B is one value."""
+    name, equals, values = item.lstrip("-").partition("=")
+    name = name.replace("-", "_")
+    if not equals or name not in _setting_names(modules) or name in ("method", "target", "seed", "dataset"):
+        raise Error(f"--grid {item}: give NAME=A,B for a setting of these methods, such as lr=1e-3,1e-4")
+    default = next(getattr(module.Settings, name) for module in modules if hasattr(module.Settings, name))
+    switches = {"true": settings.flag(name), "false": settings.flag(f"no_{name}")}
+    axis = []
+    for value in values.split(","):
+        if isinstance(default, tuple):
+            words = [settings.flag(name), *value.split("+")]
+        elif isinstance(default, bool) and value.lower() in switches:
+            words = [switches[value.lower()]]
+        else:
+            words = [f"{settings.flag(name)}={value}"]
+        axis.append(vars(parser.parse_args(words)))
+    return axis
+
+
+# Running. Each job has a process of its own, so one that crashes does not end the sweep.
+
+
+def work(job: Job, device: str, sender: multiprocessing.connection.Connection) -> None:
+    """Runs in the job's process, and sends the run's folder back."""
+    with console.command():
+        folders = runner.train(job.method, **{**job.flags, "device": device})
+        sender.send(folders[0])
+
+
+def device_slots(device: str) -> list[str]:
+    """The devices that each take one job at a time: every GPU, unless --device names one."""
+    if devices.pick(device).type == "cuda" and ":" not in device:
+        return [f"cuda:{number}" for number in range(devices.gpus())]
+    return [device]
+
+
+def run_all(jobs: list[Job], slots: list[str]) -> list[Path | None]:
+    """Returns each job's run folder, or None if it failed."""
+    context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+    folders: list[Path | None] = [None] * len(jobs)
+    free = list(slots)
+    running: dict[Any, tuple[int, str, Any]] = {}  # by the end of its pipe: a job's number, device and process
+    stop_signals: list[int] = []
 
     def stop(number: int, frame: object) -> None:
-        stopped.append(number)
-        for process in processes if os.name == "posix" else []:  # Windows sends Ctrl-C to them itself
-            process.terminate()  # each saves first
+        stop_signals.append(number)
+        if os.name == "posix":  # Windows sends Ctrl-C to the jobs itself
+            for _, _, process in running.values():
+                process.terminate()  # the job saves before it exits
 
-    def work(number: int, job: _Job) -> str | None:
-        flags = free.get()
+    def start(number: int) -> None:
+        console.say(f"job {number + 1} of {len(jobs)}: {shlex.join(jobs[number].words())}")
+        device = free.pop(0)
+        receiver, sender = context.Pipe(duplex=False)
+        process = context.Process(target=work, args=(jobs[number], device, sender))
+        process.start()
+        sender.close()
+        running[receiver] = (number, device, process)
+        if stop_signals:  # it came while this job was starting
+            process.terminate()
+
+    def wait_for_one() -> None:
+        receiver: Any = multiprocessing.connection.wait(list(running))[0]
+        number, device, process = running[receiver]
         try:
-            if stopped:
-                return None
-            _console.say(f"job {number} of {len(jobs)}: {shlex.join(job[2:])}")
-            process = subprocess.Popen([*job, *flags], stdout=subprocess.PIPE)
-            processes.append(process)
-            if stopped:
-                process.terminate()
-            curves = process.communicate()[0].decode().rpartition("\ncurves: ")[2].rstrip()  # its last line
-            return None if process.returncode else os.path.dirname(curves)
-        finally:
-            free.put(flags)
+            folders[number] = receiver.recv()
+        except EOFError:  # the job ended without sending its folder
+            folders[number] = None
+        process.join()
+        del running[receiver]
+        free.append(device)
 
-    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
-    with ThreadPoolExecutor(free.qsize()) as pool:
-        folders = list(pool.map(work, range(1, len(jobs) + 1), jobs))
-    for number, handler in before.items():
-        signal.signal(number, handler)
-    if stopped:
-        _console.say("stopped; the same command goes on from here")
-        raise SystemExit(128 + stopped[0])
+    handlers = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    for number in range(len(jobs)):
+        if not free:
+            wait_for_one()
+        if not stop_signals:
+            start(number)
+    while running:
+        wait_for_one()
+    for kind, handler in handlers.items():
+        signal.signal(kind, handler)
+    if stop_signals:
+        console.say("stopped; the same command goes on from here")
+        raise SystemExit(128 + stop_signals[0])
     return folders
 
 
-def _main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    names = list(_store.methods())
-    parser.add_argument("--methods", "--method", nargs="+", choices=names, default=["conditional", "unconditional"])
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = console.parser(__doc__)
+    known = ", ".join(registry.methods())
+    default = ["conditional", "unconditional"]
+    parser.add_argument("--methods", "--method", nargs="+", default=default, metavar="METHOD", help=f"from {known}")
     parser.add_argument("--targets", "--target", nargs="+", help="default: each domain in turn")
     parser.add_argument("--seeds", "--seed", nargs="+", type=int, default=[0])
     parser.add_argument("--grid", nargs="+", action="extend", default=[], metavar="NAME=A,B", help="values to try")
     parser.add_argument("--print", action="store_true", help="print one shell command for each job, and run nothing")
-    args, rest = parser.parse_known_args(argv)
-    jobs, s = _jobs(args, rest)
+    args, other_flags = parser.parse_known_args(argv)
+    jobs = plan(args, other_flags)
     if args.print:
-        print("\n".join(shlex.join(job) for job in jobs))
+        print("\n".join(job.command() for job in jobs))
         return
-    folders = _run(jobs, s.device)
-    if results := evaluate._read(filter(None, folders)):
-        print("\n\n".join(map(_tables.markdown, evaluate._all_tables(results, choose=bool(args.grid)))))
-    if failed := [job for job, folder in zip(jobs, folders, strict=True) if folder is None]:
-        commands = "".join(f"\n  {shlex.join(job)}" for job in failed)
-        raise _console.Error(f"{len(failed)} of {len(jobs)} jobs failed; their messages are above:{commands}")
+
+    folders = run_all(jobs, device_slots(jobs[0].flags.get("device", "auto")))
+    found = results.read(folder for folder in folders if folder)
+    for table in evaluate.make_tables(found, choose=bool(args.grid)):
+        print(tables.markdown(table) + "\n")
+    failed = [job.command() for job, folder in zip(jobs, folders, strict=True) if folder is None]
+    if failed:
+        raise Error(f"{len(failed)} of {len(jobs)} jobs failed; their messages are above:\n  " + "\n  ".join(failed))
 
 
 if __name__ == "__main__":
-    with _console.command():
-        _main()
+    with console.command():
+        main()

@@ -7,14 +7,14 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from nanodg import _devices, _store, data, evaluate, runner, settings  # noqa: E402
+from nanodg import batches, data, devices, evaluate, registry, run_folder, runner, settings  # noqa: E402
 
 
 def now(device: torch.device) -> float:
@@ -29,65 +29,76 @@ class _Finished(Exception):
 
 
 def ours(method: str, warm: int, steps: int, score: bool, **flags: Any) -> dict[str, float]:
-    """Takes the first steps of a long run; then scores the target twice, and times the second."""
+    """Times `steps` steps of a long run, after `warm` steps. Then it scores the target twice, and times the second."""
     figures: dict[str, float] = {}
 
-    class Timed(runner.Run[Any]):
-        def __iter__(self) -> Iterator[data.Batch]:
-            marks = []
+    class TimedRun(runner.Run[Any]):
+        def __iter__(self) -> Iterator[batches.Batch]:
+            times = {}
             for batch in super().__iter__():
-                marks.append(now(self.device) if self.done in (1, warm, warm + steps) else 0.0)
+                if self.done in (1, warm, warm + steps):
+                    times[self.done] = now(device)
                 if self.done == warm + steps:
                     break
                 yield batch
-            figures.update(first_step=marks[1], train=steps * s.batch_size / (marks[-1] - marks[warm]))
-            for _ in range(2 * score):
-                start = now(device)
-                evaluate._score(self._state.model, self._data.target, device, self._dtype)
-                figures["score"] = len(self._data.target or []) / (now(device) - start)
+            figures["first_step"] = times[1]
+            figures["train"] = steps * s.batch_size / (times[warm + steps] - times[warm])
+            if score:
+                for _ in range(2):
+                    start = now(device)
+                    evaluate.score(self.state.model, splits.target, device, self.dtype)
+                    figures["score"] = len(splits.target or []) / (now(device) - start)
             raise _Finished
 
-    module = _store.module(_store.methods()[method])
-    s = settings._resolve(module.Settings, module.preset, {"method": method, "steps": 10**6, "average": 0} | flags)
-    device = _devices.pick(s.device)
-    runner._CHECKPOINT_SECONDS = float("inf")  # the plain recipe writes none either
-    with _devices.session(device), _devices.tf32(s.precision != "float32"), ExitStack() as cleanup, suppress(_Finished):
-        module.train(Timed(s, data._load(s), device, module.__name__, cleanup))
+    module = registry.find(method)
+    s = settings.resolve(module, {"method": method, "steps": 10**6, "average": 0, **flags})
+    device = devices.pick(s.device)
+    runner.CHECKPOINT_SECONDS = float("inf")  # the plain recipe writes none either
+    with devices.prepared(device), suppress(_Finished):
+        splits = data.load(s)
+        TimedRun(s, splits, device, run_folder.RunFolder(s, splits, module.__name__)).execute(module.train)
     return figures
 
 
 def _memory(pid: int) -> float:
-    """GB that a process and its workers hold apart from the page cache. Linux only; elsewhere 0."""
-    with suppress(OSError):
-        sizes = dict(line.split()[:2] for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines())
+    """The GB that a process and its workers hold, apart from the page cache. It is 0 except on Linux."""
+    try:
+        lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
         workers = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-        return sum(int(sizes.get(k, 0)) for k in ("Pss_Anon:", "Pss_Shmem:")) * 1024e-9 + sum(
-            map(_memory, map(int, workers))
-        )
-    return 0.0
+    except OSError:
+        return 0.0
+    kilobytes = sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon:", "Pss_Shmem:")))
+    return kilobytes * 1024 / 1e9 + sum(_memory(int(worker)) for worker in workers)
 
 
 def measure(script: str, task: dict[str, Any]) -> dict[str, float]:
-    """Runs `script TASK` in a new process. Adds its peak memory and the seconds to its first word and first step."""
-    start, peak, notes, spoke = time.time(), 0.0, [], []
-    pipes: dict[str, Any] = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-    with subprocess.Popen([sys.executable, script, "--child", json.dumps(task)], **pipes) as child:
+    """Runs `script --child TASK`. Adds its peak memory, and the seconds to its first output and its first step."""
+    start = time.time()
+    peak_memory = 0.0
+    notes = []
+    note_times = []
+    command = [sys.executable, script, "--child", json.dumps(task)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child:
 
         def listen() -> None:
             for line in child.stderr or []:
                 notes.append(line)
-                spoke.append(time.time() - start)
+                note_times.append(time.time() - start)
 
-        (listener := threading.Thread(target=listen)).start()
+        listener = threading.Thread(target=listen)
+        listener.start()
         while listener.is_alive():
-            peak = max(peak, _memory(child.pid))
+            peak_memory = max(peak_memory, _memory(child.pid))
             listener.join(0.5)
         output = child.stdout.read() if child.stdout else ""
     if child.returncode:
         sys.exit(f"{task} failed:\n{''.join(notes)}")
     figures: dict[str, float] = json.loads(output)
-    return figures | {"first_step": figures["first_step"] - start, "first_word": min(spoke, default=0), "memory": peak}
+    figures["first_step"] -= start
+    figures["first_output"] = min(note_times, default=0)
+    figures["memory"] = peak_memory
+    return figures
 
 
 def machine(device: torch.device) -> str:
-    return f"{_devices.describe(device)}; {os.cpu_count()} cores; torch {torch.__version__}"
+    return f"{devices.describe(device)}; {os.cpu_count()} cores; torch {torch.__version__}"

@@ -11,7 +11,7 @@ import json
 import os
 import statistics
 import tempfile
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,10 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from nanodg import _devices, _tables
+from nanodg import console, devices, tables
 
-SIZE, BATCH = 224, 32
+SIZE = 224
+BATCH = 32
 ROWS: dict[str, dict[str, Any]] = {
     "ResNet-50, plain recipe": dict(backbone="resnet50", score=True),
     "ResNet-50, unconditional": dict(backbone="resnet50", score=True, method="unconditional"),
@@ -51,14 +52,16 @@ def plain(dataset: str, backbone: str, warm: int, steps: int, score: bool, devic
     from torchvision import datasets, models
     from torchvision import transforms as T
 
-    on, workers = _devices.pick(device), min(os.cpu_count() or 1, 8)
+    on = devices.pick(device)
+    workers = min(os.cpu_count() or 1, 8)
     finish = [T.ToTensor(), T.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
     augment = [T.RandomResizedCrop(SIZE, (0.7, 1)), T.RandomHorizontalFlip(), T.ColorJitter(0.3, 0.3, 0.3, 0.3)]
     transform = T.Compose([*augment, T.RandomGrayscale(), *finish])
     sources: Any = ConcatDataset(datasets.ImageFolder(Path(dataset, name), transform) for name in "abc")
     sampler = RandomSampler(sources, replacement=True, num_samples=BATCH * (warm + steps + 2 * workers))
     model = models.get_model(backbone, num_classes=7, zero_init_residual=True).to(on).eval()  # frozen statistics
-    optimiser, marks = torch.optim.Adam(model.parameters(), 5e-5), [0.0]
+    optimiser = torch.optim.Adam(model.parameters(), 5e-5)
+    marks = [0.0]  # the time after each step
     for x, y in islice(DataLoader(sources, BATCH, sampler=sampler, num_workers=workers), warm + steps):
         loss = F.cross_entropy(model(x.to(on)), y.to(on))
         optimiser.zero_grad()
@@ -70,7 +73,7 @@ def plain(dataset: str, backbone: str, warm: int, steps: int, score: bool, devic
     target = datasets.ImageFolder(Path(dataset, "target"), T.Compose([T.Resize((SIZE, SIZE)), *finish]))
     loader = DataLoader(target, 64, num_workers=workers, persistent_workers=True)
     with torch.no_grad():
-        for _again in range(2 * score):
+        for _again in range(2 if score else 0):
             start = harness.now(on)
             sum((model(x.to(on)).argmax(1) == y.to(on)).sum().item() for x, y in loader)
             figures["score"] = len(target) / (harness.now(on) - start)
@@ -79,7 +82,7 @@ def plain(dataset: str, backbone: str, warm: int, steps: int, score: bool, devic
 
 def generate(folder: Path, per_domain: int) -> None:
     rng = np.random.default_rng(0)
-    for domain, k in ((domain, k) for domain in ("a", "b", "c", "target") for k in range(per_domain)):
+    for domain, k in product(["a", "b", "c", "target"], range(per_domain)):
         (folder / domain / str(k % 7)).mkdir(parents=True, exist_ok=True)
         image = Image.fromarray(rng.integers(256, size=(24, 24, 3), dtype=np.uint8)).resize((227, 227))
         image.save(folder / domain / str(k % 7) / f"{k}.jpg")
@@ -89,8 +92,8 @@ def best_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s of the fastest of a few large convolutions."""
     rates = []
     for channels, side in (128, 28), (256, 28), (512, 14):
-        shapes = (BATCH, channels, side, side), (channels, channels, 3, 3)
-        x, w = (torch.randn(shape).to(device, dtype, memory_format=torch.channels_last) for shape in shapes)
+        x = torch.randn(BATCH, channels, side, side).to(device, dtype, memory_format=torch.channels_last)
+        w = torch.randn(channels, channels, 3, 3).to(device, dtype, memory_format=torch.channels_last)
         for repeats in (1, 2, 2) if device.type == "cpu" else (10, 100):
             start = harness.now(device)
             for _ in range(repeats):
@@ -109,66 +112,85 @@ def flops(backbone: str) -> int:
     return int(counter.get_total_flops())
 
 
+Runs = dict[str, list[dict[str, float]]]  # for each row, the figures of each alternation
+
+
 def spread(values: list[float], digits: int) -> str:
-    return "{:.{d}f} ({:.{d}f} to {:.{d}f})".format(statistics.median(values), min(values), max(values), d=digits)
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
-def report(runs: dict[str, list[dict[str, float]]], device: torch.device) -> None:
-    columns = {
-        "train": "training, images/s",
-        "score": "scoring, images/s",
-        "first_step": "first step, s",
-        "memory": "memory, GB",
-    }
-    rows = [
-        [name, *(spread([r[k] for r in rs], 1) if k in rs[0] else "-" for k in columns)] for name, rs in runs.items()
-    ]
-    print(f"{harness.machine(device)}; {SIZE} pixels, batch {BATCH}; median (least to most)\n")
-    print(_tables.grid([["", *columns.values()], *rows]) + "\n")
-    rows = []
-    for name, figures in runs.items():
-        family = name.partition(",")[0]
-        for key in ("train", "score") if "unconditional" in name else ():
-            if key in figures[0] and f"{family}, plain recipe" in runs:
-                ratios = [a[key] / b[key] for a, b in zip(figures, runs[f"{family}, plain recipe"], strict=True)]
-                rows.append(
-                    [f"{name}: {columns[key].partition(',')[0]} speed over the plain recipe's", spread(ratios, 2)]
-                )
-        if "unconditional" not in name and "plain" not in name:
-            ratios = [b["train"] / a["train"] for a, b in zip(figures, runs[f"{family}, unconditional"], strict=True)]
-            rows.append([f"{name}: cost of a step over unconditional's", spread(ratios, 2)])
-    print(_tables.grid([["", "ratio"], *rows]) + "\n")
-    if "ResNet-50, unconditional float32" not in runs:
-        return
-    rows, count = [], flops("resnet50")
-    for suffix, dtype in {"": _devices.dtype("auto", device), " float32": torch.float32}.items():
-        reached = count * statistics.median(r["train"] for r in runs[f"ResNet-50, unconditional{suffix}"])
-        with _devices.session(device), _devices.tf32(not suffix):
+def figures_table(runs: Runs) -> str:
+    rows = [["", "training, images/s", "scoring, images/s", "first step, s", "memory, GB"]]
+    for name, rounds in runs.items():
+        row = [name]
+        for key in "train", "score", "first_step", "memory":
+            row.append(spread([figures[key] for figures in rounds], 1) if key in rounds[0] else "-")
+        rows.append(row)
+    return tables.grid(rows)
+
+
+def ratios_table(runs: Runs) -> str:
+    def ratio(above: str, below: str, key: str) -> str:
+        return spread([a[key] / b[key] for a, b in zip(runs[above], runs[below], strict=True)], 2)
+
+    rows = [["", "ratio"]]
+    for name in runs:
+        backbone = name.partition(",")[0]
+        plain_recipe = f"{backbone}, plain recipe"
+        if "unconditional" in name and plain_recipe in runs:
+            rows.append([f"{name}: training speed over the plain recipe's", ratio(name, plain_recipe, "train")])
+            if "score" in runs[name][0]:
+                rows.append([f"{name}: scoring speed over the plain recipe's", ratio(name, plain_recipe, "score")])
+        if "unconditional" not in name and name != plain_recipe:
+            cost = ratio(f"{backbone}, unconditional", name, "train")
+            rows.append([f"{name}: cost of a step over unconditional's", cost])
+    return tables.grid(rows)
+
+
+def flops_table(runs: Runs, device: torch.device) -> str:
+    rows = [["GFLOP/s", "training ResNet-50", "best convolution", "share"]]
+    for_one_image = flops("resnet50")
+    for name, precision in ("ResNet-50, unconditional", "auto"), ("ResNet-50, unconditional float32", "float32"):
+        dtype = devices.dtype(precision, device)
+        reached = for_one_image * statistics.median(figures["train"] for figures in runs[name])
+        with devices.prepared(device), devices.tf32(precision == "auto"):
             best = best_rate(device, dtype)
         rows.append([str(dtype), f"{reached / 1e9:.0f}", f"{best / 1e9:.0f}", f"{reached / best:.0%}"])
-    print(_tables.grid([["GFLOP/s", "training ResNet-50", "best convolution", "share"], *rows]))
+    return tables.grid(rows)
+
+
+def report(runs: Runs, device: torch.device) -> None:
+    print(f"{harness.machine(device)}; {SIZE} pixels, batch {BATCH}; median (least to most)\n")
+    print(figures_table(runs) + "\n")
+    print(ratios_table(runs) + "\n")
+    if "ResNet-50, unconditional float32" in runs:
+        print(flops_table(runs, device))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = console.parser(__doc__)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--rounds", type=int, default=3, help="alternations")
     parser.add_argument("--suite", choices=SUITES, default="all", help="which rows to measure")
     parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
-        print(json.dumps((harness.ours if "method" in args.child else plain)(**args.child)))
+        figures_of_child = harness.ours(**args.child) if "method" in args.child else plain(**args.child)
+        print(json.dumps(figures_of_child))
         return
-    device = _devices.pick(args.device)
-    runs: dict[str, list[dict[str, float]]] = {name: [] for name in SUITES[args.suite]}
+    device = devices.pick(args.device)
+    runs: Runs = {name: [] for name in SUITES[args.suite]}
     with tempfile.TemporaryDirectory() as scratch:
         generate(Path(scratch, "images"), 64 if device.type == "cpu" else 2048)
         common = dict(dataset=f"{scratch}/images", target="target", device=args.device, weights="none", score=False)
         common |= dict(image_size=SIZE, batch_size=BATCH, out=f"{scratch}/runs", cache_dir=f"{scratch}/cache")
         for _ in range(args.rounds):
             for name, figures in runs.items():
-                slow = "plain" in name or "float32" in name
-                length = dict(warm=2 - slow, steps=4 - 2 * slow) if device.type == "cpu" else dict(warm=20, steps=200)
+                length = dict(warm=2, steps=4)
+                if "plain" in name or "float32" in name:  # these are slow
+                    length = dict(warm=1, steps=2)
+                if device.type != "cpu":
+                    length = dict(warm=20, steps=200)
                 figures.append(harness.measure(__file__, common | length | ROWS[name]))
     report(runs, device)
 

@@ -34,11 +34,13 @@ def train(run: runner.Run[Settings]) -> None:
     s = run.settings
     run.need_domains()
     model = run.setup(build(s, run.classes, run.domains), balanced=True)
-    optimiser, forward = run.optimiser(model.parameters()), run.compile(model)
+    optimiser = run.optimiser(model.parameters())
+    forward = run.compile(model)
     for x, y, d in run:
         out = forward(x)
         task = F.cross_entropy(out.logits.float(), y, label_smoothing=s.label_smoothing)
-        features, d = run.whole(out.features.float()), run.whole(d)
+        features = run.whole(out.features.float())
+        d = run.whole(d)
         pairs = combinations([features[d == m] for m in range(run.domains)], 2)
         coral = torch.stack([penalty(a, b) for a, b in pairs]).mean()
         run.step(task + s.strength * coral, optimiser, task=task, coral=coral)

@@ -27,7 +27,8 @@ class Exercise(NamedTuple):
 
 EXERCISES: list[Exercise] = []
 COUNTS = torch.tensor([[4, 1, 3], [2, 6, 0]])  # N_j^m of two domains and three classes
-Y, D = torch.tensor([0, 1, 2, 0, 1]), torch.tensor([0, 0, 0, 1, 1])  # a batch of 5 of those 16 images
+Y = torch.tensor([0, 1, 2, 0, 1])  # the classes of a batch of 5 of those 16 images
+D = torch.tensor([0, 0, 0, 1, 1])  # and their domains
 
 
 def exercise(file: str, function: str, statement: str, hint: str) -> Callable[[Callable[[Any], None]], None]:
@@ -40,11 +41,18 @@ def same(got: object, expected: Tensor | float, problem: str) -> None:
         found = f"shape {tuple(got.shape)}" if isinstance(got, Tensor) else type(got).__name__
         raise Wrong(f"expected a tensor of shape {tuple(expected.shape)}, and got {found}")
     if not torch.allclose(got.detach().double(), expected, rtol=1e-4, atol=1e-5):
-        raise Wrong(problem + (f" (got {got.item():.4f}, expected {expected.item():.4f})" if not got.dim() else ""))
+        if got.dim() == 0:
+            problem += f" (got {got.item():.4f}, expected {expected.item():.4f})"
+        raise Wrong(problem)
 
 
 def nll(logits: Tensor, label: Tensor | int) -> Tensor:
+    """One image's cross-entropy."""
     return logits.logsumexp(0) - logits[label]
+
+
+def nlls(logits: Tensor, labels: Tensor) -> Tensor:
+    return torch.stack([nll(logits[i], labels[i]) for i in range(len(labels))])
 
 
 @exercise(
@@ -54,14 +62,18 @@ def nll(logits: Tensor, label: Tensor | int) -> Tensor:
     "A layer gives one flat row for each image. View it as (B, *self.shape), so that it broadcasts.",
 )
 def _film(film: Any) -> None:
-    x, z = torch.randn(2, 3, 4, 4), torch.randn(2, 5)
+    x = torch.randn(2, 3, 4, 4)
+    z = torch.randn(2, 5)
     same(film.FiLM(5, (3, 1, 1))(x, z), x, "a new layer should be the identity: its scale already starts at 1")
     for scale, offset in (True, True), (False, True), (True, False):
-        layer, expected = film.FiLM(5, (3, 1, 1), scale, offset), torch.empty_like(x)
+        layer = film.FiLM(5, (3, 1, 1), scale, offset)
+        expected = torch.empty_like(x)
         for p in layer.parameters():
             torch.nn.init.normal_(p)
         for b, c in product(range(2), range(3)):
-            expected[b, c] = (layer.scale(z[b])[c] if scale else 1) * x[b, c] + (layer.offset(z[b])[c] if offset else 0)
+            gamma = layer.scale(z[b])[c] if scale else 1
+            beta = layer.offset(z[b])[c] if offset else 0
+            expected[b, c] = gamma * x[b, c] + beta
         same(layer(x, z), expected, "each image and channel needs its own scale, and the offset is not scaled")
     layer = film.FiLM(5, (3, 4, 4))
     layer.offset.bias.data = torch.arange(48.0)
@@ -89,12 +101,15 @@ def _penalty(film: Any) -> None:
     "objective",
     "Monteiro's Eq. 8. Return the loss and a dict of terms to log, which may be empty. out.domain_logits may be None. "
     "Smooth the task's labels by s.label_smoothing (Appendix A).",
-    "s has lam and gamma. F.cross_entropy can smooth labels, and film.penalty(out.pairs) is Omega.",
+    "s has lam and gamma. F.cross_entropy can smooth labels, film.penalty gives Omega, and total_loss adds the terms.",
 )
 def _objective(conditional: Any) -> None:
-    logits, domains, pairs = torch.randn(5, 3), torch.randn(5, 2), [(torch.zeros(1), torch.full((1,), 3.0))]
+    logits = torch.randn(5, 3)
+    domains = torch.randn(5, 2)
+    pairs = [(torch.zeros(1), torch.full((1,), 3.0))]  # Omega is 9
     out = networks.Output(logits, logits, None, domains, pairs)
-    task, domain = (torch.stack([*map(nll, a, b)]).mean() for a, b in ((logits, Y), (domains, D)))
+    task = nlls(logits, Y).mean()
+    domain = nlls(domains, D).mean()
     smoothed = 0.8 * task - 0.2 * logits.log_softmax(1).mean()
     for options, given, expected, problem in [
         ({}, out, 0.7 * task + 0.3 * domain, "the weights are 1 - lambda and lambda"),
@@ -109,7 +124,7 @@ def _objective(conditional: Any) -> None:
     "evaluate",
     "select",
     "Monteiro's section 6.4. Return the row of the log that a rule picks. A row is a dict, whose values may be None. "
-    "_RULES gives each rule's key in it, and a sign.",
+    "RULES gives each rule's key in it, and a sign.",
     "Python's max keeps the first of equals.",
 )
 def _select(evaluate: Any) -> None:
@@ -124,7 +139,7 @@ def _select(evaluate: Any) -> None:
         (empty, "validation-accuracy", 4, "without validation data, the last row counts"),
     ]:
         if evaluate.select(log, rule)["step"] != step:
-            scores = [row[evaluate._RULES[rule][0]] for row in log]
+            scores = [row[evaluate.RULES[rule][0]] for row in log]
             raise Wrong(f"{rule} should pick step {step} of {scores}: {why}")
 
 
@@ -161,11 +176,13 @@ def _conditional(ciddg: Any) -> None:
     "It is the last exercise with other weights.",
 )
 def _marginal(ciddg: Any) -> None:
-    logits, betas, counts = torch.randn(5, 2), torch.rand(2, 3), COUNTS * torch.tensor([[1], [3]])
+    logits = torch.randn(5, 2)
+    betas = torch.rand(2, 3)
+    counts = COUNTS * torch.tensor([[1], [3]])  # domains of 8 and 24 images
     weights = torch.stack([32 / 5 * betas[D[i], Y[i]] / (8, 24)[D[i]] for i in range(5)])
     loss, given = ciddg.marginal_loss(logits, Y, D, counts, betas)
     problem = "weigh by beta, divide by the domain's N^m and not by the batch's total weight, and scale by N/B"
-    same(loss, weights @ torch.stack([*map(nll, logits, D)]), problem)
+    same(loss, weights @ nlls(logits, D), problem)
     same(given, weights, "the weights are N beta / (B N^m)")
 
 
@@ -176,17 +193,19 @@ def _marginal(ciddg: Any) -> None:
     "Index self.weights[k] by `which` to get (B, in, out), and use torch.baddbmm.",
 )
 def _heads(ciddg: Any) -> None:
-    heads, x = ciddg.Heads(3, (4, 16, 2)), torch.randn(5, 4)
-    (w0, w1), (b0, b1) = heads.weights, heads.biases
+    heads = ciddg.Heads(3, (4, 16, 2))
+    x = torch.randn(5, 4)
+    w0, w1 = heads.weights
+    b0, b1 = heads.biases
     expected = torch.cat([(x[i] @ w0[j] + b0[j]).relu() @ w1[j] + b1[j] for i, j in enumerate(Y)])
     same(heads(x, Y), expected, "use head which[i] for image i, with its bias, and no ReLU on the input or the output")
 
 
 @exercise(
     "ciddg",
-    "_Reverse.backward",
+    "GradientReversal.backward",
     "Li's section 4.3. Return the gradient for x, and None for the factor.",
-    "ctx.saved_tensors[0] is the factor, and gradients[0] is what arrives from the discriminator.",
+    "ctx.saved_tensors[0] is the factor, and `gradient` is what arrives from the discriminator.",
 )
 def _reverse(ciddg: Any) -> None:
     x = torch.ones(2, requires_grad=True)
@@ -198,15 +217,16 @@ def _reverse(ciddg: Any) -> None:
     "ciddg",
     "objective",
     "Li's Eq. 15 to 17. Return a loss whose gradient gives all four updates, and a dict to log, which may be empty. "
-    "The check has both discriminators. _lambda(model, counts, s) is lambda, and ramp(progress) the reversal's factor.",
-    "model(x) has .logits and .features. Pass the features through reverse once, and add the losses.",
+    "The check has both discriminators. lambda_for(s, counts) is lambda, and ramp(progress) the reversal's factor.",
+    "model(x) has .logits and .features. Pass the features through reverse once, and give the losses to total_loss.",
 )
 def _game(ciddg: Any) -> None:
     s = ciddg.Settings(method="ciddg", backbone="digits-small", image_size=8, strength=2.0, head_width=8)  # lambda 1/4
-    model, x = ciddg.build(s, 3, 2), torch.rand(5, 3, 8, 8)
+    model = ciddg.build(s, 3, 2)
+    x = torch.rand(5, 3, 8, 8)
     ciddg.objective(model, x, Y, D, COUNTS, torch.tensor(0.1), s)[0].backward()
     out = model(x)
-    task = torch.stack([*map(nll, out.logits, Y)]).mean()
+    task = nlls(out.logits, Y).mean()
     domains = ciddg.conditional_loss(model.conditional(out.features, Y), Y, D, COUNTS)[0]
     domains = domains + ciddg.marginal_loss(model.marginal(out.features), Y, D, COUNTS, ciddg.beta(COUNTS))[0]
     for p, loss, problem in [

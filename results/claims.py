@@ -1,84 +1,74 @@
 """The papers' claims, each as a difference that should be positive, and one rule that judges them all."""
 
-import statistics
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from nanodg import _published, _tables, evaluate
+import records
 
-Runs = Callable[[str], list[dict[str, Any]]]
-_PACS = _published._PACS
-_DATA = {  # a name: folders of results/, and the targets to average
-    "MNIST": ("mnist", ("clean",)),
-    "MNIST, no jitter": ("mnist-plain", ("clean",)),
-    "PACS": ("pacs", _PACS),
-    "PACS, cartoon": ("pacs*", ("cartoon",)),
-    "Rotated, 90°": ("rotated-mnist", ("90",)),
-    "Rotated, 90°, bfloat16": ("rotated-bfloat16", ("90",)),
-}
+from nanodg import evaluate, published, tables
 
 
-class Claim(NamedTuple):
-    text: str
-    data: str
-    better: str
-    worse: str
-    published: float  # the gain, from Monteiro et al.'s Tables 1, 3, 7 and 9, or Li et al.'s Tables 1 and 3
+class Data(NamedTuple):
+    name: str
+    experiments: str
+    target: str | None  # None is the mean over all targets
+    table: str  # the start of the name of the published table that has the claim
 
 
-def _li(text: str, better: str, others: Sequence[str], data: str = "Rotated, 90°") -> list[Claim]:
-    row = dict(zip(_published._LI, _published._LI_ROWS["rotated-mnist", "90"], strict=True))
-    return [Claim(text, data, better, worse, row[better] - row[worse]) for worse in others]
+MNIST = Data("MNIST", "mnist", "clean", "Monteiro et al., Table 1")
+NO_JITTER = Data("MNIST, no jitter", "mnist-plain", "clean", "Monteiro et al., Table 1")
+PACS = Data("PACS", "pacs", None, "Monteiro et al., Tables 3")
+CARTOON = Data("PACS, cartoon", "pacs pacs-ablations", "cartoon", "Monteiro et al., Tables 3")
+LI_PACS = Data("PACS", "pacs", None, "Li et al., Table 3")
+ROTATED = Data("Rotated, 90°", "rotated-mnist", "90", "Li et al., Table 1")
 
-
-_MNIST = "MNIST", "MNIST, no jitter"
+# A claim; the method that should be ahead; the methods that should be behind; and where that was measured.
 CLAIMS = [
-    *(Claim("Conditioning beats the plain model", data, "conditional", "unconditional", 1.15) for data in _MNIST),
-    Claim("Conditioning beats the plain model", "PACS", "conditional", "unconditional", 2.04),
-    Claim("Conditioning beats the plain model", "PACS, cartoon", "conditional", "unconditional", 3.01),
-    *(Claim("It beats the adversarial model", data, "conditional", "adversarial", 5.17) for data in _MNIST),
-    Claim("It beats the adversarial model", "PACS, cartoon", "conditional", "adversarial", 5.65),
-    Claim("It is not just capacity", "PACS, cartoon", "conditional", "wide", 1.92),
-    *(Claim("Domain labels are not needed", data, "self-modulated", "unconditional", 0.43) for data in _MNIST),
-    Claim("Domain labels are not needed", "PACS, cartoon", "self-modulated", "unconditional", 2.93),
-    *(Claim("Full FiLM beats a half", "PACS, cartoon", "conditional", m, 1.61) for m in ("no-scale", "no-offset")),
-    *_li("CIDDG beats its ablations", "ciddg", _published._LI[6:10]),
-    *_li("CIDDG beats its ablations", "ciddg", ["deep-all"], "Rotated, 90°, bfloat16"),
-    Claim("CIDDG beats its ablations", "PACS", "ciddg", "unconditional", 3.61),
-    *_li("Deep beats shallow", "deep-all", _published._LI[:6]),
+    ("Conditioning beats the plain model", "conditional", ["unconditional"], [MNIST, NO_JITTER, PACS, CARTOON]),
+    ("It beats the adversarial model", "conditional", ["adversarial"], [MNIST, NO_JITTER, CARTOON]),
+    ("It is not just capacity", "conditional", ["wide"], [CARTOON]),
+    ("Domain labels are not needed", "self-modulated", ["unconditional"], [MNIST, NO_JITTER, CARTOON]),
+    ("Full FiLM beats a half", "conditional", ["no-scale", "no-offset"], [CARTOON]),
+    ("CIDDG beats the plain model", "ciddg", ["deep-all"], [ROTATED, LI_PACS]),
+    ("It beats its ablations", "ciddg", ["deep-domain", "deep-conditional", "deep-normalized"], [ROTATED]),
+    ("Deep beats shallow", "deep-all", ["svm", "kda", "undo-bias", "dica", "sca", "mtae"], [ROTATED]),
 ]
 
 
 def verdict(gains: Sequence[float], published: float) -> str:
     """`gains` has one paired difference for each seed."""
-    if len(gains) < 2:
+    mean, half_width = evaluate.interval(gains)
+    if half_width is None:
         return "open"
-    mean, half = evaluate.interval(gains)
-    if mean - (half or 0) > 0:
+    if mean - half_width > 0:
         return "reproduced"
-    return "not reproduced" if mean + (half or 0) < published else "not testable at this scale"
+    if mean + half_width < published:
+        return "not reproduced"
+    return "not testable at this scale"
 
 
-def paired(runs: Sequence[dict[str, Any]], better: str, worse: str, targets: Sequence[str]) -> list[float]:
-    """One method's lead over another, as the mean over the targets, for each seed that has them all."""
-    found = {(r["method"], r["target"], r["seed"]): r["target_accuracy"] for r in runs}
-    return [
-        statistics.fmean(found[better, t, seed] - found[worse, t, seed] for t in targets)
-        for seed in sorted({seed for _, _, seed in found})
-        if all((method, t, seed) in found for method in (better, worse) for t in targets)
-    ]
+def measured(data: Data, method: str) -> evaluate.BySeed:
+    if data == LI_PACS and method == "deep-all":
+        method = "unconditional"  # under `quick` they give the same weights, so only one was run
+    found = records.find(data.experiments, method)
+    return records.by_seed([record for record in found if data.target in (None, record["target"])])
 
 
-def cell(values: Sequence[float], signed: bool = False) -> str:
-    return _tables._text((*evaluate.interval(values), len(values)), signed) if values else "not run"
+def in_the_paper(data: Data, method: str) -> float:
+    table = next(table for table in published.TABLES if table.name.startswith(data.table))
+    if data.target is None:
+        return sum(table.rows[method]) / len(table.rows[method])
+    return table.accuracy(method, data.target)
 
 
-def table(runs: Runs) -> str:
+def table() -> str:
     rows = [["claim", "data", "difference", "published", "measured", "verdict"]]
-    for k, claim in enumerate(CLAIMS):
-        folder, targets = _DATA[claim.data]
-        gains = paired(runs(folder), claim.better, claim.worse, targets)
-        text = claim.text * (claim.text != CLAIMS[k - 1].text)
-        figures = f"{claim.published:+.2f}", cell(gains, True), verdict(gains, claim.published)
-        rows.append([text, claim.data, f"{claim.better} − {claim.worse}", *figures])
-    return _tables.grid(rows)
+    for claim, better, rivals, datasets in CLAIMS:
+        for worse in rivals:
+            for data in datasets:
+                gains = evaluate.paired_difference(measured(data, better), measured(data, worse))
+                expected = in_the_paper(data, better) - in_the_paper(data, worse)
+                figures = [f"{expected:+.2f}", records.text(gains, True), verdict(list(gains.values()), expected)]
+                rows.append([claim, data.name, f"{better} − {worse}", *figures])
+                claim = ""  # it is stated once
+    return tables.grid(rows)

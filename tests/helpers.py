@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,13 +10,13 @@ import safetensors.torch
 import torch
 from PIL import Image
 
-from nanodg import _store, data, settings
+from nanodg import data, registry, settings
 
 ROOT = Path(__file__).resolve().parents[1]
 REAL = os.environ.get("NANODG_DATA") and Path(os.environ["NANODG_DATA"]).resolve()
-SHALLOW = [method for method, file in _store.methods().items() if file == "shallow"]
-ADAPTING = [method for method, file in _store.methods().items() if file == "adaptation"]
-DEEP = [method for method in _store.methods() if method not in SHALLOW]
+SHALLOW = [method for method, file in registry.methods().items() if file == "shallow"]
+ADAPTING = [method for method, file in registry.methods().items() if file == "adaptation"]
+DEEP = [method for method in registry.methods() if method not in SHALLOW]
 
 
 def result(folder):
@@ -31,23 +32,35 @@ def same_weights(a, b):
 
 
 def resolve(method="conditional", **flags):
-    module = _store.module(_store.methods()[method])
-    return settings._resolve(module.Settings, module.preset, {"method": method} | flags)
+    module = registry.module(registry.methods()[method])
+    return settings.resolve(module, {"method": method} | flags)
 
 
 def build(method, classes=10, domains=3, **flags):
     torch.manual_seed(0)
-    return _store.module(_store.methods()[method]).build(resolve(method, **flags), classes, domains)
+    return registry.module(registry.methods()[method]).build(resolve(method, **flags), classes, domains)
 
 
 def load(dataset, target, **flags):
-    return data._load(resolve(dataset=str(dataset), target=target, **{"image_size": 8} | flags))
+    return data.load(resolve(dataset=str(dataset), target=target, **{"image_size": 8} | flags))
 
 
 def python(*words, check=True, **options):
     done = subprocess.run([sys.executable, *map(str, words)], capture_output=True, encoding="utf-8", **options)
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+def clone_of_the_code():
+    """A copy that a test may edit."""
+    shutil.copytree(ROOT / "nanodg", "clone/nanodg", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(ROOT / "tools", "clone/tools")
+    for path in [
+        *ROOT.glob("*.py"),
+        *(ROOT / name for name in ("pyproject.toml", "MANIFEST.in", "README.md", "LICENSE")),
+    ]:
+        shutil.copy(path, "clone")
+    return Path("clone").resolve()
 
 
 def picture(seed, label=0, domain=0, size=16):

@@ -20,7 +20,7 @@ def attempt(method, out, deadline=None):
     """From step `deadline` on, a timer may kill the run at any moment; 4 steps later it waits to be killed."""
     reader, writer = os.pipe()
     if not (pid := os.fork()):
-        prepare = runner.Run._prepare
+        prepare = runner.Run._before_batch
 
         def watched(run, step):
             if deadline is not None and step >= deadline:
@@ -28,7 +28,7 @@ def attempt(method, out, deadline=None):
                 time.sleep(60 * (step >= deadline + 4))
             prepare(run, step)
 
-        runner.Run._prepare = watched
+        runner.Run._before_batch = watched
         small = dict(dataset="rotated-digits", target="90", image_size=8, batch_size=8, device="cpu")
         runner.train(method, steps=STEPS, evaluations=STEPS // 2, average=0.6, out=out, **small)
         os._exit(0)

@@ -6,7 +6,7 @@ import torch
 from helpers import build, own, tree
 from PIL import Image
 
-from nanodg import _console, analyze
+from nanodg import Error, analyze
 
 
 @pytest.mark.parametrize("width", [8, 600])
@@ -58,7 +58,7 @@ def test_a_run_of_each_script(train, method, flags, more, tmp_path, capsys, monk
     tree(tmp_path / "set", classes=("$a^", "_b"))
     folder = train(method, **own("set", test=0.4, steps=2) | flags).resolve()
     monkeypatch.chdir(folder)  # it finds the data from anywhere
-    analyze._main(["."])
+    analyze.main(["."])
     sees = method != "embedding" and "target" not in flags
     expected = {"probes", "samples", "grad-cam", "projection-features", *more, *["confusion"] * sees}
     assert {path.stem for path in folder.glob("*.png")} == expected | {"curves"}
@@ -79,5 +79,5 @@ def test_lending_an_image_its_own_z_changes_nothing():
 
 def test_other_data_is_refused(train, tmp_path):
     folder = train("unconditional", **own(tree(tmp_path / "set")))
-    with pytest.raises(_console.Error, match="other classes or domains"):
-        analyze._main([str(folder), "--dataset", str(tree(tmp_path / "other", classes="xyz"))])
+    with pytest.raises(Error, match="other classes or domains"):
+        analyze.main([str(folder), "--dataset", str(tree(tmp_path / "other", classes="xyz"))])

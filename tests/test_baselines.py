@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import build, own, resolve, result, tree, weights
 
-from nanodg import _adversaries, _store, adaptation, baselines, conditional
+from nanodg import adaptation, baselines, conditional, registry
 
 torch.manual_seed(0)
 X, TARGET, Y, D = torch.rand(12, 3, 8, 8), torch.rand(12, 3, 8, 8), torch.randint(4, (12,)), torch.arange(12) % 3
@@ -19,12 +19,12 @@ class Recorder:
 
     def __init__(self, method, done=50, **flags):
         flags |= dict(dataset="rotated-digits", backbone="digits-small", image_size=8)
-        self.settings, self.classes, self.domains, self._balanced = resolve(method, **flags), 4, 3, True
+        self.settings, self.classes, self.domains, self.balanced = resolve(method, **flags), 4, 3, True
         self.steps, self.done, self.progress, self.updates = 100, done, torch.tensor(done / 100), []
         torch.manual_seed(0)
-        _store.module(_store.methods()[method]).train(self)
+        registry.module(registry.methods()[method]).train(self)
 
-    need_domains = staticmethod(lambda: None)
+    need_domains = log = staticmethod(lambda **_: None)
     compile = whole = staticmethod(lambda x: x)
     unlabelled = staticmethod(lambda: TARGET)
 
@@ -64,9 +64,7 @@ def test_wide_is_two_backbones_and_deep_the_next_one():
     wide, x = build("wide", **flags), torch.rand(2, 3, 32, 32)
     torch.testing.assert_close(wide(x).logits, wide.fc(torch.cat([wide.task.embed(x), wide.twin.embed(x)], 1)))
     with torch.device("meta"):
-        assert (
-            build("deep", **flags)._name == "resnet50" and build("deep", preset="paper", **flags)._name == "resnet101"
-        )
+        assert build("deep", **flags).name == "resnet50" and build("deep", preset="paper", **flags).name == "resnet101"
     assert resolve("deep", **flags).weights == "timm/resnet50.a1_in1k"
     assert resolve("deep", backbone="resnet50", **flags).weights == "timm/resnet101.a1_in1k"
     plain, deep = (build(method, dataset="digits").modules() for method in ("unconditional", "deep"))
@@ -77,7 +75,7 @@ def test_paper_presets_keep_film_for_adversarial_and_irm():
     for method, has in ("adversarial", True), ("irm", True), ("rex", False), ("unconditional", False):
         with torch.device("meta"):
             model = build(method, dataset="pacs", preset="paper")
-        assert any(isinstance(part, conditional.Model) and not part.supervised for part in model.modules()) == has
+        assert any(isinstance(part, conditional.Model) and not part.predicts_domain for part in model.modules()) == has
     assert [resolve(m, preset="paper").strength for m in ("irm", "rex")] == [100, 10]
     s = resolve("adversarial", dataset="mnist", preset="paper")
     assert (s.epochs, s.alternate, s.lr, s.film) == (20, True, 0.01, False)
@@ -115,7 +113,7 @@ def test_g2dm(train):
     volume = sum((2.5 * max(flipped).detach() - loss).log() for loss in flipped) / 3
     run.expect({model.domain: sum(true) / 3}, {model.task: 0.8 * F.cross_entropy(out.logits, Y) - 0.2 * volume})
     losses = torch.tensor([0.2, 1.0, 0.7], requires_grad=True)
-    assert (torch.autograd.grad(_adversaries.hypervolume(losses), losses)[0] > 0).all()
+    assert (torch.autograd.grad(baselines.hypervolume(losses), losses)[0] > 0).all()
     start = build("g2dm", dataset="rotated-digits", backbone="digits-small").domain[0].projection
     assert torch.equal(weights(train("g2dm"))["domain.0.projection"], start)
 

@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 from helpers import REAL, load, picture
 
-from nanodg import _catalogue, _console
+from nanodg import Error
+from nanodg.sources import catalogue
 
 LISTS = REAL / "lists" if REAL and (REAL / "lists").is_dir() else None
 VLCS = {"Caltech101": "CALTECH", "LabelMe": "LABELME", "SUN09": "SUN", "VOC2007": "PASCAL"}
-NUMBERS = {name: number for number, name in _catalogue.VLCS_CLASSES.items()}
+NUMBERS = {name: number for number, name in catalogue.VLCS_CLASSES.items()}
 LAYOUTS = {  # the paths of the k-th file
     "pacs": {
         "DomainBed": lambda d, c, f, k: [f"PACS/{d}/{c}/{f}"],
@@ -41,7 +42,7 @@ LAYOUTS = {  # the paths of the k-th file
 def listed(dataset):
     """(domain, class, file) of each image."""
     if not LISTS:
-        domains = _catalogue.BENCHMARKS[dataset].images
+        domains = catalogue.BENCHMARKS[dataset].images
         return [(d, c, f"{k}.jpg") for d in domains for c in NUMBERS for k in range(4)]
     rows = [
         row.split()
@@ -74,7 +75,7 @@ def essence(splits):
 
 @pytest.mark.parametrize("dataset", LAYOUTS)
 def test_every_layout_gives_the_same_labels_and_splits(dataset, tmp_path, capsys):
-    files, benchmark, seen = listed(dataset), _catalogue.BENCHMARKS[dataset], []
+    files, benchmark, seen = listed(dataset), catalogue.BENCHMARKS[dataset], []
     target = list(benchmark.images)[-1]
     for name, layout in LAYOUTS[dataset].items():
         plant(tmp_path / name, [path for k, file in enumerate(files) for path in layout(*file, k)])
@@ -89,7 +90,7 @@ def test_every_layout_gives_the_same_labels_and_splits(dataset, tmp_path, capsys
 def domainnet_lists():
     """A part of each list: two files of each class, with their official labels."""
     lists = {}
-    for domain in _catalogue.BENCHMARKS["domainnet"].images:
+    for domain in catalogue.BENCHMARKS["domainnet"].images:
         for part in "train", "test":
             if not LISTS:
                 names = ["aircraft_carrier", "cello", "cell_phone", "The_Eiffel_Tower", "train", "t-shirt"]
@@ -131,7 +132,7 @@ def test_domainnet_has_its_official_labels_and_split(tmp_path, capsys):
 
 def small_pacs(root):
     files = [
-        (d, c, f"{k}.jpg") for d in _catalogue.BENCHMARKS["pacs"].images for c in ("dog", "horse") for k in range(5)
+        (d, c, f"{k}.jpg") for d in catalogue.BENCHMARKS["pacs"].images for c in ("dog", "horse") for k in range(5)
     ]
     plant(root / "PACS" / "kfold", ["/".join(file) for file in files])
     return files
@@ -151,7 +152,7 @@ def test_archives(form, tmp_path):
         about = json.dumps({"info": {"features": {"label": {"names": ["dog", "horse"]}}}})
         parquet.write_table(pyarrow.Table.from_pylist(rows, metadata={"huggingface": about}), root / "pacs.parquet")
     elif " " in form:
-        for domain in _catalogue.BENCHMARKS["pacs"].images:
+        for domain in catalogue.BENCHMARKS["pacs"].images:
             shutil.make_archive(root / "pacs" / domain, "zip", folder / "kfold", domain)
     else:
         shutil.make_archive(root / "PACS", form, folder)
@@ -163,13 +164,13 @@ def test_archives(form, tmp_path):
 def test_a_missing_domain_is_named(tmp_path):
     small_pacs(tmp_path / "root")
     shutil.rmtree(tmp_path / "root" / "PACS" / "kfold" / "sketch")
-    with pytest.raises(_console.Error, match="lacks sketch.*--exclude"):
+    with pytest.raises(Error, match="lacks sketch.*--exclude"):
         load("pacs", "photo")
     assert load("pacs", "photo", exclude=["sketch"]).domains == ["art_painting", "cartoon"]
 
 
-@pytest.mark.parametrize("dataset", ["mnist", *_catalogue.BENCHMARKS])
+@pytest.mark.parametrize("dataset", ["mnist", *catalogue.BENCHMARKS])
 def test_a_missing_dataset_says_what_to_put_where(dataset, tmp_path):
-    with pytest.raises(_console.Error, match="(?s)is not in .*root or .*user-cache.*Put .*--data-root") as error:
+    with pytest.raises(Error, match="(?s)is not in .*root or .*user-cache.*Put .*--data-root") as error:
         load(dataset, None)
     assert ("could not fetch" in str(error.value)) == (dataset != "domainnet")  # 18 GB are fetched only on request

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import build, load, own, resolve, result, tree, weights
 
-from nanodg import _console, _store, ciddg
+from nanodg import Error, ciddg, runs
 
 C, L = 3, 4
 
@@ -139,14 +139,14 @@ def test_missing_classes_and_chance(train, tmp_path):
     tree(tmp_path / "set", "b", ("cat", "eel"), seed=1)
     tree(tmp_path / "set", "c", ("fox",), seed=2)
     folder = train("ciddg", **own(tmp_path / "set", batch_size=2, steps=30))
-    row = _store.read_log(folder)[-1]
+    row = runs.read_log(folder)[-1]
     assert row["conditional_chance"] == [50, 100, 50, None] and row["marginal_chance"] == 60
     assert row["conditional_accuracy"][3] is None and 0 <= row["marginal_accuracy"] <= 100
     assert all(t.isfinite().all() for t in weights(folder).values())
 
 
 def test_one_source_is_an_error(train):
-    with pytest.raises(_console.Error, match="needs two source domains"):
+    with pytest.raises(Error, match="needs two source domains"):
         train("ciddg", exclude=["0", "30"])
 
 
@@ -169,8 +169,8 @@ def test_paper_presets_train(train, tmp_path):
 
 def test_domainnet_has_narrow_heads():
     assert {resolve("ciddg", dataset="domainnet", preset=p).head_width for p in ("quick", "paper", "best")} == {32}
-    with pytest.raises(_console.Error, match="--head-width"):
-        ciddg.Heads(345, (4096, 4096, 5))
+    with pytest.raises(Error, match="--head-width"):
+        build("ciddg", 345, dataset="digits", head_width=4096)
 
 
 def test_prior_shift_moves_the_priors_apart():

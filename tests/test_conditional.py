@@ -86,7 +86,7 @@ def test_paper_preset_is_table_12(dataset, column):
     with torch.device("meta"):
         model = conditional.build(s, 7, 3)
     assert [layer.shape[0] for layer in model.films] == [256, 512, 1024, 2048]
-    assert (model.task._name, model.domain._name, s.weights) == ("resnet50", "resnet50", "torchvision")
+    assert (model.task.name, model.domain.name, s.weights) == ("resnet50", "resnet50", "torchvision")
 
 
 def test_l2_skips_film(train):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import DEEP, ROOT, SHALLOW, load, own, python, resolve, result, tree, weights
 
-from nanodg import _store, analyze, data, runner
+from nanodg import analyze, batches, runner, runs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA card")
 
@@ -27,31 +27,31 @@ def test_steps_match_the_cpus(train, method, mode):
 
 @pytest.mark.parametrize("method", ["conditional", "ciddg"])
 def test_a_step_reads_nothing_back(train, method, monkeypatch, tmp_path):
-    prepare = runner.Run._prepare
+    prepare = runner.Run._before_batch
 
     def strict(run, step):
         torch.cuda.set_sync_debug_mode("error" if 3 <= step < 8 else "default")
         prepare(run, step)
 
-    monkeypatch.setattr(runner.Run, "_prepare", strict)
+    monkeypatch.setattr(runner.Run, "_before_batch", strict)
     flags = own(tree(tmp_path / "set"), backbone="resnet18", weights="none", image_size=32, steps=10, evaluations=1)
     try:
         folder = train(method, device="cuda", precision="auto", clip=1, **flags)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    analyze._main([str(folder)])
+    analyze.main([str(folder)])
     assert (folder / "grad-cam.png").exists()
 
 
 def test_pinned_streaming_gives_the_resident_batches(tmp_path, monkeypatch):
     root, s, card = tree(tmp_path / "set"), resolve(batch_size=5, augment=["none"]), torch.device("cuda", 0)
-    expected = list(data._training(load(root, "c").train, s, range(9), card, False))
+    expected = list(batches.for_training(load(root, "c").train, s, range(9), card, False))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
-    torch.testing.assert_close(list(data._training(load(root, "c").train, s, range(9), card, False)), expected)
+    torch.testing.assert_close(list(batches.for_training(load(root, "c").train, s, range(9), card, False)), expected)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one card")
 def test_nccl():
     torchrun = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2
     python(*torchrun, ROOT / "ciddg.py", "--dataset", "rotated-digits", "--target", 30, "--steps", 200)
-    assert result(_store.finished("runs")[0])["in_domain_accuracy"] > 50
+    assert result(runs.finished("runs")[0])["in_domain_accuracy"] > 50

@@ -7,7 +7,8 @@ import torchvision.transforms.v2.functional as TF
 from helpers import load, resolve, tree
 from scipy import ndimage
 
-from nanodg import _augment, _console, _digits, _domains, data, sources
+from nanodg import Error, augment, batches, data
+from nanodg.sources import domains, folders
 
 CPU = torch.device("cpu")
 
@@ -21,7 +22,7 @@ def test_monteiros_transformations():
     rotated = ndimage.rotate(image, 60, reshape=False, order=0, mode="grid-constant")
     expected = {"blurred": blurred, "rotated": rotated, "inverted": 1 - image, "mirrored": image[:, ::-1]}
     for name, pixels in (expected | {"clean": image, "90": np.rot90(image), "0": image}).items():
-        np.testing.assert_allclose(_digits.transform(x, name)[0, 0], pixels, atol=1e-5, err_msg=name)
+        np.testing.assert_allclose(data.transform(x, name)[0, 0], pixels, atol=1e-5, err_msg=name)
 
 
 def write_mnist(folder, n=300, packed=False):
@@ -44,21 +45,21 @@ def test_mnist_in_either_form(tmp_path, place, packed):
     assert splits.domains == ["rotated", "blurred", "inverted", "mirrored"]
     damaged = next((tmp_path / "root" / place).glob("t10k-images*"))
     damaged.write_bytes(damaged.read_bytes()[:-20])
-    with pytest.raises(_console.Error, match="t10k-images.* is damaged"):
-        sources._mnist(resolve())
+    with pytest.raises(Error, match="t10k-images.* is damaged"):
+        folders.mnist(resolve())
 
 
 def test_rotated_mnist_draw(monkeypatch):
     n = 16_000
     numbered = torch.arange(n + 100.0).view(-1, 1, 1, 1).expand(-1, 1, 2, 2)
-    monkeypatch.setattr(_digits, "_originals", lambda s: (numbered, np.arange(n + 100) % 10, n))
-    monkeypatch.setattr(_digits, "transform", lambda x, name: x)
+    monkeypatch.setattr(data, "load_digits", lambda s: data.Digits(numbered, np.arange(n + 100) % 10, n, ""))
+    monkeypatch.setattr(data, "transform", lambda x, name: x)
 
     def numbers(split):
-        return split._read(np.arange(len(split)))[:, 0, 0, 0].long().tolist()
+        return split.read(np.arange(len(split)))[:, 0, 0, 0].long().tolist()
 
     a, b, other = (
-        data._load(resolve(m, dataset="rotated-mnist", target="90", seed=k))
+        data.load(resolve(m, dataset="rotated-mnist", target="90", seed=k))
         for m, k in [("ciddg", 0), ("irm", 0), ("ciddg", 1)]
     )
     assert a.counts.min() >= 80 and a.counts.max() <= 160 and a.counts.float().std() > 15
@@ -71,8 +72,8 @@ def test_rotated_mnist_draw(monkeypatch):
 @pytest.mark.parametrize("n", [1, 2, 3, 10, 95, 1000])
 def test_split_goes_by_names_alone(n):
     keys = [f"photo/dog/{k}.jpg" for k in range(n)]
-    parts = _domains.split(keys, 0.1, 0.1)
-    assert np.array_equal(parts, _domains.split(keys[::-1], 0.1, 0.1)[::-1]) and (parts == _digits.TRAIN).any()
+    parts = domains.split(keys, 0.1, 0.1)
+    assert np.array_equal(parts, domains.split(keys[::-1], 0.1, 0.1)[::-1]) and (parts == batches.TRAIN).any()
     assert n < 10 or list(np.bincount(parts)[1:]) == [round(n / 10)] * 2
 
 
@@ -81,13 +82,13 @@ def test_order(seed):
     rng = np.random.default_rng(seed)
     size, splits = int(rng.integers(6, 50)), load("rotated-digits", "90")
     s, n = resolve(batch_size=size, seed=seed), len(splits.train)
-    stream = np.concatenate([data._order(splits.train, s)(step) for step in range(2 * n // size + 1)])
+    stream = np.concatenate([batches.order(splits.train, s)(step) for step in range(2 * n // size + 1)])
     assert sorted(stream[:n]) == sorted(stream[n : 2 * n]) == list(range(n)) != list(stream[:n])
     assert list(stream[:n]) != list(stream[n : 2 * n])
-    batches = [data._order(splits.train, s, balanced=True)(step) for step in range(20)]
-    assert all(np.ptp(np.bincount(splits.train.d[batch])) <= 1 for batch in batches)
-    assert len(set(np.concatenate(batches))) == 20 * size
-    fixed, count = data._order(splits.train, resolve(batch_size=size, fixed_batches=True)), -(-n // size)
+    balanced = [batches.order(splits.train, s, balanced=True)(step) for step in range(20)]
+    assert all(np.ptp(np.bincount(splits.train.d[batch])) <= 1 for batch in balanced)
+    assert len(set(np.concatenate(balanced))) == 20 * size
+    fixed, count = batches.order(splits.train, resolve(batch_size=size, fixed_batches=True)), -(-n // size)
     first, second = ([tuple(fixed(step)) for step in range(k * count, (k + 1) * count)] for k in (0, 1))
     assert set(first) == set(second) and first != second
 
@@ -95,33 +96,33 @@ def test_order(seed):
 def test_streaming_gives_the_resident_batches(tmp_path, monkeypatch):
     root, s = tree(tmp_path / "set"), resolve(batch_size=5, augment=["none"])
     resident, streamed = load(root, "c").train, load(root, "c").train
-    expected = list(data._training(resident, s, range(9), CPU, False))
-    monkeypatch.setattr(data, "_RESIDENT_BYTES", 0)
-    torch.testing.assert_close(list(data._training(streamed, s, range(9), CPU, False)), expected, rtol=0, atol=0)
+    expected = list(batches.for_training(resident, s, range(9), CPU, False))
+    monkeypatch.setattr(batches, "RESIDENT_BYTES", 0)
+    torch.testing.assert_close(list(batches.for_training(streamed, s, range(9), CPU, False)), expected, rtol=0, atol=0)
     assert resident.resident is not None and streamed.resident is None
 
 
-def augment(names, x, **draws):
-    u = torch.full((len(x), _augment.DRAWS), 0.5)
+def augmented(names, x, **draws):
+    u = torch.full((len(x), augment.DRAWS), 0.5)
     for column, value in draws.items():
         u[:, int(column[1:])] = value
-    return _augment.apply(x, names, u)
+    return augment.apply(x, names, u)
 
 
 def test_each_augmentation_is_torchvisions():
     torch.manual_seed(0)
     x, close = 0.3 + 0.3 * torch.rand(2, 3, 28, 28), dict(atol=1e-3, rtol=0)
-    torch.testing.assert_close(augment(["colour", "grey", "flip", "shift"], x), x, **close)
-    torch.testing.assert_close(augment(["flip"], x, u6=0.1), x.flip(3), **close)
-    torch.testing.assert_close(augment(["shift"], x, u4=0.0, u5=0.99), TF.affine(x, 0, [2, -2], 1, [0, 0]), **close)
-    torch.testing.assert_close(augment(["colour"], x, u7=1), TF.adjust_brightness(x, 1.3), **close)
-    torch.testing.assert_close(augment(["colour"], x, u8=0), TF.adjust_contrast(x, 0.7), **close)
-    torch.testing.assert_close(augment(["colour"], x, u9=1), TF.adjust_saturation(x, 1.3), **close)
-    torch.testing.assert_close(augment(["grey"], x, u11=0.05), TF.rgb_to_grayscale(x, 3), **close)
-    cropped = augment(["crop"], x, u0=((24 / 28) ** 2 - 0.7) / 0.3, u2=0, u3=1)
+    torch.testing.assert_close(augmented(["colour", "grey", "flip", "shift"], x), x, **close)
+    torch.testing.assert_close(augmented(["flip"], x, u6=0.1), x.flip(3), **close)
+    torch.testing.assert_close(augmented(["shift"], x, u4=0.0, u5=0.99), TF.affine(x, 0, [2, -2], 1, [0, 0]), **close)
+    torch.testing.assert_close(augmented(["colour"], x, u7=1), TF.adjust_brightness(x, 1.3), **close)
+    torch.testing.assert_close(augmented(["colour"], x, u8=0), TF.adjust_contrast(x, 0.7), **close)
+    torch.testing.assert_close(augmented(["colour"], x, u9=1), TF.adjust_saturation(x, 1.3), **close)
+    torch.testing.assert_close(augmented(["grey"], x, u11=0.05), TF.rgb_to_grayscale(x, 3), **close)
+    cropped = augmented(["crop"], x, u0=((24 / 28) ** 2 - 0.7) / 0.3, u2=0, u3=1)
     inner = (..., slice(1, -1), slice(1, -1))  # at the edges, ours reads on into the image
     torch.testing.assert_close(cropped[inner], TF.resized_crop(x, 4, 0, 24, 24, [28, 28])[inner], **close)
-    hued = augment(["colour"], x, u10=1)  # a turn about the grey axis, which is close to HSV's hue
+    hued = augmented(["colour"], x, u10=1)  # a turn about the grey axis, which is close to HSV's hue
     torch.testing.assert_close(TF.rgb_to_grayscale(hued), TF.rgb_to_grayscale(x), **close)
     ours, theirs = (v - v.mean(1, keepdim=True) for v in (hued, TF.adjust_hue(x, 0.3)))
     assert torch.cosine_similarity(ours, theirs).min() > 0.99
@@ -132,15 +133,15 @@ def test_jitter_is_its_formula():
     x = torch.rand(2, 1, 28, 28)
     sharp = x + 3 * (x - TF.gaussian_blur(x, [7, 7], [1.0, 1.0]))
     mean = sharp.mean((1, 2, 3), keepdim=True)
-    torch.testing.assert_close(augment(["jitter"], x, u12=1, u13=0), (mean + 0.8 * (sharp - mean)).clamp(0, 1))
+    torch.testing.assert_close(augmented(["jitter"], x, u12=1, u13=0), (mean + 0.8 * (sharp - mean)).clamp(0, 1))
 
 
 @pytest.mark.parametrize("channels", [1, 3])
 def test_texture_is_a_literal_loop(channels):
     torch.manual_seed(0)
-    x, u = torch.rand(5, channels, 9, 9), torch.rand(5, _augment.TEXTURE_DRAWS)
+    x, u = torch.rand(5, channels, 9, 9), torch.rand(5, augment.TEXTURE_DRAWS)
     u[:, :2] = torch.tensor([[0.9, 0.5], [0.0, 0.4], [0.3, 0.4], [0.6, 0.0], [0.99, 0.4]])  # 0 to 4 passes
-    batch = _augment.apply(x, ["texture"], torch.cat([torch.rand(5, _augment.DRAWS), u], 1))
+    batch = augment.apply(x, ["texture"], torch.cat([torch.rand(5, augment.DRAWS), u], 1))
     for passes, image in enumerate(x.expand(-1, 3, -1, -1).numpy()):
         kernel = 2 * u[passes, 2:].view(3, 3, 3, 3).numpy() - 1
         for _ in range(passes):
@@ -151,8 +152,8 @@ def test_texture_is_a_literal_loop(channels):
 
 def test_each_image_has_its_own_draw():
     torch.manual_seed(0)
-    x, u = torch.rand(1, 3, 16, 16).expand(20, -1, -1, -1), torch.rand(20, _augment.DRAWS + _augment.TEXTURE_DRAWS)
+    x, u = torch.rand(1, 3, 16, 16).expand(20, -1, -1, -1), torch.rand(20, augment.DRAWS + augment.TEXTURE_DRAWS)
     names = ["crop", "flip", "colour", "grey", "jitter", "texture"]
-    batch = _augment.apply(x, names, u)
-    torch.testing.assert_close(batch, torch.cat([_augment.apply(x[:1], names, row[None]) for row in u]))
+    batch = augment.apply(x, names, u)
+    torch.testing.assert_close(batch, torch.cat([augment.apply(x[:1], names, row[None]) for row in u]))
     assert len(batch.flatten(1).unique(dim=0)) == 20 and batch.min() >= 0 and batch.max() <= 1

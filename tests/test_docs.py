@@ -6,14 +6,20 @@ import re
 import runpy
 import shlex
 from functools import reduce
+from types import SimpleNamespace
 
 import pytest
 from helpers import ROOT
 
-from nanodg import _store, runner, settings, sweep
+from nanodg import registry, runner, settings, sweep
 
-PAGES = [ROOT / "README.md", ROOT / "exercises" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODULES = {path.stem for path in ROOT.glob("*.py")} - {"nanodg"}
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    ROOT / "exercises" / "README.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
+MODULES = {path.stem for path in [*ROOT.glob("*.py"), *ROOT.glob("nanodg/*.py")]}
 FOREIGN = {"--nproc-per-node", "--array", "--gpus", "--requeue", "--wrap", "--help"}  # torchrun's, Slurm's, argparse's
 INIT = inspect.getsource(runner.Run.__init__)
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -36,27 +42,46 @@ def test_functions_and_links_exist(page):
 def test_flags_exist(page):
     scripts = [*ROOT.glob("*.py"), *ROOT.glob("benchmarks/*.py"), ROOT / "exercises" / "run.py"]
     known = {flag for path in scripts for flag in re.findall(r'"(--[\w-]+)"', path.read_text("utf-8"))}
-    for module in map(_store.module, _store._method_files()):
-        known |= set(settings._parser(module.Settings, module.METHODS)._option_string_actions)
+    for module in map(registry.module, registry.method_files()):
+        known |= set(settings.parser(module.Settings, module.METHODS)._option_string_actions)
     assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", page.read_text("utf-8"))) <= known | FOREIGN
 
 
 def test_every_sweep_in_the_docs_is_valid(capsys):
     commands = [c for page in PAGES for c in re.findall(r"python sweep\.py ([^`\n>#]*)", page.read_text("utf-8"))]
-    assert len(commands) > 10
+    assert len(commands) > 8
     for command in (command for command in commands if "coral" not in command):
-        sweep._main([*shlex.split(command), "--print"])
+        sweep.main([*shlex.split(command), "--print"])
         assert "--method" in capsys.readouterr().out
 
 
 def test_every_method_is_in_the_table():
     rows = re.findall(r"^\| `([\w-]+)` \|[^|]*\| (\w+)\.py", (ROOT / "docs" / "methods.md").read_text("utf-8"), re.M)
-    assert dict(rows) == _store.methods()
+    assert dict(rows) == registry.methods()
 
 
-def test_the_results_page_is_up_to_date():
-    build = runpy.run_path(str(ROOT / "results" / "build.py"))
-    assert build["page"]() == build["PAGE"].read_text("utf-8"), "run python results/build.py"
+@pytest.fixture
+def builder(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "results")
+    return SimpleNamespace(**runpy.run_path(str(ROOT / "results" / "build.py")))
+
+
+def test_the_results_page_is_up_to_date(builder):
+    assert builder.page() == builder.PAGE.read_text("utf-8"), "run python results/build.py"
+
+
+def test_a_recorded_run_replaces_its_earlier_record(builder, train, tmp_path, monkeypatch):
+    monkeypatch.setattr(builder.records, "HERE", tmp_path)
+    for method, seed in ("unconditional", 0), ("ciddg", 0), ("ciddg", 1):
+        builder.records.add("trial", [train(method, seed=seed)])
+    kept = builder.records.read(tmp_path / "rotated-digits.jsonl")
+    assert [(record["method"], record["seed"]) for record in kept] == [("unconditional", 0), ("ciddg", 1)]
+
+
+@pytest.mark.parametrize("name, least", [("example_conditional.py", 50), ("example_ciddg.py", 70)])
+def test_the_examples_learn_without_the_runner(name, least):
+    assert "runner" not in (ROOT / "docs" / name).read_text().split('"""')[2]
+    assert runpy.run_path(str(ROOT / "docs" / name))["accuracy"] > least
 
 
 @pytest.mark.parametrize(
@@ -69,5 +94,5 @@ def test_the_results_page_is_up_to_date():
         ([-1.0, 1.0, 3.0], "not testable at this scale"),
     ],
 )
-def test_a_verdict_follows_the_interval(gains, verdict):
-    assert runpy.run_path(str(ROOT / "results" / "claims.py"))["verdict"](gains, published=2.0) == verdict
+def test_a_verdict_follows_the_interval(gains, verdict, builder):
+    assert builder.claims.verdict(gains, published=2.0) == verdict

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 from helpers import load, tree
 
-from nanodg import _catalogue, _console, _download, data
+from nanodg import Error, data
+from nanodg.sources import archives, catalogue, download
 
 CONTENT = b"PK" + np.random.default_rng(0).bytes(50_000)
 MD5 = "md5:" + hashlib.md5(CONTENT).hexdigest()
@@ -45,7 +46,7 @@ def server(monkeypatch):
         def log_message(self, *_):
             pass
 
-    monkeypatch.setattr(_download, "PAUSE", 0)
+    monkeypatch.setattr(download, "PAUSE", 0)
     server, over = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler), threading.Event()
     server.files, server.script, server.ranges = {"file": CONTENT}, [], []
     server.url = f"http://127.0.0.1:{server.server_port}/"
@@ -68,35 +69,35 @@ def server(monkeypatch):
     ],
 )
 def test_retries_and_resumes(server, script, ranges, monkeypatch):
-    monkeypatch.setattr(_download, "TIMEOUT", 1.0 if "stall" in script else 30)
+    monkeypatch.setattr(download, "TIMEOUT", 1.0 if "stall" in script else 30)
     server.script = list(script)
-    assert _download.fetch([server.url + "file"], Path("got"), MD5).read_bytes() == CONTENT and server.ranges == ranges
+    assert download.fetch([server.url + "file"], Path("got"), MD5).read_bytes() == CONTENT and server.ranges == ranges
 
 
 def test_a_later_call_resumes(server):
     server.script = ["cut", "503", "html"]
-    with pytest.raises(_console.Error, match="HTML"):
-        _download.fetch([server.url + "file"], Path("got"), MD5)
+    with pytest.raises(Error, match="HTML"):
+        download.fetch([server.url + "file"], Path("got"), MD5)
     assert not os.path.exists("got")
-    assert _download.fetch([server.url + "file"], Path("got"), MD5).read_bytes() == CONTENT
+    assert download.fetch([server.url + "file"], Path("got"), MD5).read_bytes() == CONTENT
     assert server.ranges[-1] == 10_000
 
 
 @pytest.mark.parametrize("fault, reason", [("html", "an HTML page"), ("wrong", "checksum is wrong")])
 def test_bad_content_goes_to_the_next_address(server, fault, reason):
     server.script, urls = [fault], [server.url + "file", server.url + "absent"]
-    with pytest.raises(_console.Error, match=f"file: .*{reason}.*absent: .*404"):
-        _download.fetch(urls, Path("got"), MD5 if fault == "wrong" else None)
+    with pytest.raises(Error, match=f"file: .*{reason}.*absent: .*404"):
+        download.fetch(urls, Path("got"), MD5 if fault == "wrong" else None)
     assert not os.path.exists("got")
     server.script = [fault]
-    assert _download.fetch([*urls, server.url + "file"], Path("got"), MD5).read_bytes() == CONTENT
+    assert download.fetch([*urls, server.url + "file"], Path("got"), MD5).read_bytes() == CONTENT
 
 
 def serve_pacs(server, tmp_path, monkeypatch):
-    tree(tmp_path / "made" / "kfold", _catalogue.BENCHMARKS["pacs"].images, n=2)
+    tree(tmp_path / "made" / "kfold", catalogue.BENCHMARKS["pacs"].images, n=2)
     server.files["pacs"] = Path(shutil.make_archive("made", "zip", "made")).read_bytes()
-    copies = tuple(_catalogue.Remote("PACS.zip", None, (server.url + name,)) for name in ("absent", "pacs"))
-    monkeypatch.setitem(_catalogue.BENCHMARKS, "pacs", _catalogue.BENCHMARKS["pacs"]._replace(copies=copies))
+    copies = tuple(catalogue.Remote("PACS.zip", None, (server.url + name,)) for name in ("absent", "pacs"))
+    monkeypatch.setitem(catalogue.BENCHMARKS, "pacs", catalogue.BENCHMARKS["pacs"]._replace(copies=copies))
 
 
 def test_jobs_that_start_together_fetch_once(server, tmp_path, monkeypatch, capsys):
@@ -121,20 +122,20 @@ def test_a_read_only_root_sends_downloads_to_the_cache(server, tmp_path, monkeyp
 
 
 def test_domainnet_is_fetched_on_request(server, tmp_path, monkeypatch, capsys):
-    for m, domain in enumerate(_catalogue.BENCHMARKS["domainnet"].images):
+    for m, domain in enumerate(catalogue.BENCHMARKS["domainnet"].images):
         tree(tmp_path / "made", [domain], n=4, seed=m)
         server.files[f"{domain}.zip"] = Path(shutil.make_archive(domain, "zip", "made", domain)).read_bytes()
         for part, numbers in ("train", (0, 1)), ("test", (2,)):
             rows = [f"{domain}/{name}/{j}-{k}.png {j}\n" for j, name in enumerate(("cat", "dog")) for k in numbers]
             server.files[f"{domain}_{part}.txt"] = "".join(rows).encode()
-    local = [r._replace(checksum=None, urls=(server.url + Path(r.name).name,)) for r in _catalogue.DOMAINNET]
-    monkeypatch.setattr(_catalogue, "DOMAINNET", local)
-    with pytest.raises(_console.Error, match="python data.py --dataset domainnet"):
+    local = [r._replace(checksum=None, urls=(server.url + Path(r.name).name,)) for r in catalogue.DOMAINNET]
+    monkeypatch.setattr(catalogue, "DOMAINNET", local)
+    with pytest.raises(Error, match="python data.py --dataset domainnet"):
         load("domainnet", "real")
     assert not server.ranges
     shutil.copytree("made/real", tmp_path / "root" / "domain_net" / "real")  # what is there is not fetched again
     for _ in range(2):
-        data._main(["--dataset", "domainnet", "--weights", "none", "--image-size", "32"])
+        data.main(["--dataset", "domainnet", "--weights", "none", "--image-size", "32"])
     assert "18 training, 6 validation and 12 test images" in capsys.readouterr().out and len(server.ranges) == 17
 
 
@@ -148,8 +149,8 @@ def test_an_archive_cannot_write_outside(name, form, tmp_path):
     else:
         with tarfile.open(archive, "w") as file:
             file.addfile(tarfile.TarInfo(name), io.BytesIO())
-    with pytest.raises(_console.Error, match="would write outside"):
-        _download.unpack(archive, tmp_path / "cache")
+    with pytest.raises(Error, match="would write outside"):
+        archives.unpack(archive, tmp_path / "cache")
     assert not list(tmp_path.rglob("*outside"))
 
 
@@ -159,12 +160,12 @@ def test_an_archives_links_are_not_followed(tmp_path):
     with tarfile.open("links.tar", "w") as file:
         file.addfile(link)
         file.addfile(tarfile.TarInfo("link/file"), io.BytesIO())
-    assert (_download.unpack(Path("links.tar"), tmp_path / "cache") / "link" / "file").exists()
+    assert (archives.unpack(Path("links.tar"), tmp_path / "cache") / "link" / "file").exists()
     assert not (tmp_path / "file").exists()
 
 
 def test_a_damaged_archive_is_named(tmp_path):
     (tmp_path / "root").mkdir()
     (tmp_path / "root" / "PACS.zip").write_text("<html>Quota exceeded")
-    with pytest.raises(_console.Error, match="cannot unpack .*PACS.zip.*delete it"):
+    with pytest.raises(Error, match="cannot unpack .*PACS.zip.*delete it"):
         load("pacs", "photo")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from nanodg import _console, evaluate
+from nanodg import Error, evaluate, results
 
 LOG = [
     dict(step=1, validation_accuracy=80, validation_loss=0.2, target_accuracy=61),
@@ -29,7 +29,7 @@ def write(method="erm", target="a", seed=0, accuracy=62.0, settings=None, **othe
 
 
 def tables(**options):
-    return evaluate._all_tables(evaluate._read(["runs"]), **options)
+    return evaluate.make_tables(results.read(["runs"]), **options)
 
 
 @pytest.mark.parametrize("n", [2, 3, 5, 30])
@@ -96,7 +96,7 @@ def test_names_stay_text(capsys):
         write(target=name, targets=names, dataset="@set")
     printed = {}
     for form in "csv", "latex", "markdown":
-        evaluate._main(["runs", "--format", form, "--plot", "plot.png"])
+        evaluate.main(["runs", "--format", form, "--plot", "plot.png"])
         printed[form] = capsys.readouterr().out
     header, row = csv.reader(io.StringIO(printed["csv"]))
     assert header[1:12:3] == ["'=1+1", *names[1:]] and row[1:4] == ["62.0", "", "1"] and row[-1].startswith("'@set")
@@ -109,14 +109,14 @@ def test_names_stay_text(capsys):
     [("{", "damaged"), ("[]", "damaged"), ('{"format": 1}', "damaged"), ('{"format": 2}', "later nanoDG")],
 )
 def test_bad_runs_are_named(text, message):
-    with pytest.raises(_console.Error, match="no finished run in runs"):
+    with pytest.raises(Error, match="no finished run in runs"):
         tables()
     (write() / "result.json").write_text(text)
-    with pytest.raises(_console.Error, match=f"result.json .*{message}"):
+    with pytest.raises(Error, match=f"result.json .*{message}"):
         tables()
 
 
 def test_an_unknown_baseline_lists_the_methods():
     write()
-    with pytest.raises(_console.Error, match="--baseline nope; the runs are of erm"):
+    with pytest.raises(Error, match="--baseline nope; the runs are of erm"):
         tables(baseline="nope")

@@ -2,7 +2,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, python
 
 sys.path.insert(0, str(ROOT / "exercises"))
 import checks  # noqa: E402
@@ -13,12 +13,12 @@ MISTAKES = {  # what students write, in place of what the source has
     "film.penalty": (".square().mean()", ".square().sum()"),
     "conditional.objective": ("out.domain_logits, d)", "out.domain_logits, d, label_smoothing=s.label_smoothing)"),
     "evaluate.select": ("sign * row[key]", "row[key]"),
-    "ciddg.beta": ("counts.shape[1] * counts", "counts.shape[0] * counts"),
-    "ciddg.conditional_loss": ("counts.sum() / len(y) / counts[d, y]", "1 / counts[d, y]"),
-    "ciddg.marginal_loss": ("/ counts.sum(1)[d]", "/ counts.sum(1).float().mean()"),
-    "ciddg.Heads.forward": ("x.relu() if k else x", "x.relu()"),
-    "ciddg._Reverse.backward": ("-ctx.saved_tensors", "ctx.saved_tensors"),
-    "ciddg.objective": ("loss + lam * l_con", "loss - lam * l_con"),
+    "ciddg.beta": ("(L * counts)", "(len(counts) * counts)"),
+    "ciddg.conditional_loss": ("scale / counts[d, y]", "1 / counts[d, y]"),
+    "ciddg.marginal_loss": ("/ domain_sizes[d]", "/ domain_sizes.float().mean()"),
+    "ciddg.Heads.forward": ("if k > 0:", "if True:"),
+    "ciddg.GradientReversal.backward": ("-factor * gradient", "factor * gradient"),
+    "ciddg.objective": ("total_loss(l_cla, l_con,", "total_loss(l_cla, -l_con,"),
 }
 
 
@@ -48,3 +48,4 @@ def test_progress_and_work_that_is_never_overwritten(monkeypatch, capsys):
     for name in {exercise.file for exercise in checks.EXERCISES}:
         Path("work", f"{name}.py").write_text((ROOT / f"{name}.py").read_text("utf-8"), "utf-8")
     assert "10 of 10 done" in progress()
+    assert "curves.png" in python("work/ciddg.py", "--dataset", "rotated-digits", "--target", 0, "--steps", 2).stdout

@@ -9,7 +9,8 @@ import pytest
 from helpers import load, own, picture, result, same_weights, tree
 from PIL import Image
 
-from nanodg import _console, _download, _images, runner
+from nanodg import Error, files, runner
+from nanodg.sources import images
 
 RAMP = np.linspace(0, 255, 48).astype(np.uint8)
 COLOUR = Image.fromarray(np.stack(np.broadcast_arrays(RAMP[:32, None], RAMP, RAMP[::-1] // 2), 2))  # 48 wide, 32 high
@@ -58,9 +59,9 @@ FORMS = {
 def test_each_form_decodes_like_its_plain_twin(name, tmp_path):
     image, options, twin = FORMS[name]
     image.save(name, **options)
-    assert list(_images.walk(tmp_path)) == [(name,)]
+    assert list(images.walk(tmp_path)) == [(name,)]
     twin.convert("RGB").save("twin.png")
-    odd, plain = _images.decode([name, "twin.png"], 16)
+    odd, plain = images.decode([name, "twin.png"], 16)
     assert not odd.problem and np.abs(odd.pixels.astype(int) - plain.pixels).mean() < 3
 
 
@@ -88,9 +89,9 @@ def test_junk_changes_nothing(train, tmp_path, capsys):
 def test_a_truncated_jpeg_is_named_and_used(tmp_path, capsys):
     path = tree(tmp_path / "set") / "c" / "cat" / "cut.jpg"
     picture(0, size=128).save(path)
-    (whole,) = _images.decode([str(path)], 16)
+    (whole,) = images.decode([str(path)], 16)
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    (cut,) = _images.decode([str(path)], 16)
+    (cut,) = images.decode([str(path)], 16)
     assert np.array_equal(cut.pixels[:4], whole.pixels[:4]) and len(load(tmp_path / "set", "c").target) == 21
     assert "cut.jpg: truncated" in capsys.readouterr().err
 
@@ -137,20 +138,20 @@ def test_extra_levels_are_explained(tmp_path):
         ("outer", "extra folder.*unzipped"),
         ("empty", "holds no"),
     ):
-        with pytest.raises(_console.Error, match=message):
+        with pytest.raises(Error, match=message):
             load(tmp_path / name, "none")
 
 
 def test_a_domain_without_a_readable_image_stops_the_run(tmp_path):
     for path in (tree(tmp_path / "set", n=1) / "b").rglob("*.png"):
         path.write_bytes(b"")
-    with pytest.raises(_console.Error, match="can be read; .* --exclude b"):
+    with pytest.raises(Error, match="can be read; .* --exclude b"):
         load(tmp_path / "set", "c")
 
 
 def test_a_huge_image_is_refused_by_name(tmp_path):
     Image.new("1", (14_000, 14_000)).save(tree(tmp_path / "set", n=1) / "a" / "cat" / "huge.png")
-    with pytest.raises(_console.Error, match="huge.png is past the limit of 178,956,970 pixels"):
+    with pytest.raises(Error, match="huge.png is past the limit of 178,956,970 pixels"):
         load(tmp_path / "set", "c")
 
 
@@ -161,20 +162,20 @@ def test_no_target_and_no_domains(train, tmp_path):
     for method in "unconditional", "self-modulated", "deep-all":
         assert result(train(method, **own(root / "a", None)))["in_domain_accuracy"] is not None
     for method in "conditional", "ciddg", "irm", "sca":
-        with pytest.raises(_console.Error, match="learns from domain labels"):
+        with pytest.raises(Error, match="learns from domain labels"):
             train(method, **own(root / "a", None))
 
 
 def test_excluded_domains_are_never_read(tmp_path, monkeypatch):
-    root, walk = tree(tmp_path / "set", "abcd"), _images.walk
-    monkeypatch.setattr(_images, "walk", lambda folder, *a: pytest.fail() if folder == root / "d" else walk(folder, *a))
+    root, walk = tree(tmp_path / "set", "abcd"), images.walk
+    monkeypatch.setattr(images, "walk", lambda folder, *a: pytest.fail() if folder == root / "d" else walk(folder, *a))
     folders = runner.train("unconditional", **own(root, None), exclude=["d"], backbone="digits-small", steps=1)
     assert [result(folder)["target"] for folder in folders] == ["a", "b", "c"]
 
 
 def test_the_cache_is_reused_and_notices_a_replaced_image(tmp_path, monkeypatch):
-    root, decoded, decode = tree(tmp_path / "set"), [], _images._decode
-    monkeypatch.setattr(_images, "_decode", lambda path, size: decoded.append(path) or decode(path, size))
+    root, decoded, decode = tree(tmp_path / "set"), [], images._decode
+    monkeypatch.setattr(images, "_decode", lambda path, size: decoded.append(path) or decode(path, size))
     path = root / "c" / "cat" / "0.bmp"
     picture(1).save(path)
     first = load(root, "c")
@@ -191,21 +192,21 @@ def test_an_interrupted_or_damaged_cache_is_built_again(tmp_path, monkeypatch):
     root = tree(tmp_path / "set")
 
     def interrupted(paths, size):
-        yield _images._decode(paths[0], size)
+        yield images._decode(paths[0], size)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_images, "decode", interrupted)
+        patch.setattr(images, "decode", interrupted)
         load(root, "c", cache_dir="cache")
-    expected = load(root, "c", cache_dir="other").train._read(np.arange(32))
-    assert (load(root, "c", cache_dir="cache").train._read(np.arange(32)) == expected).all()
+    expected = load(root, "c", cache_dir="other").train.read(np.arange(32))
+    assert (load(root, "c", cache_dir="cache").train.read(np.arange(32)) == expected).all()
     next((tmp_path / "cache").rglob("*.rgb")).write_bytes(b"short")
-    assert (load(root, "c", cache_dir="cache").train._read(np.arange(32)) == expected).all()
+    assert (load(root, "c", cache_dir="cache").train.read(np.arange(32)) == expected).all()
 
 
 def test_free_space_is_checked_first(tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
-    monkeypatch.setattr(_download.shutil, "disk_usage", lambda _: usage)
-    with pytest.raises(_console.Error, match="decoding the images needs .* --cache-dir"):
+    monkeypatch.setattr(files.shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(Error, match="decoding the images needs .* --cache-dir"):
         load(tree(tmp_path / "set"), "c")
     assert not list(tmp_path.rglob("*.rgb"))

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 import torchvision
 from helpers import build, own, tree, weights
 
-from nanodg import _console, _weights
+import nanodg.weights
+from nanodg import Error
+from nanodg.sources import download
 
 MEAN, STD = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1), torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
 
@@ -72,14 +74,14 @@ def test_both_resnets_get_the_weights_in_any_usual_file():
     torch.save({"state_dict": {f"module.{k}": v for k, v in start.items()}, "epoch": 3}, "wrapped.ckpt")
     for file in "plain.safetensors", "wrapped.ckpt":
         model = build("conditional", dataset="pacs", domain_net="full", image_size=32)
-        filled, _ = _weights.load(model, file)
+        filled, _ = nanodg.weights.load(model, file)
         assert all(torch.equal(net.conv1.weight, start["conv1.weight"]) for net in (model.task, model.domain))
         assert model.task.fc.weight not in filled and model.task.bn1.bias in filled
 
 
 def test_torchvision_means_version_1(monkeypatch):
-    monkeypatch.setattr(_weights._download, "fetch", lambda urls, path, checksum: (path.name, checksum))
-    assert _weights.locate("torchvision", "resnet50") == ("resnet50-0676ba61.pth", "sha256:0676ba61")
+    monkeypatch.setattr(download, "fetch", lambda urls, path, checksum: (path.name, checksum))
+    assert nanodg.weights.locate("torchvision", "resnet50") == ("resnet50-0676ba61.pth", "sha256:0676ba61")
 
 
 class Bomb:
@@ -101,13 +103,13 @@ def test_weights_that_cannot_be_had_stop_the_run(source, monkeypatch, tmp_path):
     torch.save(Bomb(), "bomb.pth")
     torch.save({"conv1.weight": torch.zeros(3)}, "other.pth")
     (tmp_path / "text.pth").write_text("<html>")
-    with pytest.raises(_console.Error, match=f"(?s){source}.*torchvision, timm/resnet18.a1_in1k, a file .* or none"):
-        _weights.load(build("unconditional", dataset="pacs", image_size=32), source)
+    with pytest.raises(Error, match=f"(?s){source}.*torchvision, timm/resnet18.a1_in1k, a file .* or none"):
+        nanodg.weights.load(build("unconditional", dataset="pacs", image_size=32), source)
     assert not os.path.exists("exploded")
 
 
 def test_sizes_that_cannot_work_are_refused():
-    with pytest.raises(_console.Error, match="--image-size 28"):
+    with pytest.raises(Error, match="--image-size 28"):
         build("unconditional", dataset="digits", backbone="alexnet")
-    with pytest.raises(_console.Error, match="--no-per-element"), torch.device("meta"):
+    with pytest.raises(Error, match="--no-per-element"), torch.device("meta"):
         build("conditional", dataset="pacs", preset="paper", per_element=True)

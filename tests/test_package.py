@@ -8,29 +8,26 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, python, tree
+from helpers import ROOT, clone_of_the_code, python, tree
 
-from nanodg import _store
+from nanodg import runs
 
 PIP = "-m", "pip", "--disable-pip-version-check"
 OFFLINE = "--no-deps", "--no-build-isolation", "--no-index"
 
 
-def copy():
-    Path("clone").mkdir()
-    for path in [*ROOT.glob("*.py"), *(ROOT / name for name in ("pyproject.toml", "README.md", "LICENSE"))]:
-        shutil.copy(path, "clone")
-    return Path("clone").resolve()
-
-
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
 def test_installed_beside_another_evaluate(way):
-    clone = copy()
+    clone = clone_of_the_code()
     if way == "wheel":
         python(*PIP, "wheel", *OFFLINE, clone)
         (source,) = Path().glob("*.whl")
         names = {name for name in zipfile.ZipFile(source).namelist() if ".dist-info/" not in name}
-        assert names == {f"nanodg/{path.name}" for path in ROOT.glob("*.py")}
+        package = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("nanodg/**/*.py")}
+        assert names == package | {f"nanodg/{path.name}" for path in ROOT.glob("*.py")}
+    elif way == "sdist":
+        python("-c", "from setuptools import build_meta; build_meta.build_sdist('..')", cwd=clone)
+        (source,) = Path().glob("*.tar.gz")
     else:
         for words in "init -q", "add .", "-c user.name=test -c user.email=test@example.org commit -qm test":
             subprocess.run(["git", *words.split()], cwd=clone, check=True)
@@ -38,18 +35,19 @@ def test_installed_beside_another_evaluate(way):
     python(*PIP, "install", *OFFLINE, "--target", "site", source)
     for name in "evaluate", "data":
         Path("site", f"{name}.py").write_text("raise ImportError('another library')")
-    python("-m", "nanodg.conditional", "--dataset", "digits", "--steps", 2, env=os.environ | {"PYTHONPATH": "site"})
-    config = json.loads((_store.finished("runs")[0] / "config.json").read_text())
+    command = ["nanodg.sweep", "--methods", "conditional"] if way == "git" else ["nanodg.conditional"]
+    python("-m", *command, "--dataset", "digits", "--steps", 2, env=os.environ | {"PYTHONPATH": "site"})
+    config = json.loads((runs.finished("runs")[0] / "config.json").read_text())
     assert config["module"] == "conditional" and config["commit"] is None  # so it was not the checkout that ran
 
 
 def test_a_new_method_is_one_file(tmp_path):
-    clone = copy()
+    clone = clone_of_the_code()
     assert len(Path(shutil.copy(ROOT / "docs" / "coral.py", clone)).read_text().splitlines()) < 60
     tree(tmp_path / "set")
     flags = "--dataset set --targets c --backbone digits-small --image-size 8 --steps 4 --test 0.4"
     assert "| coral " in python(clone / "sweep.py", "--methods", "coral", *flags.split()).stdout
-    (run,) = _store.finished("runs")
-    assert _store.read_log(run)[-1]["coral"] > 0
+    (run,) = runs.finished("runs")
+    assert runs.read_log(run)[-1]["coral"] > 0
     assert len(python(clone / "predict.py", run, "set/c").stdout.splitlines()) == 21
     assert "grad-cam.png" in python(clone / "analyze.py", run).stdout

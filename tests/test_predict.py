@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import DEEP, ROOT, SHALLOW, own, picture, python, result, tree
 
-from nanodg import _console, _store, data, evaluate, predict
+from nanodg import Error, data, evaluate, predict, runs
 
 FIXTURE = ROOT / "tests" / "format-1"
 
@@ -29,10 +29,10 @@ def test_predictions_give_the_reported_accuracy(train, method, tmp_path):
 
 def test_saved_weights_give_the_reported_accuracies(train):
     folder = train("conditional", steps=30, average=0.5, backbone="digits-pooled", precision="bfloat16")
-    _, _, s, model = _store.open_run(folder)
-    splits, figures = data._load(s), result(folder)
+    _, _, s, model = runs.load(folder)
+    splits, figures = data.load(s), result(folder)
     test, target = (
-        evaluate._score(model, part, torch.device("cpu"), torch.float32) for part in (splits.test, splits.target)
+        evaluate.score(model, part, torch.device("cpu"), torch.float32) for part in (splits.test, splits.target)
     )
     assert (test.accuracy, test.domain_accuracy) == (figures["in_domain_accuracy"], figures["domain_accuracy"])
     assert target.accuracy == figures["target_accuracy"]
@@ -56,9 +56,9 @@ def test_an_embedding_model_is_told_the_domain(train):
     model = predict.Predictor(train("embedding"))
     picture(0).save("x.png")
     assert model("x.png", domain="0")[0].confidence != model("x.png", domain="60")[0].confidence
-    with pytest.raises(_console.Error, match="give --domain"):
+    with pytest.raises(Error, match="give --domain"):
         model("x.png")
-    with pytest.raises(_console.Error, match="no file or folder absent.png"):
+    with pytest.raises(Error, match="no file or folder absent.png"):
         model("absent.png")
 
 
@@ -68,7 +68,7 @@ def test_loading_a_run_executes_nothing(module, monkeypatch):
     (run / "planted.py").write_text("METHODS = ('x',)\nopen('executed', 'w')")
     monkeypatch.syspath_prepend(run)
     (run / "config.json").write_text(json.dumps(json.loads((run / "config.json").read_text()) | {"module": module}))
-    with pytest.raises(_console.Error, match="no method file"):
+    with pytest.raises(Error, match="no method file"):
         predict.Predictor(run)
     assert not os.path.exists("executed")
 
@@ -77,7 +77,7 @@ def test_loading_a_run_executes_nothing(module, monkeypatch):
 def test_a_damaged_run_is_named(name):
     path = Path(shutil.copytree(FIXTURE, "run"), name)
     path.write_bytes(path.read_bytes()[:-50])
-    with pytest.raises(_console.Error, match=f"{name} is damaged"):
+    with pytest.raises(Error, match=f"{name} is damaged"):
         predict.Predictor("run")
 
 
@@ -88,6 +88,6 @@ def test_format_1_always_opens(tmp_path, capsys):
     accuracy = 100 * sum(p.label == Path(p.path).parent.name for p in labelled) / len(labelled)
     assert accuracy == result(FIXTURE)["target_accuracy"] == 100
     assert labelled[0].confidence == pytest.approx(0.9999, abs=1e-3)
-    for rule in evaluate._RULES:
-        evaluate._main(["run", "--selection", rule])
+    for rule in evaluate.RULES:
+        evaluate.main(["run", "--selection", rule])
         assert "| conditional | 100.00 (1)" in capsys.readouterr().out

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import load, result
 
-from nanodg import _store, predict
+from nanodg import predict, runs
 
 
 def test_mnist(real, train):
@@ -17,7 +17,7 @@ def test_mnist(real, train):
 def test_the_authors_set_up_takes_steps(real, train):
     flags = dict(dataset="mnist", target="clean", preset="paper", backbone="digits-monteiro", batch_size=100)
     folder = train("unconditional", data_root=real, steps=30, evaluations=3, **flags)
-    first, _, last = _store.read_log(folder)
+    first, _, last = runs.read_log(folder)
     assert last["loss"] < first["loss"] and result(folder)["validation_accuracy"] is None
 
 

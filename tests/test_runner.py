@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import ADAPTING, DEEP, ROOT, SHALLOW, build, own, python, resolve, result, same_weights, tree, weights
 
-from nanodg import _console, _devices, _store, conditional, runner
+from nanodg import Error, batches, checkpoint, conditional, devices, registry, report, run_folder, runner, runs
 
 KEYS = "format dataset method preset target seed selected_step resumed_from_step in_domain_accuracy target_accuracy"
 KEYS += " oracle_target_accuracy n_target seconds train_images_per_second domain_accuracy"
@@ -17,30 +17,43 @@ KEYS += " oracle_target_accuracy n_target seconds train_images_per_second domain
 
 def test_the_main_command(tmp_path):
     done = python(ROOT / "conditional.py", "--dataset", "rotated-digits", "--steps", 10, "--backbone", "digits-small")
-    folders = _store.finished("runs")
+    folders = runs.finished("runs")
     assert [result(folder)["target"] for folder in folders] == ["0", "30", "60", "90"]
     for folder in folders:
         names = {"config.json", "log.jsonl", "model.safetensors", "curves.png", "result.json"}
         assert {path.name for path in folder.iterdir()} == names and set(KEYS.split()) <= set(result(folder))
-        assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG") and len(_store.read_log(folder)) == 10
+        assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG") and len(runs.read_log(folder)) == 10
         assert f"{result(folder)['target_accuracy']:.2f}" in done.stdout and str(folder / "curves.png") in done.stdout
     assert "| mean" in done.stdout and "selected on the target" in done.stdout and "\r" not in done.stderr
 
 
-@pytest.mark.parametrize("file", sorted(set(_store.methods().values())))
+@pytest.mark.parametrize("file", sorted(set(registry.methods().values())))
 def test_each_script(file, capsys):
     small = ["--samples", "50", "--anchors", "30"] * (file == "shallow")
     flags = ["--dataset", "rotated-digits", "--target", "0", "--steps", "4", "--batch-size", "12", "--image-size", "12"]
-    runner.main(_store.module(file).__name__, flags + small)
-    (folder,) = _store.finished("runs")
-    assert result(folder)["method"] == _store.module(file).METHODS[0] and "curves.png" in capsys.readouterr().out
+    runner.main(registry.module(file).__name__, flags + small)
+    (folder,) = runs.finished("runs")
+    assert result(folder)["method"] == registry.module(file).METHODS[0] and "curves.png" in capsys.readouterr().out
 
 
-def test_the_published_figure_is_shown_apart(train):
-    folder = train("conditional", dataset="digits", target="clean")
-    assert "published:" not in runner._report.summary([folder])
-    (folder / "result.json").write_text(json.dumps(result(folder) | {"dataset": "mnist"}))
-    assert all(text in runner._report.summary([folder]) for text in ("93.66", "published: Monteiro et al., Table 1"))
+def test_a_published_figure_stands_only_beside_its_like(train):
+    folder = train("conditional")
+
+    def columns(**changes):
+        figures = result(folder) | dict(dataset="pacs", target="sketch", n_target=3929) | changes
+        (copy := folder.parent / "copy").mkdir(exist_ok=True)
+        (copy / "result.json").write_text(json.dumps(figures))
+        header, _, row = (line.split("|")[1:-1] for line in report.summary([copy]).splitlines() if line[:1] == "|")
+        return {name.strip(): cell.strip() for name, cell in zip(header, row, strict=True) if "published" in name}
+
+    assert columns() == {"published": "71.76", "published oracle": "77.34"}  # Monteiro et al.'s Tables 5 and 3
+    assert columns(method="unconditional") == {"published oracle": "74.58"}
+    assert columns(method="ciddg") == {} and columns(method="ciddg", validation_accuracy=None) == {"published": "64.45"}
+    assert columns(settings={"exclude": ["photo"]}) == columns(n_target=3000) == {}
+    mnist = dict(dataset="mnist", target="clean", n_target=10_000)
+    assert columns(**mnist) == {} and columns(**mnist, validation_accuracy=None) == {"published": "93.66"}
+    assert columns(dataset="domainnet", n_target=69_128) == {}  # the whole domain, and not its test list
+    assert columns(dataset="domainnet", n_target=20_916) == {"published": "49.89", "published oracle": "50.52"}
 
 
 @pytest.mark.parametrize(
@@ -71,7 +84,7 @@ def test_bad_input(flags, message, capsys, tmp_path):
 
 def test_out_of_memory_names_the_flags(train, monkeypatch):
     monkeypatch.setattr(conditional, "objective", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(_console.Error, match="out of memory; lower --batch-size or --image-size"):
+    with pytest.raises(Error, match="out of memory; lower --batch-size or --image-size"):
         train("conditional")
 
 
@@ -84,7 +97,7 @@ def test_flags_beat_the_preset():
 @pytest.mark.parametrize("dataset", ["mnist", "rotated-mnist", "pacs"])
 def test_a_preset_is_the_same_for_every_method(dataset, preset):
     shared = [name for name in vars(runner.settings.Shared()) if name not in ("method", "weights")]
-    each = [resolve(method, dataset=dataset, preset=preset) for method in _store.methods()]
+    each = [resolve(method, dataset=dataset, preset=preset) for method in registry.methods()]
     assert len({tuple(getattr(s, name) for name in shared) for s in each}) == 1
 
 
@@ -93,9 +106,9 @@ def test_what_makes_a_run(train, capsys, monkeypatch):
     stamp = (first / "result.json").stat().st_mtime_ns
     assert train("conditional", cache_dir="elsewhere", compile="off", lr=resolve(dataset="rotated-digits").lr) == first
     assert (first / "result.json").stat().st_mtime_ns == stamp and "code has changed" not in capsys.readouterr().err
-    monkeypatch.setattr(_store, "code", lambda: "other")
+    monkeypatch.setattr(run_folder, "code_hash", lambda: "other")
     assert train("conditional") == first and "the code has changed" in capsys.readouterr().err
-    with pytest.raises(_console.Error):
+    with pytest.raises(Error):
         train("conditional", fresh=True, weights="absent.pth")
     before = shutil.copytree(first, first.parents[3] / "copy")
     assert train("conditional", fresh=True) == first and (first / "result.json").stat().st_mtime_ns != stamp
@@ -107,7 +120,9 @@ def test_what_makes_a_run(train, capsys, monkeypatch):
 def test_a_run_keeps_its_name_in_every_release(train):
     """An unfinished run must resume after an upgrade, so neither a new setting nor a new default may rename it."""
     s = conditional.Settings(method="conditional", dataset="digits", steps=5, lam=0.5)
-    assert _store.folder(s, "digits", "0123", "clean").as_posix() == "runs/digits/conditional/clean-seed0-a5f224c657"
+    assert (
+        run_folder.path_for(s, "digits", "0123", "clean").as_posix() == "runs/digits/conditional/clean-seed0-a5f224c657"
+    )
 
 
 def test_the_average_is_the_mean_of_the_last_iterates(train):
@@ -121,7 +136,7 @@ def test_the_average_is_the_mean_of_the_last_iterates(train):
 def test_the_selected_step_is_what_is_saved(train):
     flags = dict(warmup=0, schedule="constant", lr=0.1)
     folder = train("unconditional", steps=12, evaluations=12, **flags)
-    rows, figures = _store.read_log(folder), result(folder)
+    rows, figures = runs.read_log(folder), result(folder)
     assert figures["validation_accuracy"] == max(row["validation_accuracy"] for row in rows)
     assert figures["oracle_target_accuracy"] == max(row["target_accuracy"] for row in rows)
     assert figures["selected_step"] < 12
@@ -129,13 +144,13 @@ def test_the_selected_step_is_what_is_saved(train):
 
 
 def test_adam_clipping_and_the_schedule_are_pytorchs(train, monkeypatch):
-    batches, training = [], runner.data._training
-    monkeypatch.setattr(runner.data, "_training", lambda *a: (batches.append(b) or b for b in training(*a)))
+    seen, training = [], batches.for_training
+    monkeypatch.setattr(batches, "for_training", lambda *a: (seen.append(b) or b for b in training(*a)))
     flags = dict(steps=4, warmup=0.5, lr=1e-3, beta1=0.6, beta2=0.9, l2=0.1, clip=0.05, validation=0)
     saved = weights(train("unconditional", **flags))
     model = build("unconditional", dataset="rotated-digits", backbone="digits-small")
     optimiser = torch.optim.Adam(model.parameters(), betas=(0.6, 0.9), weight_decay=0.1)
-    for (x, y, _), factor in zip(batches, [0.5, 1, 1, 0.5], strict=True):
+    for (x, y, _), factor in zip(seen, [0.5, 1, 1, 0.5], strict=True):
         optimiser.zero_grad()
         torch.nn.functional.cross_entropy(model(x.contiguous()).logits, y).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05)
@@ -159,7 +174,7 @@ def test_the_target_does_not_leak(train, method, tmp_path):
     assert same_weights(first, second) and same_weights(first, third) == (method not in ADAPTING)
 
 
-def interrupt(monkeypatch, train, method, step, number=signal.SIGTERM, where="_prepare", **flags):
+def interrupt(monkeypatch, train, method, step, number=signal.SIGTERM, where="_before_batch", **flags):
     """Sends a signal at the start of a step, or of the evaluation after it."""
     original = getattr(runner.Run, where)
 
@@ -216,7 +231,7 @@ def test_a_damaged_checkpoint_costs_no_earlier_state(train, monkeypatch, capsys,
     assert "checkpoint.bin is damaged" in capsys.readouterr().err and result(resumed)["resumed_from_step"] == 3
     assert_identical(resumed, train("ciddg", out="straight"))
     next(tmp_path.rglob("checkpoint-previous.bin")).write_bytes(b"")
-    with pytest.raises(_console.Error, match="is damaged.*--fresh"):
+    with pytest.raises(Error, match="is damaged.*--fresh"):
         train("ciddg", out="both")
     assert result(train("ciddg", out="both", fresh=True))["resumed_from_step"] == 0
 
@@ -226,7 +241,7 @@ def test_a_full_disk_costs_no_earlier_state(train, monkeypatch, tmp_path):
         if list(tmp_path.rglob("checkpoint.bin")) and list(tmp_path.rglob(".checkpoint.bin.part")):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    with monkeypatch.context() as patch, pytest.raises(_console.Error, match="No space left.*same command"):
+    with monkeypatch.context() as patch, pytest.raises(Error, match="No space left.*same command"):
         patch.setattr(os, "fsync", fsync)
         train("conditional")
     assert result(resumed := train("conditional"))["resumed_from_step"] == 3
@@ -235,16 +250,16 @@ def test_a_full_disk_costs_no_earlier_state(train, monkeypatch, tmp_path):
 
 def test_checkpoints_come_by_the_clock_too(train, monkeypatch):
     saved = []
-    monkeypatch.setattr(_store, "save_checkpoint", lambda run, tensors, rest: saved.append(rest["record"]["done"]))
+    monkeypatch.setattr(checkpoint, "write", lambda run, tensors, rest: saved.append(rest["record"]["done"]))
     train("conditional")
-    monkeypatch.setattr(runner, "_CHECKPOINT_SECONDS", -1)
+    monkeypatch.setattr(runner, "CHECKPOINT_SECONDS", -1)
     train("conditional", seed=1)
     assert saved == [3, 6, 1, 2, 3, 4, 5, 6]
 
 
 def test_a_second_process_is_refused(train):
     folder = train("conditional")
-    with _store.lock(folder), pytest.raises(_console.Error, match="another process is running"):
+    with run_folder.lock(folder), pytest.raises(Error, match="another process is running"):
         train("conditional", fresh=True)
     assert (folder / "result.json").exists()
 
@@ -268,14 +283,14 @@ def test_losses_compile_to_one_graph(train, monkeypatch, method, flags, tmp_path
 
 def test_devices(monkeypatch):
     for cards, mps, expected in (2, True, "cuda:0"), (0, True, "mps"), (0, False, "cpu"):
-        monkeypatch.setattr(_devices, "cards", lambda cards=cards: cards)
+        monkeypatch.setattr(devices, "gpus", lambda cards=cards: cards)
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda mps=mps: mps)
-        assert str(_devices.pick("auto")) == expected
-    with pytest.raises(_console.Error, match="CUDA is not available"):
-        _devices.pick("cuda")
+        assert str(devices.pick("auto")) == expected
+    with pytest.raises(Error, match="CUDA is not available"):
+        devices.pick("cuda")
     for capability, dtype in ((9, 0), torch.bfloat16), ((7, 5), torch.float16):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, c=capability: c)
-        assert _devices.dtype("auto", torch.device("cuda")) == dtype
+        assert devices.dtype("auto", torch.device("cuda")) == dtype
 
 
 @pytest.mark.parametrize(
@@ -289,10 +304,10 @@ def test_devices(monkeypatch):
     ],
 )
 def test_a_cpu_gets_bfloat16_only_where_it_is_faster(monkeypatch, cpu, expected):
-    monkeypatch.setattr(_devices, "_cpu", lambda: cpu)
-    assert _devices.dtype("auto", torch.device("cpu")) == expected
-    assert _devices.dtype("auto", torch.device("mps")) == torch.float32
-    assert _devices.dtype("bfloat16", torch.device("cpu")) == torch.bfloat16
+    monkeypatch.setattr(devices, "_cpu", lambda: cpu)
+    assert devices.dtype("auto", torch.device("cpu")) == expected
+    assert devices.dtype("auto", torch.device("mps")) == torch.float32
+    assert devices.dtype("bfloat16", torch.device("cpu")) == torch.bfloat16
 
 
 def test_importing_changes_nothing():
@@ -300,7 +315,7 @@ def test_importing_changes_nothing():
         "(torch.get_rng_state().tolist(), torch.get_num_threads(), torch.backends.cudnn.benchmark, dict(os.environ),"
     )
     state += " torch.backends.cuda.matmul.allow_tf32, signal.getsignal(2), PIL.Image.MAX_IMAGE_PIXELS)"
-    names = ", ".join(path.stem for path in ROOT.glob("*.py") if path.stem != "nanodg")
+    names = ", ".join(path.stem for path in [*ROOT.glob("*.py"), *ROOT.glob("nanodg/[a-z]*.py")])
     code = f"import os, signal, sys, torch, PIL.Image; before = {state}; from nanodg import {names}; "
     code += (
         f"print(before == {state}, [m for m in ('sklearn', 'matplotlib', 'torchvision', 'scipy') if m in sys.modules])"

@@ -6,7 +6,7 @@ import torch
 from helpers import SHALLOW, build, result
 from scipy import linalg, optimize
 
-from nanodg import _console, _store, data, evaluate, shallow
+from nanodg import Error, data, evaluate, runs, shallow
 
 N, L, C = 60, 3, 2
 RNG = np.random.default_rng(0)
@@ -35,8 +35,9 @@ def test_scatter_matrices():
 def test_new_images_are_centred_as_the_anchors_were():
     model = build("kda", dataset="rotated-digits", anchors=70)
     x = np.hstack([X, np.zeros((N, model.task.width - 5))])
-    B = shallow._kernel(model, x, Y, D)(epsilon=0.1)
-    shallow._fill(model.projection, B - B.mean(0))
+    kernel = shallow.Kernel(model, x, Y, D)
+    assert kernel.fit_projection({"epsilon": 0.1}) == L - 1
+    B = shallow.kda(kernel.K, Y, 0.1)
     alone = torch.cat([model.transform(row[None]) for row in torch.from_numpy(x).float()])  # so no batch statistics
     np.testing.assert_allclose(alone[:, : L - 1], K @ B, atol=1e-4)
 
@@ -109,8 +110,8 @@ def test_settings_are_chosen_on_validation_data(train, method, tmp_path_factory)
     shared = tmp_path_factory.getbasetemp() / "features"
     flags = dict(steps=80, batch_size=32, image_size=12, samples=300, anchors=200, autoencoder_epochs=5)
     folder = train(method, target="30", cache_dir=shared, **flags)
-    rows, figures = _store.read_log(folder), result(folder)
-    assert len(rows) == math.prod(map(len, shallow._GRIDS[method].values()))
+    rows, figures = runs.read_log(folder), result(folder)
+    assert len(rows) == math.prod(map(len, shallow.GRIDS[method].values()))
     assert figures["validation_accuracy"] == max(row["validation_accuracy"] for row in rows)
     assert figures["in_domain_accuracy"] > 45 and all("setting_c" in row for row in rows)
 
@@ -118,12 +119,12 @@ def test_settings_are_chosen_on_validation_data(train, method, tmp_path_factory)
 @pytest.mark.parametrize("step", [2, 7])  # before the mean of the weights begins, and within it
 def test_the_chosen_settings_are_saved_when_weights_are_averaged(train, monkeypatch, step):
     monkeypatch.setattr(evaluate, "select", lambda rows, rule=None: rows[:step][-1])
-    folder, _, s, model = _store.open_run(train("svm", average=2 / 3, samples=200))
-    losses = [row["validation_loss"] for row in _store.read_log(folder)]
-    saved = evaluate._score(model, data._load(s).validation, torch.device("cpu"), torch.float32)
+    folder, _, s, model = runs.load(train("svm", average=2 / 3, samples=200))
+    losses = [row["validation_loss"] for row in runs.read_log(folder)]
+    saved = evaluate.score(model, data.load(s).validation, torch.device("cpu"), torch.float32)
     assert saved.loss == pytest.approx(losses[step - 1], rel=1e-4) != losses[-1]
 
 
 def test_no_validation_data_is_an_error(train):
-    with pytest.raises(_console.Error, match="--validation"):
+    with pytest.raises(Error, match="--validation"):
         train("svm", validation=0)

@@ -2,27 +2,27 @@ import os
 import shlex
 import subprocess
 import sys
-import threading
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, python, result, tree
 
-from nanodg import _console, _store, sweep
+from nanodg import Error, runs, sweep
 
 
 def commands(capsys, *flags):
-    sweep._main([*flags, "--print"])
+    sweep.main([*flags, "--print"])
     return [shlex.split(line) for line in capsys.readouterr().out.splitlines()]
 
 
 def test_a_sweep_goes_on_past_a_failure_and_skips_what_is_finished():
     flags = "--dataset digits --methods unconditional --steps 3 --optimiser sgd --grid lr=1e30,0.01"
     done = python(ROOT / "sweep.py", *flags.split(), check=False)
-    (folder,) = _store.finished("runs")
+    (folder,) = runs.finished("runs")
     assert done.returncode == 1 and "1 of 2 jobs failed" in done.stderr and "--lr 1e+30" in done.stderr.splitlines()[-1]
     assert f"| unconditional | {result(folder)['target_accuracy']:.2f} (1)" in done.stdout
     stamp = (folder / "result.json").stat().st_mtime_ns
-    sweep._main(flags.replace("1e30,", "").split())
+    sweep.main(flags.replace("1e30,", "").split())
     assert (folder / "result.json").stat().st_mtime_ns == stamp
 
 
@@ -40,36 +40,48 @@ def test_printed_commands_are_quoted(tmp_path, capsys):
     target = "-it's $(touch executed); `touch executed`"
     root = tree(tmp_path / "my set", ("a", "b", target))
     flags = ["--dataset", str(root), f"--targets={target}", "--methods", "unconditional", "--backbone", "digits-small"]
-    sweep._main([*flags, "--steps", "1", "--image-size", "8", "--print"])
+    sweep.main([*flags, "--steps", "1", "--image-size", "8", "--print"])
     subprocess.run(["sh"], input=capsys.readouterr().out, text=True, check=True)
-    assert result(_store.finished("runs")[0])["target"] == target and not os.path.exists("executed")
+    assert result(runs.finished("runs")[0])["target"] == target and not os.path.exists("executed")
 
 
 @pytest.mark.parametrize("flags", ["--grid nope=1", "--grid lr", "--grid lr=-1", "--targets nope", "--seeds 0 -1"])
 def test_bad_flags_stop_it_before_any_job(flags):
-    with pytest.raises(_console.Error, match=f"{flags.split()[0][:6]}|--lr"):
-        sweep._main(["--dataset", "digits", *flags.split()])
+    with pytest.raises(Error, match=f"{flags.split()[0][:6]}|--lr"):
+        sweep.main(["--dataset", "digits", *flags.split()])
     assert not os.path.exists("runs")
 
 
 def test_each_gpu_has_one_job_at_a_time(monkeypatch):
-    busy, used, together = set(), [], threading.Barrier(3, timeout=60)
+    busy, most = set(), []
 
     class Process:
-        def __init__(self, command, **_):
-            self.card = command[-1]
-            assert self.card not in busy
-            busy.add(self.card)
-            used.append(self.card)
+        def __init__(self, target, args):
+            self.job, self.gpu, self.sender = args
 
-        returncode = 0
+        def start(self):
+            assert self.gpu not in busy
+            busy.add(self.gpu)
+            most.append(len(busy))
+            self.sender.send(self.job.method)
 
-        def communicate(self):
-            together.wait()
-            busy.remove(self.card)
-            return b"\ncurves: run/curves.png\n", None
+        def join(self):
+            busy.remove(self.gpu)
 
-    monkeypatch.setattr(sweep._devices, "cards", lambda: 3)
-    monkeypatch.setattr(subprocess, "Popen", Process)
-    assert sweep._run([(sys.executable, "x.py", str(k)) for k in range(6)], "auto") == ["run"] * 6
-    assert sorted(used) == ["cuda:0", "cuda:0", "cuda:1", "cuda:1", "cuda:2", "cuda:2"]
+    monkeypatch.setattr(sweep.devices, "gpus", lambda: 3)
+    monkeypatch.setattr(sweep.multiprocessing.get_context("spawn"), "Process", Process)
+    slots = sweep.device_slots("auto")
+    assert slots == ["cuda:0", "cuda:1", "cuda:2"] and sweep.device_slots("cuda:1") == ["cuda:1"]
+    assert sweep.run_all([sweep.Job([], name, {}) for name in "abcdef"], slots) == list("abcdef")
+    assert max(most) == 3 and not busy
+
+
+@pytest.mark.skipif(os.name != "posix", reason="SIGTERM")
+def test_a_stopped_sweep_saves_its_job_and_starts_no_other():
+    command = [sys.executable, ROOT / "sweep.py", "--dataset", "digits", "--steps", "100000", "--seeds", "0", "1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("training"))
+        process.terminate()
+        said = process.stderr.read()
+    assert process.returncode == 143 and "stopped and saved" in said and "job 2" not in said
+    assert len(list(Path("runs").rglob("checkpoint.bin"))) == 1

@@ -1,0 +1,196 @@
+"""From stored images to batches on the device: which images each step gets, and how they are read."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nanodg import augment, devices, distributed, settings
+
+Index = NDArray[np.int64]
+Transform = Callable[[Tensor], Tensor]
+TRAIN, VALIDATION, TEST = range(3)
+RESIDENT_BYTES = 2**28  # a larger split streams from the cache; on CUDA, the limit is a quarter of the free memory
+
+
+class Domain(NamedTuple):
+    images: NDArray[Any]  # (N, H, W, C): bytes, or floats in [0, 1]
+    labels: Index
+    parts: Index  # TRAIN, VALIDATION or TEST for each image, or -1 to leave it out
+
+
+class Batch(NamedTuple):
+    x: Tensor  # (B, 3, size, size), in [0, 1]
+    y: Tensor  # (B,) classes
+    d: Tensor  # (B,) source domains; -1 for the target
+
+
+class Split:
+    """Some rows of each domain's images. A small split is copied to the device, and a large one streams."""
+
+    def __init__(self, domains: Sequence[Domain], rows: Sequence[Index], size: int, is_source: bool) -> None:
+        self.size = size  # of the images in a batch
+        self.arrays = [domain.images for domain in domains]
+        # Image i of the split is arrays[array_of[i]][rows[i]].
+        self.rows = np.concatenate(rows)
+        self.array_of = np.repeat(np.arange(len(rows)), [len(chosen) for chosen in rows])
+        self.y = np.concatenate([domain.labels[chosen] for domain, chosen in zip(domains, rows, strict=True)])
+        self.d = self.array_of if is_source else np.full(len(self), -1)
+        self.resident: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batches(self, indices: Iterable[Index], device: torch.device, transform: Transform | None) -> Iterator[Batch]:
+        """One batch for each array of indices."""
+        for index, pixels in self._pixels(indices, device):
+            labels = torch.from_numpy(np.stack([self.y[index], self.d[index]]))
+            y, d = devices.send(labels, device)
+            yield Batch(to_images(pixels, self.size, transform), y, d)
+
+    def read(self, index: Index) -> Tensor:
+        """These images as they are stored, (B, H, W, C)."""
+        pixels = np.empty((len(index), *self.arrays[0].shape[1:]), self.arrays[0].dtype)
+        for m, array in enumerate(self.arrays):
+            in_this_array = self.array_of[index] == m
+            pixels[in_this_array] = array[self.rows[index[in_this_array]]]
+        return torch.from_numpy(pixels)
+
+    def _pixels(self, indices: Iterable[Index], device: torch.device) -> Iterator[tuple[Index, Tensor]]:
+        room = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else RESIDENT_BYTES
+        image_bytes = self.arrays[0][:1].nbytes
+        if self.resident is None and len(self) * image_bytes <= room:
+            self.resident = self._copy_to(device)
+        if self.resident is None:
+            yield from self._stream(indices, device)
+            return
+        for index in indices:
+            yield index, self.resident.index_select(0, devices.send(torch.from_numpy(index), device))
+
+    def _copy_to(self, device: torch.device) -> Tensor:
+        example = self.read(np.arange(1))
+        resident = example.new_empty((len(self), *example.shape[1:]), device=device)
+        for start in range(0, len(self), 512):  # in parts, so that the host never holds it all
+            stop = min(start + 512, len(self))
+            resident[start:stop] = self.read(np.arange(start, stop))
+        return resident
+
+    def _stream(self, indices: Iterable[Index], device: torch.device) -> Iterator[tuple[Index, Tensor]]:
+        """A thread reads the next batch while this one is in use."""
+        is_cuda = device.type == "cuda"
+
+        def prefetch(index: Index) -> tuple[Index, Tensor]:
+            if is_cuda:
+                torch.cuda.set_device(device)  # each thread has its own current device
+                return index, self.read(index).pin_memory()
+            return index, self.read(index)
+
+        with ThreadPoolExecutor(1) as pool:
+            jobs = (pool.submit(prefetch, index) for index in indices)
+            job = next(jobs, None)
+            while job is not None:
+                following = next(jobs, None)
+                index, pixels = job.result()
+                yield index, pixels.to(device, non_blocking=is_cuda)
+                job = following
+
+
+class FeatureSplit(Split):
+    """A split whose images are replaced by fixed features."""
+
+    def __init__(self, split: Split, embed: Transform, device: torch.device) -> None:
+        self.size = split.size
+        self.rows = split.rows
+        self.y = split.y
+        self.d = split.d
+        self.x = torch.cat([embed(batch.x).cpu() for batch in for_scoring(split, np.arange(len(split)), device)])
+
+    def batches(self, indices: Iterable[Index], device: torch.device, transform: Transform | None) -> Iterator[Batch]:
+        for index in indices:
+            y = torch.as_tensor(self.y[index], device=device)
+            d = torch.as_tensor(self.d[index], device=device)
+            yield Batch(self.x[index].to(device), y, d)
+
+
+def to_images(pixels: Tensor, size: int, transform: Transform | None = None) -> Tensor:
+    """From (B, H, W, C) as stored, to (B, 3, size, size) in [0, 1] as the networks take them."""
+    x = pixels.permute(0, 3, 1, 2)
+    if x.dtype == torch.uint8:
+        x = x.float().div_(255)
+    if x.shape[3] != size:
+        x = F.interpolate(x, size=size, mode="bilinear", antialias=size < x.shape[3])
+    if transform:
+        x = transform(x)
+    return x.expand(-1, 3, -1, -1).contiguous(memory_format=torch.channels_last)
+
+
+def order(split: Split, s: settings.Shared, balanced: bool = False) -> Callable[[int], Index]:
+    """Returns a function from a step to its batch's indices. It depends on the seed alone, so it has no state to save.
+
+    Batches run through one shuffled epoch after another. Balanced batches take an image from each domain in turn,
+    and each domain has its own epochs.
+    """
+    groups = [np.arange(len(split))]
+    if balanced:
+        groups = [np.flatnonzero(split.d == m) for m in np.unique(split.d)]
+    batches_per_epoch = math.ceil(len(split) / s.batch_size)
+
+    @lru_cache(2 * len(groups) + 2)
+    def permutation(n: int, *key: int) -> Index:
+        return np.random.default_rng([s.seed, 2, *key]).permutation(n)
+
+    def indices(step: int) -> Index:
+        batch = step
+        if s.fixed_batches and not balanced:  # every epoch repeats the batches of the first, in another order
+            epoch, place = divmod(step, batches_per_epoch)
+            batch = permutation(batches_per_epoch, 1, epoch)[place]
+        # Number all the images that training draws. Draw k is the (k // groups)-th one from group k % groups.
+        draws = batch * s.batch_size + np.arange(s.batch_size)
+        positions, group_of = np.divmod(draws, len(groups))
+        index = np.empty(s.batch_size, np.int64)
+        for m, members in enumerate(groups):
+            epochs, places = np.divmod(positions, len(members))
+            for epoch in np.unique(epochs[group_of == m]).tolist():
+                chosen = (group_of == m) & (epochs == epoch)
+                shuffled = permutation(len(members), 0, m, epoch)
+                index[chosen] = members[shuffled[places[chosen]]]
+        return index
+
+    return indices
+
+
+def for_training(
+    split: Split, s: settings.Shared, steps: range, device: torch.device, balanced: bool = False
+) -> Iterator[Batch]:
+    """This process's share of each step's batch, augmented."""
+    rank = distributed.rank()
+    world_size = distributed.world_size()
+    indices_of = order(split, s, balanced)
+
+    def transform(x: Tensor) -> Tensor:
+        # Every process draws for the whole batch, so the number of processes changes no image.
+        draws = torch.rand(s.batch_size, augment.draws_per_image(s.augment), device=device)
+        return augment.apply(x, s.augment, draws.tensor_split(world_size)[rank])
+
+    shares = (np.array_split(indices_of(step), world_size)[rank] for step in steps)
+    return split.batches(shares, device, transform)
+
+
+def for_scoring(split: Split, rows: Index, device: torch.device) -> Iterator[Batch]:
+    """These images of the split, in order and without augmentation."""
+    size = scoring_batch_size(split.size, device)
+    indices = (rows[start : start + size] for start in range(0, len(rows), size))
+    return split.batches(indices, device, None)
+
+
+def scoring_batch_size(image_size: int, device: torch.device) -> int:
+    most_images = 1024 if device.type == "cuda" else 256
+    most_pixels = 2**23 if device.type == "cuda" else 2**21
+    return max(1, min(most_images, most_pixels // image_size**2))

@@ -1,0 +1,77 @@
+"""Writing files safely: all or nothing, and one process at a time."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from nanodg import Error, console
+
+
+def write(path: Path, *chunks: bytes, backup: Path | None = None) -> None:
+    """Writes a temporary file, then renames it. The file that it replaces moves to `backup`."""
+    temporary = path.with_name(f".{path.name}.part")
+    try:
+        with temporary.open("wb") as file:
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        temporary.unlink(missing_ok=True)
+        raise Error(
+            f"cannot write {path}: {error.strerror}. Nothing saved is lost; make room and run the same command again"
+        ) from error
+    if backup and path.exists():
+        os.replace(path, backup)
+    os.replace(temporary, path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write(path, json.dumps(value, indent=1).encode() + b"\n")
+
+
+@contextmanager
+def lock(path: Path) -> Iterator[None]:
+    """Waits until no other job is making `path`. The system frees the lock of a job that dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    file_lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        file_lock.acquire(timeout=2)
+    except filelock.Timeout:
+        console.say(f"waiting for another job to finish {path}")
+        file_lock.acquire()
+    try:
+        yield
+    finally:
+        file_lock.release()
+
+
+def need_space(folder: Path, size: int, what: str) -> None:
+    """Stops unless the folder's disk has `size` bytes free."""
+    free = shutil.disk_usage(folder).free
+    if size > free:
+        raise Error(
+            f"{what} needs {size / 1e9:.2f} GB, and {folder} has {free / 1e9:.2f} GB free; "
+            "make room, or move it with --cache-dir or --data-root"
+        )
+
+
+def checksum(path: Path, algorithm: str = "sha256") -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
+
+
+def safe_name(name: str) -> str:
+    """A version of `name` that every system allows as a file name."""
+    name = re.sub(r"[^\w-]+", "_", name)[:40].strip("_")
+    reserved_on_windows = re.fullmatch(r"con|prn|aux|nul|(com|lpt)\d", name, re.IGNORECASE)
+    if not name or reserved_on_windows:
+        name += "_"
+    return name

@@ -1,0 +1,253 @@
+"""Settings are data: one frozen dataclass gives the flags, the help and the saved record.
+
+A value comes from the default, then from the preset, then from an explicit flag.
+"""
+
+import argparse
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+import platformdirs
+
+from nanodg import Error, console, devices, files
+from nanodg.sources import catalogue
+
+DIGIT_SETS = {"mnist": "transformed", "digits": "transformed", "rotated-mnist": "rotated", "rotated-digits": "rotated"}
+DATASETS = (*DIGIT_SETS, *catalogue.BENCHMARKS)
+DIGIT_NETS = ("digits-small", "digits-pooled", "digits-monteiro", "digits-li")
+BACKBONES = ("resnet18", "resnet50", "resnet101", "alexnet", "alexnet-fc6", *DIGIT_NETS)
+AUGMENTATIONS = ("none", "crop", "flip", "colour", "grey", "shift", "jitter", "texture")
+LOCAL = ("data_root", "cache_dir", "out", "device", "compile", "fresh")  # how a run is carried out, not what it is
+
+
+def option(default: Any, help: str, choices: Sequence[str] = (), low: float = 0, high: float = 1e9) -> Any:
+    """A field of a settings class, and so a flag. A number must lie between `low` and `high`."""
+    return field(default=default, metadata={"help": help, "choices": choices, "range": (low, high)})
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What every method takes. A run is named by the values that differ from these defaults, so they never change."""
+
+    method: str = option("", "the method")
+    dataset: str = option(
+        "mnist",
+        "mnist, digits, rotated-mnist, rotated-digits, pacs, vlcs, officehome, domainnet, "
+        "or the path of a <domain>/<class>/<image> folder",
+    )
+    target: str | None = option(None, "the held-out domain (default: each in turn); 'none' trains on all of them")
+    exclude: tuple[str, ...] = option((), "domains that are never loaded")
+    preset: str = option("quick", "the recipe that the other flags start from", ("quick", "paper", "best"))
+    seed: int = option(0, "seeds the weights, the batches and the draw of the MNIST sets", high=2**32 - 1)
+    backbone: str = option("resnet18", "the feature network", BACKBONES)
+    weights: str | None = option(None, "pretrained weights: torchvision, a Hugging Face name, a file, or none")
+    image_size: int = option(28, "images are resized to this square", low=8, high=2048)
+    augment: tuple[str, ...] = option((), "augmentations of the training images", AUGMENTATIONS)
+    validation: float = option(0.1, "share of each source that selects a checkpoint; 0 takes the last", high=0.5)
+    test: float = option(0.1, "share of each source folder that gives the in-domain accuracy", high=0.4)
+    prior_shift: float = option(0.0, "rotated sets: how far the sources' class priors lie apart", high=1)
+    steps: int | None = option(None, "length of training, in batches", low=1)
+    epochs: float | None = option(None, "length of training, in passes over the sources", low=1e-9)
+    batch_size: int = option(32, "images in a batch, in total over domains and processes", low=1, high=2**20)
+    fixed_batches: bool = option(False, "shuffle only the order of the batches, not their members")
+    optimiser: str = option("adam", "the update rule", ("adam", "sgd"))
+    lr: float = option(1e-3, "learning rate", high=1e30)
+    beta1: float = option(0.9, "Adam's beta 1, or SGD's momentum", high=0.999999)
+    beta2: float = option(0.999, "Adam's beta 2", high=0.999999)
+    head_lr: float = option(1.0, "learning rate of layers added to the backbone, as a multiple of --lr")
+    warmup: float = option(0.0, "share of training over which the learning rate rises", high=1)
+    schedule: str = option("constant", "the learning rate after that", ("constant", "cosine"))
+    l2: float = option(0.0, "weight of the penalty |weights|^2 / 2")
+    label_smoothing: float = option(0.0, "label smoothing, of the task loss alone", high=1)
+    clip: float = option(0.0, "largest global norm of the gradient; 0 is no limit")
+    average: float = option(0.0, "score the mean of the weights over this last share of training", high=1)
+    evaluations: int = option(10, "how often to score, evenly spread over training", low=1)
+    precision: str = option("auto", "auto is 16 bits where they are faster", ("auto", "float32", "bfloat16", "float16"))
+    compile: str = option("auto", "torch.compile; auto is on for long CUDA runs", ("auto", "on", "off"))
+    device: str = option("auto", devices.HELP)
+    data_root: str | None = option(None, "where datasets are (default: $NANODG_DATA, else the cache folder)")
+    cache_dir: str | None = option(None, "where decoded images go (default: the user's cache folder)")
+    out: str = option("runs", "root of the run folders")
+    fresh: bool = option(False, "start this run again, finished or not")
+
+    @property
+    def family(self) -> str:
+        """The kind of data, which decides the preset's values: 'transformed' or 'rotated' digits, or 'images'."""
+        return DIGIT_SETS.get(self.dataset, "images")
+
+
+S = TypeVar("S", bound=Shared)
+
+
+def preset(s: Shared) -> dict[str, Any]:
+    """The `quick` and `best` recipes, which every method shares. Each method file has its own `paper` recipe."""
+    if s.family == "transformed":
+        return {
+            "backbone": "digits-small",
+            "augment": ("jitter",),  # no flips, since mirroring is one of the domains
+            "steps": 2400,
+            "batch_size": 100,
+            "validation": 0.05,
+            "lr": 3e-3,
+            "warmup": 0.1,
+            "schedule": "cosine",
+        }
+    if s.family == "rotated":
+        return {
+            "backbone": "digits-pooled",
+            "augment": ("crop", "shift"),
+            "steps": 600,
+            "batch_size": 64,
+            "validation": 0.25,
+            "lr": 1e-2,
+            "head_lr": 0.1,  # at the backbone's rate, a discriminator learns nothing
+            "warmup": 0.1,
+            "schedule": "cosine",
+        }
+    recipe: dict[str, Any] = {
+        "backbone": "resnet18",
+        "image_size": 128,
+        "augment": ("crop", "flip", "colour", "grey"),
+        "steps": 400,
+        "lr": 3e-4,
+        "head_lr": 10.0,
+        "warmup": 0.1,
+        "average": 2 / 3,
+    }
+    if s.preset == "best":
+        recipe.update(backbone="resnet50", image_size=192, steps=700, evaluations=2)
+        recipe["augment"] += ("texture",)
+    return recipe
+
+
+def only_shared(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of one method's settings that every other method has too."""
+    return {f.name: values[f.name] for f in fields(Shared) if f.name in values}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _value_type(hint: Any) -> Any:
+    """int for `int`, for `int | None` and for `tuple[int, ...]`."""
+    arguments = get_args(hint)
+    return arguments[0] if arguments else hint
+
+
+def parser(cls: type[Shared], methods: Sequence[str], description: str | None = None) -> argparse.ArgumentParser:
+    """A parser with one flag for each field. Flags that are not given are left out of its result."""
+    result = console.parser(description)
+    hints = get_type_hints(cls)
+    for f in fields(cls):
+        options: dict[str, Any] = {"help": f.metadata["help"], "default": argparse.SUPPRESS}
+        kind = _value_type(hints[f.name])
+        if kind is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        else:
+            options["type"] = kind
+        if f.name == "method":
+            options["choices"] = methods
+        elif f.metadata["choices"]:
+            options["choices"] = f.metadata["choices"]
+        if get_origin(hints[f.name]) is tuple:
+            options["nargs"] = "+"
+        result.add_argument(flag(f.name), **options)
+    return result
+
+
+def from_dict(cls: type[S], values: Mapping[str, Any]) -> S:
+    """Settings from JSON or from argparse. Both have lists for tuples, and JSON may have 1 for 1.0."""
+    hints = get_type_hints(cls)
+    typed: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, list):
+            value = tuple(value)
+        if type(value) is int and _value_type(hints[name]) is float:
+            value = float(value)
+        typed[name] = value
+    return cls(**typed)
+
+
+def resolve(module: ModuleType, flags: Mapping[str, Any]) -> Any:
+    """The settings of a method file: its defaults, then its preset, then the flags."""
+    flags = {"method": module.METHODS[0], **flags}
+    if "steps" in flags and "epochs" in flags:
+        raise Error("give --steps or --epochs, not both")
+    # The preset is asked twice. Some of its values depend on the backbone, which it may have chosen itself.
+    values = module.preset(from_dict(module.Settings, flags))
+    values = dict(module.preset(from_dict(module.Settings, values | flags)))
+    if "steps" in flags or "epochs" in flags:
+        values.update(steps=None, epochs=None)
+    values.update(flags)
+    # Equal requests must give equal settings, and so the same run folder.
+    asked = values.get("augment", ())
+    values["augment"] = [name for name in AUGMENTATIONS if name in asked and name != "none"]
+    values["exclude"] = sorted(set(values.get("exclude", ())))
+    if values.get("weights") is None:
+        values["weights"] = _default_weights(from_dict(module.Settings, values))
+    s = from_dict(module.Settings, values)
+    check(s)
+    return s
+
+
+def _default_weights(s: Shared) -> str:
+    if s.backbone in DIGIT_NETS:
+        return "none"
+    if s.backbone.startswith("resnet") and s.preset != "paper":
+        return f"timm/{s.backbone}.a1_in1k"
+    return "torchvision"
+
+
+def check(s: Shared) -> None:
+    """Stops at the first value that is not allowed."""
+    for f in fields(s):
+        value = getattr(s, f.name)
+        choices = f.metadata["choices"]
+        low, high = f.metadata["range"]
+        if choices and isinstance(value, str) and value not in choices:
+            raise Error(f"unknown {flag(f.name)} {value!r}; choose from {', '.join(choices)}")
+        if type(value) in (int, float) and not (math.isfinite(value) and low <= value <= high):
+            raise Error(f"{flag(f.name)} is {value}; give a number from {low:g} to {high:.10g}")
+    if s.prior_shift and s.family != "rotated":
+        raise Error("--prior-shift needs --dataset rotated-mnist or rotated-digits")
+
+
+def identity(s: Shared) -> dict[str, Any]:
+    """The settings that define an experiment, apart from its data, target and seed. Defaults are left out."""
+    values = {}
+    for f in fields(s):
+        value = getattr(s, f.name)
+        if f.name not in (*LOCAL, "dataset", "target", "seed") and value != f.default:
+            values[f.name] = value
+    weights_file = Path(str(s.weights)).expanduser()
+    if s.weights not in (None, "none", "torchvision") and weights_file.is_file():
+        values["weights"] = "sha256:" + files.checksum(weights_file)  # a file counts by its contents
+    return values
+
+
+def to_dict(s: Shared) -> dict[str, Any]:
+    """Every setting, for config.json. The data's paths are made absolute, so analyze.py finds them from anywhere."""
+    values = asdict(s)
+    paths = ["data_root", "cache_dir"]
+    if s.dataset not in DATASETS:
+        paths.append("dataset")
+    for name in paths:
+        if values[name]:
+            values[name] = str(Path(values[name]).expanduser().absolute())
+    return values
+
+
+def cache_folder(s: Shared) -> Path:
+    if s.cache_dir:
+        return Path(s.cache_dir).expanduser()
+    return platformdirs.user_cache_path("nanodg", appauthor=False)
+
+
+def data_root(s: Shared) -> Path:
+    return Path(s.data_root or os.environ.get("NANODG_DATA") or cache_folder(s)).expanduser()

@@ -1,0 +1,203 @@
+"""Prints a table of methods by targets as Markdown, CSV or LaTeX, or plots it. In each, a user's names stay text."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nanodg import console, plots
+
+LEGEND = "Mean ± 95% interval (seeds)."
+
+
+class Cell(NamedTuple):
+    mean: float
+    half_width: float | None  # of the interval
+    seeds: int
+
+
+class Table(NamedTuple):
+    title: str
+    columns: list[str]
+    rows: dict[str, list[Cell | None]]
+    notes: list[str]
+    signed: bool = False  # the cells are differences
+
+
+def cell_text(cell: Cell | None, signed: bool = False) -> str:
+    if cell is None:
+        return "-"
+    text = f"{cell.mean:+.2f}" if signed else f"{cell.mean:.2f}"
+    if cell.half_width is not None:
+        text += f" ± {cell.half_width:.2f}"
+    return f"{text} ({cell.seeds})"
+
+
+# Markdown
+
+
+def escape_markdown(text: str) -> str:
+    text = " ".join(text.split())
+    special = r"[\\`*\[\]<>|&$~#]"
+    underscore_at_edge_of_word = r"(?<![^\W_])_|_(?![^\W_])"  # inside a word, an underscore has no meaning
+    return re.sub(f"{special}|{underscore_at_edge_of_word}", r"\\\g<0>", text)
+
+
+def grid(rows: Sequence[Sequence[str]]) -> str:
+    """A Markdown table that also reads well in a terminal. The first row is the header."""
+    escaped = [[escape_markdown(text) for text in row] for row in rows]
+    widths = [max(3, *(len(text) for text in column)) for column in zip(*escaped, strict=True)]
+    rule = [":".ljust(widths[0], "-")] + [":".rjust(width, "-") for width in widths[1:]]
+    lines = []
+    for row in [escaped[0], rule, *escaped[1:]]:
+        cells = [text.rjust(width) for text, width in zip(row, widths, strict=True)]
+        cells[0] = row[0].ljust(widths[0])
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def markdown(table: Table) -> str:
+    rows = [["method", *table.columns]]
+    for label, cells in table.rows.items():
+        rows.append([label, *(cell_text(cell, table.signed) for cell in cells)])
+    notes = "\n".join(escape_markdown(note) for note in [LEGEND, *table.notes])
+    return f"{escape_markdown(table.title)}\n\n{grid(rows)}\n\n{notes}"
+
+
+# CSV
+
+
+def looks_like_formula(text: str) -> bool:
+    """A spreadsheet would run such a cell."""
+    return bool(re.match(r"\s*[=+\-@]|[\t\r\n]", text))
+
+
+def escape_csv(text: str) -> str:
+    return "'" + text if looks_like_formula(text) else text
+
+
+def csv_line(cells: Sequence[object]) -> str:
+    line = io.StringIO()
+    csv.writer(line).writerow(cells)  # with its default line ending, it quotes both \r and \n
+    return line.getvalue().removesuffix("\r\n")
+
+
+def csv_table(table: Table) -> str:
+    for note in table.notes:
+        console.say(note)
+    header = ["method"]
+    for name in table.columns:
+        header += [escape_csv(name), escape_csv(f"{name} interval"), escape_csv(f"{name} seeds")]
+    lines = [csv_line([*header, "table"])]
+    for label, cells in table.rows.items():
+        numbers: list[float | None] = []
+        for cell in cells:
+            numbers += cell or (None, None, 0)
+        rounded = ["" if number is None else round(number, 4) for number in numbers]
+        lines.append(csv_line([escape_csv(label), *rounded, escape_csv(table.title)]))
+    return "\n".join(lines)
+
+
+# LaTeX
+
+LATEX_ESCAPES = {
+    **{character: "\\" + character for character in "&%$#_{}"},
+    **{character: "{" + character + "}" for character in "[]*"},  # after \\, these would be read as its options
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+}
+
+
+def escape_latex(text: str) -> str:
+    text = " ".join(text.split())
+    return "".join(LATEX_ESCAPES.get(character, character) for character in text)
+
+
+def latex(table: Table) -> str:
+    """A booktabs table, with the best cell of each column in bold."""
+    seed_counts = {cell.seeds for cells in table.rows.values() for cell in cells if cell}
+    legend = LEGEND
+    if len(seed_counts) == 1:
+        legend = "One seed." if seed_counts == {1} else f"Mean ± 95% interval over {min(seed_counts)} seeds."
+    elif seed_counts:
+        legend = f"Mean ± 95% interval over {min(seed_counts)} to {max(seed_counts)} seeds, as the brackets show."
+
+    body = []
+    for label, cells in table.rows.items():
+        texts = [escape_latex(label)]
+        for column, cell in enumerate(cells):
+            text = cell_text(cell, table.signed)
+            if cell and len(seed_counts) == 1:  # the caption has the count
+                text = text.removesuffix(f" ({cell.seeds})")
+            text = escape_latex(text)
+            if cell and table.signed:
+                text = text.replace("-", "$-$")
+            texts.append(rf"\textbf{{{text}}}" if _is_best(table, column, cell) else text)
+        body.append(" & ".join(texts) + r" \\")
+
+    caption = escape_latex(" ".join([table.title + ".", legend, *table.notes]))
+    header = " & ".join(escape_latex(name) for name in ["method", *table.columns])
+    lines = [
+        r"% needs \usepackage{booktabs}",
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{caption}}}",
+        r"\begin{tabular}{l" + "r" * len(table.columns) + "}",
+        r"\toprule",
+        header + r" \\",
+        r"\midrule",
+        *body,
+        r"\bottomrule",
+        r"\end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines)
+
+
+def _is_best(table: Table, column: int, cell: Cell | None) -> bool:
+    """Ties, as printed, are all best. Among differences, a cell must also beat the baseline's 0."""
+    rivals = [cells[column] for cells in table.rows.values()]
+    means = [round(rival.mean, 2) for rival in rivals if rival]
+    if table.signed:
+        means.append(0)
+    return cell is not None and round(cell.mean, 2) == max(means)
+
+
+FORMATS = {"markdown": markdown, "csv": csv_table, "latex": latex}
+
+
+# A plot
+
+
+def plot(tables: Sequence[Table], path: Path) -> None:
+    """A band for each table, and in it a panel for each column."""
+    heights = [1.1 + 0.25 * len(table.rows) for table in tables]
+    width = 3 + 1.7 * max(3, *(len(table.columns) for table in tables))
+    with plots.figure(path, width, sum(heights)) as figure:
+        bands = figure.subfigures(len(tables), height_ratios=heights, squeeze=False)[:, 0]
+        for band, table in zip(bands, tables, strict=True):
+            band.suptitle(plots.short(table.title, 120), fontsize=10)
+            if table.columns:
+                panels = band.subplots(1, len(table.columns), sharey=True, squeeze=False)[0]
+                for column, axes in enumerate(panels):
+                    _plot_column(axes, table, column)
+
+
+def _plot_column(axes: Any, table: Table, column: int) -> None:
+    for position, cells in enumerate(table.rows.values()):
+        cell = cells[column]
+        if cell:
+            axes.errorbar(cell.mean, position, xerr=cell.half_width, fmt="o", color=plots.colour(0), capsize=3)
+    if table.signed:
+        axes.axvline(0, color="grey", linewidth=0.8)
+    axes.set_yticks(range(len(table.rows)), [plots.short(label, 50) for label in table.rows])
+    axes.set(title=plots.short(table.columns[column]), ylim=(len(table.rows) - 0.5, -0.5))
+    axes.set_xlabel("points ± 95%" if table.signed else "% ± 95%")
+    axes.grid(axis="y", alpha=0.3)

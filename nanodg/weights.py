@@ -1,0 +1,105 @@
+"""Pretrained weights, from torchvision, the Hugging Face hub or a file. If they cannot be had, the run stops."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from nanodg import Error, console, files, networks
+from nanodg.sources import download
+
+FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+
+
+def backbones(model: nn.Module) -> list[networks.Network]:
+    """The parts of a model that --weights fills."""
+    return [part for part in model.modules() if isinstance(part, networks.Network) and part.name]
+
+
+def backbone_parameters(model: nn.Module) -> set[Tensor]:
+    """The parameters of the backbones, and of the classifiers that replace their last layers."""
+    classifiers = [part for part in model.modules() if isinstance(part, networks.Classifier)]
+    parameters: set[Tensor] = set()
+    for part in [*backbones(model), *classifiers]:
+        parameters.update(part.parameters())
+    return parameters
+
+
+def load(model: nn.Module, source: str) -> tuple[set[Tensor], dict[str, str] | None]:
+    """Fills each backbone except its last layer. Returns the parameters filled, and a record for config.json."""
+    filled: set[Tensor] = set()
+    record = None
+    if source == "none":
+        return filled, record
+    for network in backbones(model):
+        path = locate(source, network.name)
+        try:
+            state = _read(path)
+        except Exception as error:  # a damaged pickle can raise anything
+            raise Error(f"{path} is damaged or holds more than tensors; {_remedy(network.name)}") from error
+        skipped = re.compile(rf"{network.last_layer}\.|.*num_batches_tracked")
+        wanted = {key: value for key, value in network.state_dict(keep_vars=True).items() if not skipped.match(key)}
+        misfits = [key for key in wanted if key not in state or state[key].shape != wanted[key].shape]
+        # A deeper ResNet has all the layers of a shallower one, so extra layers count too.
+        misfits += [key for key in state if key.startswith("layer") and key not in wanted and not skipped.match(key)]
+        if misfits:
+            raise Error(f"the weights {source} do not fit {network.name} at {misfits[0]}; {_remedy(network.name)}")
+        network.load_state_dict({key: state[key] for key in wanted}, strict=False)
+        filled.update(wanted.values())
+        record = {"name": source, "backbone": network.name, "sha256": files.checksum(path)}
+    return filled, record
+
+
+def locate(source: str, backbone: str) -> Path:
+    """The file that --weights names. It is downloaded if its library's cache does not have it yet."""
+    path = Path(source).expanduser()
+    if source != "torchvision" and path.is_file():
+        return path
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not source.endswith(FILE_SUFFIXES)
+    try:
+        if source == "torchvision":
+            return _from_torchvision(backbone)
+        if is_hub_name:
+            return _from_hub(source)
+        raise Error("there is no such file")
+    except Exception as error:  # the hub's errors come from several HTTP libraries
+        raise Error(f"cannot get the weights {source}: {console.reason(error)}\n{_remedy(backbone)}") from error
+
+
+def _from_torchvision(backbone: str) -> Path:
+    from torchvision import models
+
+    url = models.get_model_weights(backbone)["IMAGENET1K_V1"].url
+    path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
+    checksum = path.stem.rpartition("-")[2]  # the file's name ends with the start of its SHA-256
+    return download.fetch([url], path, f"sha256:{checksum}")
+
+
+def _from_hub(name: str) -> Path:
+    import huggingface_hub
+
+    cached = huggingface_hub.try_to_load_from_cache(name, "model.safetensors")
+    if isinstance(cached, str):
+        return Path(cached)
+    return Path(huggingface_hub.hf_hub_download(name, "model.safetensors"))
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    with path.open("rb") as file:
+        is_safetensors = file.read(9)[8:] == b"{"  # eight bytes give the length of a JSON header
+    state: Any = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
+    state = state.get("state_dict", state.get("model", state))
+    return {re.sub(r"^(module|task)\.", "", key): value for key, value in state.items() if isinstance(value, Tensor)}
+
+
+def _remedy(backbone: str) -> str:
+    choices = []
+    if not backbone.startswith("digits"):
+        choices.append("torchvision")
+    if backbone.startswith("resnet"):
+        choices.append(f"timm/{backbone}.a1_in1k")
+    choices.append(f"a file of {backbone} weights")
+    return f"--weights takes {', '.join(choices)}, or none to start at random"

@@ -1,0 +1,84 @@
+"""The measured runs, one JSON line each. As a script, it records finished runs under an experiment's name:
+
+    python results/records.py mnist runs/mnist
+
+That replaces the experiment's earlier runs of the same methods. A line holds the run's result.json, its config.json
+(with the commit, the device and the precision), the accuracies of its log, and its probes.json if it has one.
+"""
+
+import json
+import sys
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parent))
+
+from nanodg import console, evaluate, results, runs, tables  # noqa: E402
+
+Record = dict[str, Any]
+LOGGED = ("step", "validation_accuracy", "validation_loss", "target_accuracy")
+
+
+def read(path: Path) -> list[Record]:
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
+@cache
+def everything() -> list[Record]:
+    return [record for path in sorted(HERE.glob("*.jsonl")) for record in read(path)]
+
+
+def find(experiments: str, method: str, **wanted: object) -> list[Record]:
+    """A method's runs in these experiments, which are separated by spaces, that have the wanted settings."""
+    found = []
+    for record in everything():
+        values = record["config"]["settings"]
+        has_settings = all(values.get(name) == value for name, value in wanted.items())
+        if record["experiment"] in experiments.split() and record["method"] == method and has_settings:
+            found.append(record)
+    return found
+
+
+def by_seed(found: Sequence[Record], key: str = "target_accuracy") -> evaluate.BySeed:
+    """Each seed's figure, as the mean over the targets that these runs have."""
+    cells: dict[str, evaluate.BySeed] = {}
+    for record in found:
+        if record[key] is not None:
+            cell = cells.setdefault(record["target"], {})
+            assert record["seed"] not in cell, f"two runs of {record['method']} have the same target and seed"
+            cell[record["seed"]] = record[key]
+    return evaluate.mean_over_targets(list(cells.values())) if cells else {}
+
+
+def text(values: evaluate.BySeed, signed: bool = False) -> str:
+    return tables.cell_text(evaluate.summary(list(values.values())), signed)
+
+
+def add(experiment: str, paths: Sequence[str]) -> None:
+    new = []
+    for run in results.read(paths):
+        folder = run.pop("folder")
+        run["log"] = [{key: row[key] for key in LOGGED} for row in runs.read_log(folder)]
+        if (folder / "probes.json").exists():
+            run["probes"] = json.loads((folder / "probes.json").read_text("utf-8"))
+        for name in "data_root", "cache_dir", "out":
+            run["config"]["settings"].pop(name, None)
+        new.append({"experiment": experiment, **run})
+    replaced = {(experiment, record["method"]) for record in new}
+    for same_dataset in results.group(new, lambda record: record["dataset"]):
+        path = HERE / f"{same_dataset[0]['dataset']}.jsonl"
+        old = read(path) if path.exists() else []
+        kept = [record for record in old if (record["experiment"], record["method"]) not in replaced]
+        path.write_text("".join(json.dumps(record) + "\n" for record in kept + same_dataset), "utf-8")
+
+
+if __name__ == "__main__":
+    parser = console.parser(__doc__)
+    parser.add_argument("experiment")
+    parser.add_argument("runs", nargs="+", metavar="RUNS")
+    args = parser.parse_args()
+    with console.command():
+        add(args.experiment, args.runs)

@@ -1,0 +1,90 @@
+"""The shape of the code: what is in the root, which way imports point, and which names are private."""
+
+import ast
+import graphlib
+import inspect
+import re
+
+import pytest
+import torch
+from helpers import ROOT
+
+from nanodg import baselines, ciddg, conditional, film
+
+LAYERS = [  # a module may import from its own layer and from those before it; the rest of nanodg/ comes first
+    {"film", "data", "evaluate"},
+    {"run_folder"},
+    {"runner"},
+    {"conditional", "ciddg", "baselines", "adaptation", "shallow"},
+    {"sweep", "predict", "analyze"},
+]
+MODULES = {path.stem: path for path in [*ROOT.glob("*.py"), *ROOT.glob("nanodg/**/[a-z]*.py")]}
+SOURCES = [
+    *MODULES.values(),
+    *(p for top in ("benchmarks", "exercises", "results", "docs") for p in ROOT.glob(f"{top}/*.py")),
+]
+FOREIGN = {"_replace", "_asdict", "_foreach_lerp_"}  # NamedTuple's and torch's
+
+
+def imports(source):
+    """The modules of nanoDG that this source imports, at its top or inside a function."""
+    names = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("nanodg"):
+            names |= {*node.module.split("."), *(alias.name for alias in node.names)}
+        if isinstance(node, ast.Import):
+            names |= {part for alias in node.names if alias.name.startswith("nanodg") for part in alias.name.split(".")}
+    return names & set(MODULES)
+
+
+def borrowed_private_names(source):
+    """The underscore names that this source uses and does not define."""
+    used, defined = set(), set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.FunctionDef):
+            defined.add(node.name)
+        if isinstance(node, ast.Attribute):
+            is_own = isinstance(node.value, ast.Name) and node.value.id == "self"
+            (defined if is_own and isinstance(node.ctx, ast.Store) else used).add(node.attr)
+        if isinstance(node, ast.ImportFrom):
+            used |= {alias.name for alias in node.names}
+    return {name for name in used - defined - FOREIGN if re.match("_[^_]", name)}
+
+
+def layer(module):
+    return next((k for k, members in enumerate(LAYERS) if module in members), -1)
+
+
+def test_the_root_holds_the_scripts_and_nothing_else():
+    assert {path.stem for path in ROOT.glob("*.py")} == set().union(*LAYERS) - {"runner", "run_folder"}
+
+
+def test_imports_point_one_way():
+    graph = {name: imports(path.read_text("utf-8")) for name, path in MODULES.items()}
+    assert [(name, other) for name in graph for other in graph[name] if layer(other) > layer(name)] == []
+    graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle
+    assert imports("def f():\n    from nanodg import Error, runner\n    import nanodg.film") == {"runner", "film"}
+
+
+def test_no_file_uses_the_underscore_name_of_another():
+    assert {path.name: names for path in SOURCES if (names := borrowed_private_names(path.read_text("utf-8")))} == {}
+    assert borrowed_private_names("from a import _b\nrun._c = data._d(self._e)\ndef _e(): ...") == {"_b", "_c", "_d"}
+
+
+def test_the_equations_paste_into_a_file_that_imports_torch_alone():
+    parts = [film.FiLM, film.penalty, conditional.total_loss, baselines.domain_means, baselines.irm_penalty]
+    pasted = {}
+    exec("import torch\nimport torch.nn.functional as F\nfrom torch import Tensor, nn", pasted)
+    exec("\n".join(inspect.getsource(part) for part in parts), pasted)
+    x, y, d, counts = torch.ones(2, 3, requires_grad=True), torch.tensor([0, 1]), torch.tensor([1, 0]), torch.ones(2, 2)
+    assert pasted["penalty"]([(x, pasted["FiLM"](3, (3,))(x, x))]) == 0
+    assert pasted["total_loss"](1.0, 2.0, 3.0, lam=0.25, gamma=2.0) == 7.25
+
+    parts = [ciddg.beta, ciddg.conditional_loss, ciddg.marginal_loss, ciddg.total_loss, ciddg.GradientReversal]
+    exec("\n".join(inspect.getsource(part) for part in [*parts, ciddg.reverse, ciddg.ramp, ciddg.Heads]), pasted)
+    logits = pasted["Heads"](2, (3, 4, 2))(x, y)
+    l_con, _ = pasted["conditional_loss"](logits, y, d, counts)
+    l_norm, _ = pasted["marginal_loss"](logits, y, d, counts, pasted["beta"](counts))
+    assert l_con.item() == pytest.approx(2 * l_norm.item()) and pasted["total_loss"](1.0, 2.0, 3.0, lam=0.5) == 3.5
+    pasted["reverse"](x, 1.5).sum().backward()
+    assert (x.grad == -1.5).all() and pasted["ramp"](0.5) == pytest.approx(2 / (1 + torch.e**-5) - 1)
