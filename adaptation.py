@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanodg import baselines, ciddg, networks, runner, settings
+from nanodg import baselines, ciddg, conditional, networks, runner, settings
 
 METHODS = ("mcd", "dctn", "m3sda")
 
@@ -219,8 +219,8 @@ class Settings(settings.Shared):
 
 
 def preset(s: settings.Shared) -> dict[str, Any]:
-    """The other baselines' recipe."""
-    recipe = settings.only_shared(baselines.preset(s))
+    """The conditional model's recipe, as for the other baselines."""
+    recipe = settings.only_shared(conditional.preset(s))
     if s.preset == "paper" and s.family != "transformed":
         recipe["backbone"] = "resnet101"  # as in Monteiro et al.'s Table 4
     if s.preset != "paper" and s.family == "images" and s.method == "m3sda":

@@ -17,7 +17,21 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from nanodg import Error, batches, console, data, devices, evaluate, figures, files, film, networks, runs, tables
+from nanodg import (
+    Error,
+    batches,
+    console,
+    data,
+    devices,
+    evaluate,
+    figures,
+    files,
+    film,
+    networks,
+    registry,
+    runs,
+    tables,
+)
 
 MAX_IMAGES = 2000  # from the sources, and as many from the target
 MAX_POINTS = 800  # in a projection
@@ -272,9 +286,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", default="auto", help=devices.HELP)
     for flag in "--dataset", "--data-root", "--cache-dir":
         parser.add_argument(flag, help="if it has moved since the run")
+    parser.add_argument("--method", metavar="FILE", help=registry.FILE_HELP)
     args = parser.parse_args(argv)
     device = devices.pick(args.device)
-    run = runs.load(args.run)
+    run = runs.load(args.run, args.method)
     s = replace(
         run.settings,
         dataset=args.dataset or run.settings.dataset,

@@ -77,7 +77,7 @@ def irm_penalty(logits: Tensor, y: Tensor, member: Tensor, smoothing: float = 0.
     label_logit = (1 - smoothing) * logits.gather(1, y[:, None])[:, 0] + smoothing * logits.mean(1)
     expected_logit = (logits.softmax(1) * logits).sum(1)
     slopes = expected_logit - label_logit
-    # The product of two independent estimates of g_m has no bias. Each comes from every other image of the domain.
+    # The product of two independent estimates of g_m has no bias. They use alternate images of the domain.
     first_half = member * (member.cumsum(0) % 2)
     second_half = member - first_half
     return (domain_means(slopes, first_half) * domain_means(slopes, second_half)).mean()
@@ -236,7 +236,8 @@ def train_g2dm(run: runner.Run[Settings], model: WithAdversary) -> None:
 
 
 # entropy: Zhao et al. 2020. DANN aligns P(features), and this also aligns P(class | features). Each domain has two
-# more classifiers. The features work against its probe, and help its stabiliser to be right on the other domains.
+# more classifiers of the class, trained on that domain alone. The features work against one of them (the probe), so
+# that no domain has cues of its own. They help the other (the stabiliser) to be right on the other domains.
 
 
 def class_balanced_loss(logits: Tensor, y: Tensor, member: Tensor) -> Tensor:
@@ -267,7 +268,7 @@ def train_entropy(run: runner.Run[Settings], model: WithAdversary) -> None:
         own = class_balanced_loss(apply_heads(model.stabilisers, features.detach()), y, member)
         run.step(own, stabiliser_optimiser, stabilisers=own)
         # The published weights scale only the gradient that reaches the features, so they go into the reversals.
-        # They are 100 times smaller for the first tenth of training. A negative factor does not reverse.
+        # They are 100 times smaller for the first tenth of training. A negative factor cancels the reversal.
         weight = s.strength * torch.where(run.progress < 0.1, 0.01, 1.0)
         domain_logits = model.domain(ciddg.reverse(features, 0.1 * weight))
         domain = F.cross_entropy(domain_logits, d)
@@ -307,7 +308,13 @@ def build(s: Settings, classes: int, domains: int) -> nn.Module:
         return Wide(s, classes)
     task: networks.Network | conditional.Model
     if s.film:
-        twin = conditional.Settings(method="self-modulated", backbone=s.backbone, image_size=s.image_size)
+        twin = conditional.Settings(
+            method="self-modulated",
+            backbone=s.backbone,
+            image_size=s.image_size,
+            domain_net=s.film_domain_net,
+            per_element=s.film_per_element,
+        )
         task = conditional.build(twin, classes, domains)
         width = task.task.width
     else:
@@ -353,11 +360,14 @@ class Settings(settings.Shared):
     alternate: bool = settings.option(False, "adversarial: the head and the network take turns, a batch each")
     anneal: float = settings.option(0.1, "irm and rex: share of training with a penalty weight of 1 at most", high=1)
     film: bool = settings.option(False, "use the conditional model's architecture, without its domain loss")
+    film_domain_net: str = settings.option("full", "--film: conditional.py's --domain-net", ("full", "small", "shared"))
+    film_per_element: bool = settings.option(False, "--film: conditional.py's --per-element")
 
 
-def preset(s: settings.Shared) -> dict[str, Any]:
+def preset(s: Settings) -> dict[str, Any]:
     """Every method gets the conditional model's backbone, augmentation and budget."""
-    recipe = settings.only_shared(conditional.preset(s))
+    conditional_recipe = conditional.preset(s)
+    recipe = settings.only_shared(conditional_recipe)
     if s.method in PUBLISHED_STRENGTHS:
         recipe["strength"] = PUBLISHED_STRENGTHS[s.method]
     if s.preset != "paper":
@@ -373,6 +383,11 @@ def preset(s: settings.Shared) -> dict[str, Any]:
             recipe.update(alternate=True, epochs=20.0)
     else:  # Monteiro et al., section 6.3.1
         recipe["film"] = s.method in ("adversarial", "irm")
+    if s.film:
+        if s.method in ("wide", "deep"):
+            raise Error(f"{s.method} adds capacity without FiLM, to compare with it; leave --film out")
+        recipe["film_domain_net"] = conditional_recipe.get("domain_net", "full")
+        recipe["film_per_element"] = conditional_recipe.get("per_element", False)
     return recipe
 
 

@@ -6,7 +6,8 @@ features learn to defeat them, so that P(T(X)|Y) becomes the same in every sourc
     python ciddg.py --dataset rotated-mnist --target 90
 
 That default run is made for two CPU cores, and departs from the paper. `--preset paper` has the paper's networks.
-- The features come from a small, globally pooled network on digits, and from ResNet-18 on images, not from AlexNet.
+- On rotated digits, the features come from a far smaller, globally pooled network. On images they come from
+  ResNet-18, where the paper has AlexNet.
 - The discriminators are 64 or 128 wide, not 1,024.
 - The optimiser is Adam, and the reversed gradient rises from 0 to 1 over training.
 
@@ -129,12 +130,14 @@ class Heads(nn.Module):
 
     def forward(self, x: Tensor, which: Tensor) -> Tensor:
         """Sends image i through head which[i]. x: (B, widths[0]) and which: (B,). Returns (B, widths[-1])."""
-        x = x[:, None]
+        # Every head reads every image. That is more arithmetic than copying a head for each image, but far less memory.
+        h = x.expand(len(self.weights[0]), -1, -1)  # (heads, B, width)
         for k in range(len(self.weights)):
             if k > 0:
-                x = x.relu()
-            x = torch.baddbmm(self.biases[k].index_select(0, which), x, self.weights[k].index_select(0, which))
-        return x[:, 0]
+                h = h.relu()
+            h = torch.baddbmm(self.biases[k], h, self.weights[k])  # bias + h @ weight, for each head
+        images = torch.arange(len(x), device=x.device)
+        return h[which, images]
 
 
 class Model(nn.Module):
@@ -220,7 +223,7 @@ def _marginal_log(
 @dataclass(frozen=True)
 class Settings(settings.Shared):
     lam: float | None = settings.option(None, "lambda of Eq. 15 (default: from --strength)")
-    strength: float = settings.option(1.0, "lambda times the number of cross-entropies that it multiplies")
+    strength: float = settings.option(1.0, "total weight of the domain losses: lambda times their number of terms")
     ramp: bool = settings.option(True, "raise the reversed gradient from 0 to 1 over training, as DANN does")
     head_width: int = settings.option(128, "width of each discriminator's two hidden layers", low=1)
 

@@ -5,11 +5,12 @@ One of its inner layers, z, modulates the classifier M_task through FiLM layers.
 
     python conditional.py --dataset pacs
 
-That default run is made for two CPU cores, and departs from the paper. `--preset paper` does not.
-- On images, M_task is a ResNet-18 at 128 pixels, trained for 400 steps, with its weights averaged. The paper trains
-  a ResNet-50 at 224 pixels for 100 epochs.
-- M_domain is a small network that starts from random weights. The paper's is a second ResNet-50.
-- gamma is 0, so there is no FiLM penalty, and FiLM learns at a tenth of the learning rate.
+That default run is made for two CPU cores, and departs from the paper. `--preset paper` follows the paper and the
+authors' notebook; docs/monteiro.md lists the choices that those leave open.
+- On images, M_task is a ResNet-18 at 128 pixels. It trains for 400 steps, and the mean of its weights over the last
+  two thirds of them is scored. The paper trains a ResNet-50 at 224 pixels for 100 epochs.
+- On images, M_domain is a small network that starts from random weights, where the paper implies a second ResNet-50.
+  It learns at ten times the learning rate, and FiLM at a tenth. gamma is 0, so there is no FiLM penalty.
 - On MNIST, the networks are far smaller, FiLM acts on channels and not on elements, gamma is 1, and the images get
   a jitter of sharpness and contrast.
 """
@@ -67,7 +68,7 @@ class Model(nn.Module):
         h = x
         for stage, film_layer in zip(self.task.stages(), self.films, strict=True):
             before = stage(h)
-            if z is None:  # once, after the first stage, because one kind of M_domain reads that stage
+            if z is None:  # z is computed once. It waits for stage 1, whose output --domain-net shared reads.
                 domain_logits, z = self.infer_domain(x, before, domain)
             h = film_layer(before, z)  # Eq. 4
             pairs.append((before, h))
@@ -118,11 +119,11 @@ def train(run: runner.Run[Settings]) -> None:
 
     for x, y, d in run:
         loss, terms = forward(x, y, d)
-        run.step(loss, optimiser, **terms)
+        run.step(loss, optimiser, **terms)  # backward, optimiser.step and zero_grad; the terms are logged
 
 
 def parameter_groups(model: nn.Module, film_lr: float) -> list[dict[str, Any]]:
-    """Appendix A: the FiLM layers have no L2 penalty, since Omega bounds them."""
+    """Appendix A: the FiLM layers have no L2 penalty. The paper regularises them with Omega instead."""
     in_film: set[Tensor] = set()
     for layer in model.modules():
         if isinstance(layer, film.FiLM):
@@ -221,7 +222,8 @@ def _notebook_recipe(s: settings.Shared) -> dict[str, Any]:
         "per_element": True,
         "optimiser": "sgd",
         "beta1": 0.0,
-        "lam": 0.5,  # the notebook adds the two losses, which is lambda = 1/2 at twice its rate of 0.01
+        # The notebook has L_task + L_domain at a rate of 0.01. lambda = 1/2 halves that loss, so the rate doubles.
+        "lam": 0.5,
         "lr": 0.02 if has_domain_loss else 0.01,
         "epochs": 10.0,
         "batch_size": 100,

@@ -73,7 +73,7 @@ def load_digits(s: settings.Shared) -> Digits:
     x = torch.from_numpy(bundled.images).float()[:, None] / 16
     x = F.interpolate(x, size=20, mode="bilinear")
     x = F.pad(x, (4, 4, 4, 4))  # MNIST has this margin too
-    # The fingerprint leaves out these pixels, since resizing may round differently on another processor.
+    # The labels stand in for the pixels in the fingerprint, since resizing rounds differently on some processors.
     return Digits(x, y, len(x) * 4 // 5, _hash(y.tobytes() + y.tobytes()))
 
 
@@ -119,6 +119,7 @@ def rotated_counts(s: settings.Shared, sources: list[str], rng: np.random.Genera
         counts //= 2  # the bundled set is small
     for m, name in enumerate(sources):
         favoured = np.arange(10) % len(sources) == m
+        # Every source keeps 1 - p of a class. The source that favours it also gets every source's p.
         factor = 1 - s.prior_shift + s.prior_shift * len(sources) * favoured
         angle = DIGIT_DOMAINS["rotated"].index(name)
         counts[angle] = (counts[angle] * factor).round()
@@ -170,7 +171,7 @@ def targets(s: settings.Shared, names: list[str]) -> list[str | None]:
 
 @dataclass
 class Splits:
-    """The data of one run. Only `train` is trained on, and only `validation` selects a checkpoint."""
+    """The data of one run. Only the labels of `train` are trained on, and only `validation` selects a checkpoint."""
 
     name: str
     fingerprint: str  # a hash of the images and labels
@@ -268,7 +269,7 @@ def load(s: settings.Shared) -> Splits:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = settings.parser(settings.Shared, list(registry.methods()), __doc__)
     flags = {"method": "conditional", **vars(parser.parse_args(argv))}
-    module = registry.find(flags["method"])  # the method's preset names the weights
+    module, _ = registry.find(flags["method"])  # the method's preset names the weights
     s = settings.resolve(module, flags)
     if s.dataset == "domainnet":
         folders.download_domainnet(s)

@@ -84,7 +84,7 @@ def target_accuracy(run: Result, rule: str) -> float | None:
 def choose_settings(found: list[Result]) -> list[Result]:
     """For each method and target, keeps the runs of the settings with the best source validation accuracy."""
     chosen = []
-    for rivals in results.group(found, lambda run: (run["method"], run["target"])):
+    for rivals in results.group(found, lambda run: (results.version(run), run["target"])):
         candidates = results.group(rivals, results.recipe)
         if len(candidates) == 1:
             chosen += rivals
@@ -215,6 +215,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     made = make_tables(results.read(args.runs), args.selection, args.baseline, args.choose)
     print("\n\n".join(tables.FORMATS[args.format](table) for table in made))
+    for path in args.runs:
+        for unfinished in runs.unfinished(path):
+            console.say(f"left out, because it is unfinished: {unfinished}")
 
     first = Path(args.runs[0]).expanduser()
     folder = first if first.is_dir() else first.parent

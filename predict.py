@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from nanodg import Error, batches, console, devices, runs, tables
+from nanodg import Error, batches, console, devices, registry, runs, tables
 from nanodg.sources import folders, images
 
 
@@ -25,9 +25,11 @@ class Prediction(NamedTuple):
 class Predictor:
     """A finished run. Call it with image files or folders. `model` is its torch module."""
 
-    def __init__(self, run: str | Path, device: str = "auto") -> None:
+    def __init__(self, run: str | Path, device: str = "auto", method: str | Path | None = None) -> None:
+        """`method` is the path of the method's file, for a run of a method outside nanoDG."""
         self.device = devices.pick(device)
-        finished = runs.load(run)
+        finished = runs.load(run, method)
+        self.folder = finished.folder
         self.model = finished.model
         self.classes: list[str] = finished.config["classes"]
         self.domains: list[str] = finished.config["domains"]
@@ -75,6 +77,10 @@ class Predictor:
         d = None if domain is None else torch.full((len(x),), domain, device=self.device)
         with devices.tf32(False):  # in float32, as the run's accuracy was measured
             out = self.model(x, d)
+        if out.logits.isnan().any():
+            raise Error(
+                f"the model of {self.folder} gives no finite output; restore it, or train it again with --fresh"
+            )
         labels = [self.classes[j] for j in out.logits.argmax(1).tolist()]
         confidences = out.logits.softmax(1).amax(1).tolist()
         domains: list[str | None] = [None] * len(x)
@@ -110,8 +116,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER")
     parser.add_argument("--device", default="auto", help=devices.HELP)
     parser.add_argument("--domain", help="the images' source domain, which only an embedding model needs")
+    parser.add_argument("--method", metavar="FILE", help=registry.FILE_HELP)
     args = parser.parse_args(argv)
-    predictor = Predictor(args.run, args.device)
+    predictor = Predictor(args.run, args.device, args.method)
     for k, prediction in enumerate(predictor.stream(args.images, args.domain)):
         row = _csv_row(prediction)
         if k == 0:

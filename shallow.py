@@ -15,6 +15,7 @@ import warnings
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -66,23 +67,48 @@ def _top_eigenvectors(left: Matrix, right: Matrix | None, count: int) -> tuple[M
 # It ignores the domains. kda, dica, sca and mtae use it on their own features.
 
 
-def svm(x: Matrix, y: Labels, c: float, weights: Matrix | None = None) -> tuple[Matrix, Matrix]:
-    """Minimises |w|^2 / 2 + c sum_i max(0, 1 - y_i w'x_i)^2. With `weights`, it is the weighted hinge, and has no bias.
+def svm(x: Matrix, y: Labels, c: float) -> tuple[Matrix, Matrix]:
+    """LIBLINEAR's objective, for each class: |w|^2 / 2 + c sum_i max(0, 1 - t_i w'x_i)^2.
 
-    Returns w, which is (features, classes present), and the biases.
+    t_i is 1 in the class and -1 outside. Returns w, which is (features, classes present), and the biases.
     """
-    from sklearn.svm import LinearSVC
+    x = np.hstack([x, np.ones((len(x), 1))])  # a constant feature gives the bias
+    signs = 2 * _one_hot(y) - 1
+    gram = x @ x.T if len(x) < x.shape[1] else None  # with few images, all classes can share their dot products
+    w = _ridge(x, signs, c, gram)
+    for j in range(w.shape[1]):
+        w[:, j] = _newton(x, signs[:, j], c, w[:, j], gram)
+    return w[:-1], w[-1]
 
-    classifier = LinearSVC(C=c, random_state=0)
-    if weights is not None:
-        classifier.set_params(loss="hinge", fit_intercept=False)
-    with warnings.catch_warnings(action="ignore"):  # a cost that does not converge loses on validation data
-        classifier.fit(x, y, weights)
-    w = classifier.coef_.T
-    bias = classifier.intercept_ + np.zeros(w.shape[1])
-    if len(classifier.classes_) == 2:  # for two classes, scikit-learn gives one column
-        return np.hstack([-w, w]), np.hstack([-bias, bias])
-    return w, bias
+
+def _newton(x: Matrix, t: Matrix, c: float, w: Matrix, gram: Matrix | None) -> Matrix:
+    """Newton's method from a first w. On the images inside the margin, the objective is that of ridge regression."""
+
+    def objective(w: Matrix) -> float:
+        return w @ w / 2 + c * np.square(np.maximum(0, 1 - t * (x @ w))).sum()
+
+    value = objective(w)
+    for _ in range(100):
+        inside = t * (x @ w) < 1
+        inside_gram = None if gram is None else gram[inside][:, inside]
+        step = _ridge(x[inside], t[inside], c, inside_gram) - w
+        while objective(w + step) > value * (1 + 1e-12):
+            step /= 2
+        w = w + step
+        gain = value - objective(w)
+        value -= gain
+        if gain < 1e-6 * value:
+            break
+    return w
+
+
+def _ridge(x: Matrix, t: Matrix, c: float, gram: Matrix | None) -> Matrix:
+    """Minimises |w|^2 / 2 + c |x w - t|^2, by the smaller of two equivalent linear systems. `gram` is x x', if it is known."""
+    images, features = x.shape
+    if images < features:
+        gram = x @ x.T if gram is None else gram
+        return x.T @ np.linalg.solve(gram + np.eye(images) / (2 * c), t)
+    return np.linalg.solve(x.T @ x + np.eye(features) / (2 * c), x.T @ t)
 
 
 # kda: Mika et al. 1999. Fisher's discriminant in the kernel's space.
@@ -107,6 +133,7 @@ def undo_bias(x: Matrix, y: Labels, d: Labels, c1: float, c2: float, lam: float)
     That is one SVM in (w, sqrt(lam) Delta_1, ...), on two copies of each image. Returns w and its biases.
     """
     from scipy import sparse
+    from sklearn.svm import LinearSVC
 
     x = np.hstack([x, np.ones((len(x), 1))])  # a constant feature gives the bias
     shared = sparse.csr_matrix(x)
@@ -114,8 +141,12 @@ def undo_bias(x: Matrix, y: Labels, d: Labels, c1: float, c2: float, lam: float)
     zeros = [None] * len(by_domain)
     copies = sparse.bmat([[shared, *zeros], [shared, *by_domain]], "csr")
     costs = np.repeat([float(c1), float(c2)], len(x))
-    solution, _ = svm(copies, np.tile(y, 2), 1.0, costs)
-    w = solution[: x.shape[1]]
+    classifier = LinearSVC(loss="hinge", fit_intercept=False, random_state=0)
+    with warnings.catch_warnings(action="ignore"):  # a cost that does not converge loses on validation data
+        classifier.fit(copies, np.tile(y, 2), costs)
+    w = classifier.coef_.T[: x.shape[1]]
+    if len(classifier.classes_) == 2:  # for two classes, scikit-learn gives one column
+        w = np.hstack([-w, w])
     return w[:-1], w[-1]
 
 
@@ -290,9 +321,20 @@ def _load_deep_all(s: Settings, model: Model) -> None:
     flags.update(method="deep-all", out=settings.cache_folder(s) / "deep-all")
     lock = files.lock(flags["out"] / f"{files.safe_name(str(s.target))}-{s.seed}")
     with lock if distributed.rank() == 0 else nullcontext():  # jobs that start together wait for the first
-        folder = runner.train(**flags)[0]
-    deep_all = runs.load(folder).model
+        folder = runner.launch(ciddg, flags)[0]
+        if not distributed.broadcast(_opens(folder)):
+            console.say(f"{folder} is damaged, so it is trained again")
+            runner.launch(ciddg, {**flags, "fresh": True})
+    deep_all = runs.load(distributed.broadcast(folder)).model  # the broadcast waits until the first process has written
     model.task.load_state_dict(deep_all.get_submodule("task").state_dict())
+
+
+def _opens(folder: Path) -> bool:
+    try:
+        runs.load(folder)
+    except Error:
+        return False
+    return True
 
 
 def _extract_features(run: runner.Run[Settings], model: Model) -> tuple[Tensor, Labels, Labels]:
@@ -393,7 +435,7 @@ def _fill(buffer: Tensor, values: Matrix | Tensor) -> None:
 
 # Settings
 
-SVM_COSTS = tuple(10 ** (k / 2) for k in range(-8, 1))  # on standardised features, a higher cost is slow and overfits
+SVM_COSTS = tuple(10 ** (k / 2) for k in range(-8, 1))  # on standardised features, a higher cost overfits
 GRIDS: dict[str, dict[str, tuple[float, ...]]] = {  # c is the SVM's cost
     "svm": {"c": SVM_COSTS},
     "kda": {"epsilon": (1e-3, 1e-2, 0.1, 1), "c": (0.01, 0.1, 1)},

@@ -31,6 +31,7 @@ Flags = dict[str, Any]
 class Job(NamedTuple):
     """One run: a method, a target, a seed and a point of the grid."""
 
+    name: str  # as it was given to --methods
     script: list[str]  # what follows `python` in its command
     method: str
     flags: Flags
@@ -58,31 +59,32 @@ class Job(NamedTuple):
 
 
 def plan(args: argparse.Namespace, other_flags: Sequence[str]) -> list[Job]:
-    modules = {method: registry.find(method) for method in args.methods}
-    parser = _parser_for_all(list(modules.values()))
+    methods = {name: registry.find(name) for name in args.methods}
+    modules = [module for module, _ in methods.values()]
+    parser = _parser_for_all(modules)
     given = vars(parser.parse_args(other_flags))
-    axes = [_grid_axis(item, list(modules.values()), parser) for item in args.grid]
+    axes = [_grid_axis(item, modules, parser) for item in args.grid]
 
     shared = settings.from_dict(settings.Shared, settings.only_shared(given))
-    names = data.domain_names(shared)
+    domains = data.domain_names(shared)
     targets = []
     for target in args.targets or [None]:
-        targets += data.targets(replace(shared, target=target), names)
+        targets += data.targets(replace(shared, target=target), domains)
     count = len(modules) * len(targets) * len(args.seeds) * math.prod(len(axis) for axis in axes)
     if count > MAX_JOBS:
         raise Error(f"that is {count:,} jobs, past the limit of {MAX_JOBS:,}; make --grid or --seeds smaller")
 
     recipes = {}  # by their settings, since points of the grid are the same to a method that lacks that setting
-    for method, module in modules.items():
+    for name, (module, method) in methods.items():
         for point in product(*axes):
             flags = dict(given)
             for values in point:
                 flags.update(values)
-            flags = {name: value for name, value in flags.items() if name in _setting_names([module])}
+            flags = {key: value for key, value in flags.items() if key in _setting_names([module])}
             for seed in min(args.seeds), max(args.seeds):
                 s = settings.resolve(module, {**flags, "method": method, "seed": seed})
             key = (module.__file__, json.dumps(settings.identity(s), sort_keys=True))
-            recipes[key] = Job(registry.script(module), method, flags)
+            recipes[key] = Job(name, registry.script(module), method, flags)
 
     jobs = []
     for seed in sorted(set(args.seeds)):  # seed by seed, so that a sweep cut short leaves a whole table
@@ -128,7 +130,7 @@ def _grid_axis(item: str, modules: list[ModuleType], parser: argparse.ArgumentPa
 def work(job: Job, device: str, sender: multiprocessing.connection.Connection) -> None:
     """Runs in the job's process, and sends the run's folder back."""
     with console.command():
-        folders = runner.train(job.method, **{**job.flags, "device": device})
+        folders = runner.train(job.name, **{**job.flags, "device": device})
         sender.send(folders[0])
 
 
@@ -193,9 +195,9 @@ def run_all(jobs: list[Job], slots: list[str]) -> list[Path | None]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = console.parser(__doc__)
-    known = ", ".join(registry.methods())
+    help_text = f"from {', '.join(registry.methods())}; or FILE.py, or FILE.py:METHOD, for a method of your own"
     default = ["conditional", "unconditional"]
-    parser.add_argument("--methods", "--method", nargs="+", default=default, metavar="METHOD", help=f"from {known}")
+    parser.add_argument("--methods", "--method", nargs="+", default=default, metavar="METHOD", help=help_text)
     parser.add_argument("--targets", "--target", nargs="+", help="default: each domain in turn")
     parser.add_argument("--seeds", "--seed", nargs="+", type=int, default=[0])
     parser.add_argument("--grid", nargs="+", action="extend", default=[], metavar="NAME=A,B", help="values to try")

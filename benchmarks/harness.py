@@ -50,13 +50,13 @@ def ours(method: str, warm: int, steps: int, score: bool, **flags: Any) -> dict[
                     figures["score"] = len(splits.target or []) / (now(device) - start)
             raise _Finished
 
-    module = registry.find(method)
+    module, _ = registry.find(method)
     s = settings.resolve(module, {"method": method, "steps": 10**6, "average": 0, **flags})
     device = devices.pick(s.device)
     runner.CHECKPOINT_SECONDS = float("inf")  # the plain recipe writes none either
     with devices.prepared(device), suppress(_Finished):
         splits = data.load(s)
-        TimedRun(s, splits, device, run_folder.RunFolder(s, splits, module.__name__)).execute(module.train)
+        TimedRun(s, splits, device, run_folder.RunFolder(s, splits, module)).execute(module.train)
     return figures
 
 

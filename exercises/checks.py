@@ -190,7 +190,7 @@ def _marginal(ciddg: Any) -> None:
     "ciddg",
     "Heads.forward",
     "Li's Figure 1. Send each image through its class's network, with no loop over images. ReLUs go between layers.",
-    "Index self.weights[k] by `which` to get (B, in, out), and use torch.baddbmm.",
+    "self.weights[k] is (heads, in, out). Apply every head to every image with @, and then pick by `which`.",
 )
 def _heads(ciddg: Any) -> None:
     heads = ciddg.Heads(3, (4, 16, 2))

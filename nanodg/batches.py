@@ -144,6 +144,7 @@ def order(split: Split, s: settings.Shared, balanced: bool = False) -> Callable[
 
     @lru_cache(2 * len(groups) + 2)
     def permutation(n: int, *key: int) -> Index:
+        """Each key is a separate random stream."""
         return np.random.default_rng([s.seed, 2, *key]).permutation(n)
 
     def indices(step: int) -> Index:

@@ -27,6 +27,7 @@ class Record:
     done: int = 0  # batches
     rows: list[dict[str, Any]] = field(default_factory=list)  # the log
     sums: dict[str, list[Any]] = field(default_factory=dict)  # of the logged terms, since the last row
+    first_loss: float = 1.0  # at least 1; a loss far above this means that training has diverged
     averaged: int = 0  # steps in the average of the weights
     seconds: float = 0.0
     timed_steps: int = 0  # the steps that the speed is measured on

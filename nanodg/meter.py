@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from nanodg import Error, distributed
+from nanodg import Error, checkpoint, distributed
 
 Term = Tensor | tuple[Tensor, Tensor]  # a mean over the batch, or a weighted sum and its weight
 Sums = dict[str, list[Any]]  # for each term, its sum and its weight since the last row of the log
+DIVERGED = 1000  # times the first step's loss
 
 
 class Meter:
@@ -24,19 +24,22 @@ class Meter:
             term = (term, torch.ones_like(term))
         self._terms.append((name, torch.stack(term).detach().float()))
 
-    def check_finite(self, loss: Tensor, step: int) -> None:
-        """Makes the next `read` stop the run if this loss is not finite."""
-        self._losses.append((step, loss.detach().float()))
+    def watch(self, step: int, total_loss: Tensor, task_loss: Tensor) -> None:
+        """Makes the next `read` stop the run if the total is not finite, or if the task loss has exploded."""
+        self._losses.append((step, torch.stack([total_loss.float().mean(), task_loss.float().mean()]).detach()))
 
-    def read(self, sums: Sums) -> None:
-        """Copies everything from the device, and adds the terms to `sums`."""
-        losses = self._to_host([loss for _, loss in self._losses])
-        for (step, _), loss in zip(self._losses, losses, strict=True):
-            if not np.isfinite(loss).all():
-                raise diverged(step)
+    def read(self, record: checkpoint.Record) -> None:
+        """Copies everything from the device, checks the losses, and adds the terms to the record's sums."""
+        losses = self._to_host([pair for _, pair in self._losses])
+        for (step, _), (total_loss, task_loss) in zip(self._losses, losses, strict=True):
+            if not math.isfinite(total_loss):
+                raise diverged(step, total_loss)
+            if step == 1:
+                record.first_loss = max(record.first_loss, abs(float(task_loss)))
+            check_loss(task_loss, step, record)
         terms = self._to_host([term for _, term in self._terms])
         for (name, _), term in zip(self._terms, terms, strict=True):
-            sums[name] = (term.reshape(2, -1) + sums.get(name, 0)).tolist()
+            record.sums[name] = (term.reshape(2, -1) + record.sums.get(name, 0)).tolist()
         self._losses.clear()
         self._terms.clear()
 
@@ -49,8 +52,14 @@ class Meter:
         return [part.numpy() for part in flat.split([tensor.numel() for tensor in tensors])]
 
 
-def diverged(step: int) -> Error:
-    return Error(f"the loss stopped being finite at step {step}; lower --lr, or give --clip")
+def check_loss(loss: float, step: int, record: checkpoint.Record) -> None:
+    if not math.isfinite(loss) or abs(loss) > DIVERGED * record.first_loss:
+        raise diverged(step, loss)
+
+
+def diverged(step: int, loss: float) -> Error:
+    what = f"reached {loss:.2g}" if math.isfinite(loss) else "stopped being finite"
+    return Error(f"training has diverged: the loss {what} at step {step}; lower --lr, or give --clip")
 
 
 def means(sums: Sums) -> dict[str, Any]:

@@ -6,7 +6,7 @@ Every network takes RGB images in [0, 1]. ResNet and AlexNet keep torchvision's 
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -105,7 +105,7 @@ def domain_net(s: settings.Shared, domains: int, small: bool) -> Network:
 
 
 class Classifier(nn.Linear):
-    """A layer that replaces a backbone's last layer, and so learns at the same rate as that would."""
+    """Marks a method's own last layer, such as that of `wide`, so that it gets a last layer's learning rate."""
 
 
 def _last_layer(width: int, classes: int) -> nn.Module:
@@ -145,8 +145,15 @@ class ImageNetModel(Network):
 class ResNet(ImageNetModel):
     """Batch norm's statistics are frozen, and its scale and shift learn."""
 
+    conv1: nn.Conv2d
+    bn1: nn.BatchNorm2d
+    relu: nn.ReLU
+    maxpool: nn.MaxPool2d
+    avgpool: nn.AdaptiveAvgPool2d
+
     def __init__(self, name: str, size: int, classes: int) -> None:
         super().__init__(name, zero_init_residual=True)  # so that random weights can train with frozen statistics
+        self._layers = list(self.modules())[1:]  # listed once, since each stage checks them for hooks
         self._measure(size)
         self.fc = _last_layer(self.width, classes)
 
@@ -154,15 +161,34 @@ class ResNet(ImageNetModel):
         return [partial(self._stage, number) for number in (1, 2, 3, 4)]
 
     def _stage(self, number: int, x: Tensor) -> Tensor:
+        layer = getattr(self, f"layer{number}")
+        if self._has_hooks():  # a hook fires only if its layer is called, so take torchvision's slower path
+            if number == 1:
+                x = self.bn1(self.conv1(self.normalise(x)))
+                x = self.maxpool(self.relu(x))
+            return layer(x)
         if number == 1:
             x = _conv_bn(self.normalise(x), self.conv1, self.bn1)
             x = F.max_pool2d(x, 3, 2, 1).relu()  # pooling first gives the same result, with a quarter of the ReLUs
-        for block in getattr(self, f"layer{number}"):
+        for block in layer:
             x = _residual_block(x, block)
         return x
 
+    def _has_hooks(self) -> bool:
+        for layer in self._layers:
+            if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks:
+                return True
+        return False
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for layer in self.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.eval()  # which freezes its statistics
+        return self
+
     def pool(self, x: Tensor) -> Tensor:
-        return F.adaptive_avg_pool2d(x, 1).flatten(1)
+        return self.avgpool(x).flatten(1)
 
     def classify(self, features: Tensor) -> Tensor:
         return self.fc(features)

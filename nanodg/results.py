@@ -7,25 +7,55 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nanodg import Error, runs, settings
+from nanodg import Error, console, runs, settings
 
-Result = dict[str, Any]  # result.json, with the run's "folder" and "config"
+Result = dict[str, Any]  # result.json, with the run's "folder", "config", "code" and "origin"
 T = TypeVar("T")
+ACCURACIES = ["validation_accuracy", "in_domain_accuracy", "target_accuracy"]
 
 
 def read(paths: Iterable[str | Path]) -> list[Result]:
-    """Each finished run at or below these paths, once, however many copies of it there are."""
-    found = {}
-    for path in paths:
-        for folder in runs.finished(path):
-            run = runs.read_json(folder / "result.json")
-            run["folder"] = folder
-            run["config"] = runs.read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-            with runs.reading(folder / "result.json"):
-                for key in "validation_accuracy", "in_domain_accuracy", "target_accuracy":
-                    float(run[key] or 0)  # raises if the file is damaged
-                found[data_key(run), recipe(run), run["target"], int(run["seed"])] = run
-    return list(found.values())
+    """Each finished run at or below these paths. Copies count once, and repeats that differ get their own rows."""
+    found = [_read_one(folder) for path in paths for folder in runs.finished(path)]
+    kept = []
+    for members in group(found, lambda run: (data_key(run), recipe(run))):
+        if _has_conflict(members):
+            for run in members:
+                run["origin"] = _out_folder(run)
+        for same_origin in group(members, lambda run: run["origin"]):
+            if _has_conflict(same_origin):
+                for run in same_origin:
+                    run["origin"] = str(run["folder"])
+        for copies in group(members, lambda run: (run["origin"], run["target"], run["seed"])):
+            kept.append(copies[0])
+    return kept
+
+
+def _read_one(folder: Path) -> Result:
+    run = runs.read_json(folder / "result.json")
+    run["folder"] = folder
+    run["config"] = runs.read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    run["code"] = run.get("code") or run["config"].get("code")
+    run["origin"] = None  # it is set only to tell repeats apart
+    with runs.reading(folder / "result.json"):  # these raise if the file is damaged
+        hash((data_key(run), recipe(run), run["target"], int(run["seed"])))
+        for key in ACCURACIES:
+            float(run[key] or 0)
+    return run
+
+
+def _out_folder(run: Result) -> str:
+    """The folder that was given as --out."""
+    return str(run["folder"].parent.parent.parent)
+
+
+def _has_conflict(members: list[Result]) -> bool:
+    """Whether two runs with the same target and seed have different results."""
+    keys = [*ACCURACIES, "oracle_target_accuracy", "model_sha256"]
+    for repeats in group(members, lambda run: (run["target"], run["seed"])):
+        if len({tuple(run.get(key) for key in keys) for run in repeats}) > 1:
+            return True
+    return False
 
 
 def group(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
@@ -44,7 +74,12 @@ def data_key(run: Result) -> tuple[object, ...]:
 
 def recipe(run: Result) -> str:
     """Equal for runs that may share a row: they differ in target and seed alone."""
-    return json.dumps(run["settings"], sort_keys=True)
+    return json.dumps([run["settings"], version(run)], sort_keys=True)
+
+
+def version(run: Result) -> tuple[str | None, ...]:
+    """Equal for runs of one method with the same code. Only those may be rivals when settings are chosen."""
+    return run["method"], run["code"], run["origin"]
 
 
 def targets(found: list[Result]) -> list[str | None]:
@@ -60,31 +95,47 @@ def by_label(found: list[Result], show_settings: bool = True) -> dict[str, list[
     examples = [members[0] for members in groups]
     rows: dict[str, list[Result]] = defaultdict(list)
     for members in groups:
-        rows[label(members[0], examples if show_settings else [])] += members
+        rows[label(members[0], examples, show_settings)] += members
     return dict(sorted(rows.items()))
 
 
-def label(run: Result, others: list[Result]) -> str:
+def label(run: Result, others: list[Result], show_settings: bool = True) -> str:
     """The method, and what sets this run apart from the others."""
-    words = []
-    for key in "preset", "backbone":
-        if any(other[key] != run[key] for other in others):
-            words.append(run[key])
-    peers = [other for other in others if (other["method"], other["preset"]) == (run["method"], run["preset"])]
-    values = run["config"].get("settings", {}) | run["settings"]  # config.json has the defaults too
-    for name in _differing_settings([run, *peers]):
-        value = values.get(name, "default")
-        if isinstance(value, list):
-            value = "+".join(value) or "none"
-        words.append(f"{name}={value}")
+    words = _setting_words(run, others) if show_settings else []
+    if any(other["method"] == run["method"] and other["code"] != run["code"] for other in others):
+        words.append(f"code {run['code'] or 'unknown'}")
+    if run["origin"]:
+        words.append(f"in {run['origin']}")
     if run["sees_target"]:
         words.append("sees unlabelled target")
     return f"{run['method']} ({', '.join(words)})" if words else run["method"]
 
 
+def _setting_words(run: Result, others: list[Result]) -> list[str]:
+    words = []
+    for key in "preset", "backbone":
+        if any(other[key] != run[key] for other in others):
+            words.append(run[key])
+    peers = [other for other in others if (other["method"], other["preset"]) == (run["method"], run["preset"])]
+    for name in _differing_settings([run, *peers]):
+        value = _all_settings(run).get(name, "default")
+        if isinstance(value, list):
+            value = "+".join(str(item) for item in value) or "none"
+        words.append(f"{name}={value}")
+    return words
+
+
+def _all_settings(run: Result) -> dict[str, Any]:
+    """config.json has the defaults too, and an edit may have changed those."""
+    saved = run["config"].get("settings", {})
+    return {name: saved[name] for name in saved if name not in settings.NOT_IN_IDENTITY} | run["settings"]
+
+
 def _differing_settings(found: list[Result]) -> list[str]:
-    names = sorted({name for run in found for name in run["settings"]})
-    return [name for name in names if len({str(run["settings"].get(name)) for run in found}) > 1]
+    values = [_all_settings(run) for run in found]
+    names = {name for run in found for name in run["settings"]}  # those that are not defaults somewhere
+    names |= set.intersection(*(set(value) for value in values))
+    return [name for name in sorted(names) if len({str(value.get(name)) for value in values}) > 1]
 
 
 def find_baseline(rows: dict[str, list[Result]], baseline: str | None) -> str | None:
@@ -116,7 +167,7 @@ def choice_notes(found: list[Result], chosen: list[Result]) -> list[str]:
     examples = [members[0] for members in group(found, recipe)]
     for members in group(chosen, lambda run: (recipe(run), run["target"])):
         winner = members[0]
-        rivals = [run for run in found if (run["method"], run["target"]) == (winner["method"], winner["target"])]
+        rivals = [run for run in found if (version(run), run["target"]) == (version(winner), winner["target"])]
         if len(rivals) > len(members):
             lines.append(f"Chosen for {winner['target']}: {label(winner, examples)}.")
     return lines
@@ -125,6 +176,45 @@ def choice_notes(found: list[Result], chosen: list[Result]) -> list[str]:
 def notes(rows: dict[str, list[Result]]) -> list[str]:
     """What a reader must know before comparing the rows."""
     found = [run for members in rows.values() for run in members]
+    lines = []
     differing = _differing_settings(found)
     shared = [f.name for f in fields(settings.Shared) if f.name in differing and f.name != "method"]
-    return [f"The runs differ in {', '.join(shared)}."] if shared else []
+    if shared:
+        lines.append(f"The runs differ in {', '.join(shared)}.")
+    if len(_precisions(found)) > 1:
+        each = [f"{name} in {' and '.join(_precisions(members))}" for name, members in rows.items()]
+        lines.append(f"Precisions are mixed: {'; '.join(each)}.")
+    for same_method in group(found, lambda run: run["method"]):
+        oldest_first = sorted(same_method, key=lambda run: run["config"].get("started", ""))
+        codes = dict.fromkeys(run["code"] or "unknown" for run in oldest_first)
+        if len(codes) > 1:
+            lines.append(
+                f"{same_method[0]['method']} ran with different code. In order of first use: {', '.join(codes)}."
+            )
+    if any(run["origin"] for run in found):
+        lines.append("Some runs were repeated with different results, so each folder has its own row.")
+    for names in group(rows, lambda name: _missing(rows[name])):
+        missing = _missing(rows[names[0]])
+        if missing:
+            lines.append(f"No mean for {', '.join(names)}. Missing or unfinished: {missing}.")
+    return lines
+
+
+def _precisions(found: list[Result]) -> list[str]:
+    names: set[str] = set()
+    for run in found:
+        names.update(run["config"].get("precisions") or [run["config"].get("dtype")])
+    return sorted(name.removeprefix("torch.") for name in names if name)
+
+
+def _missing(members: list[Result]) -> str:
+    """The runs that a row lacks for a mean: it needs every target, with the same seeds."""
+    seeds = {run["seed"] for run in members}
+    missing = []
+    for target in members[0]["targets"] if members[0]["target"] is not None else []:
+        absent = seeds - {run["seed"] for run in members if run["target"] == target}
+        if absent == seeds:
+            missing.append(str(target))
+        elif absent:
+            missing.append(f"{target} with seed {' and '.join(str(seed) for seed in sorted(absent))}")
+    return console.join(missing)

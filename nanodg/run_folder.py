@@ -3,12 +3,16 @@
 import hashlib
 import importlib.metadata
 import json
+import os
 import platform
+import shutil
 import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import filelock
@@ -17,28 +21,30 @@ from nanodg import (
     SCRIPTS,
     Error,
     checkpoint,
+    code_hash,
     console,
     data,
     distributed,
     evaluate,
     files,
+    registry,
     report,
     runs,
     settings,
     weights,
 )
 
+CHECKPOINTS = [checkpoint.LATEST, checkpoint.PREVIOUS]
+ANALYSES = ["probes.json", "probes.png", "samples.png", "confusion.png", "grad-cam.png", "swap.png", "table.png"]
+ANALYSES += ["projection-features.png", "projection-z.png"]
 
-def path_for(s: settings.Shared, dataset: str, fingerprint: str, target: str | None) -> Path:
-    """<out>/<dataset>/<method>/<target>-seed<n>-<hash>"""
+
+def name_for(s: settings.Shared, fingerprint: str, target: str | None) -> str:
+    """<target>-seed<n>-<hash of the settings and the data>. The folder's name adds the hash of the code to this."""
     digit_set = "" if s.family == "images" else s.dataset  # image files are identified by their fingerprint alone
     identity = json.dumps([settings.identity(s), digit_set, fingerprint, target, s.seed], sort_keys=True)
     digest = hashlib.sha256(identity.encode()).hexdigest()[:10]
-    name = f"{files.safe_name(target or 'none')}-seed{s.seed}-{digest}"
-    out = Path(s.out).expanduser()
-    method = files.safe_name(s.method)
-    existing = sorted(out.glob(f"*/{method}/{name}"))  # the same images may have had another folder name
-    return existing[0] if existing else out / files.safe_name(dataset) / method / name
+    return f"{files.safe_name(target or 'none')}-seed{s.seed}-{digest}"
 
 
 @contextmanager
@@ -59,12 +65,9 @@ def lock(folder: Path) -> Iterator[None]:
                 (folder / ".lock").unlink()
 
 
-def code_hash() -> str:
-    """Changes when the code does."""
-    digest = hashlib.sha256()
-    for path in sorted({*SCRIPTS.glob("*.py"), *Path(__file__).parent.rglob("*.py")}):
-        digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
-    return digest.hexdigest()[:16]
+def _delete(folder: Path, names: list[str]) -> None:
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
 
 
 def _commit() -> str | None:
@@ -86,44 +89,75 @@ def _versions() -> dict[str, str]:
 
 
 class RunFolder:
-    def __init__(self, s: settings.Shared, splits: data.Splits, module: str) -> None:
+    """<out>/<dataset>/<method>/<name>-<code>"""
+
+    def __init__(self, s: settings.Shared, splits: data.Splits, module: ModuleType) -> None:
         self.settings = s
         self.splits = splits
-        self.module = module  # the stem of the method's file
-        self.path = path_for(s, splits.name, splits.fingerprint, splits.held_out)
+        self.module = module
+        self.code = code_hash.of(registry.path_of(module))
         self.writes = distributed.rank() == 0
         self.start_time = time.monotonic()
         self.resumed_from = 0
 
+        out = Path(s.out).expanduser()
+        method = files.safe_name(s.method)
+        name = name_for(s, splits.fingerprint, splits.held_out)
+        self.path = out / files.safe_name(splits.name) / method / f"{name}-{self.code}"
+        self.other_versions = []  # the same experiment, with other code
+        for folder in sorted(out.glob(f"*/{method}/{name}*")):  # the same images may have had another folder name
+            if folder.name == self.path.name:
+                self.path = folder
+            elif (folder / "config.json").exists():
+                self.other_versions.append(folder)
+        self.staging = self.path / runs.STAGING
+        self.work = self.path  # where training writes
+
     def is_finished(self) -> bool:
-        finished = (self.path / "result.json").exists() and not self.settings.fresh
+        """Whether there is nothing to train. A --fresh run that was stopped counts as unfinished."""
+        finished = (self.path / "result.json").exists() and not self.settings.fresh and not self._has_staged_work()
         finished = distributed.broadcast(finished)
-        if finished and self.writes:
+        if finished:
             console.say(f"{self.path} is finished; --fresh trains it again")
-            if runs.read_json(self.path / "config.json").get("code") != code_hash():
-                console.say(f"the code has changed since {self.path} was written")
         return finished
+
+    def _has_staged_work(self) -> bool:
+        return any((self.staging / name).exists() for name in CHECKPOINTS)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         if not self.writes:
             yield
             return
+        if self.other_versions and not self.path.exists():
+            self._mention_other_version()
         with lock(self.path):
-            if self.settings.fresh:
-                for name in "result.json", checkpoint.LATEST, checkpoint.PREVIOUS, "model.safetensors", "log.jsonl":
-                    (self.path / name).unlink(missing_ok=True)
-            if (self.path / "result.json").exists():
+            has_result = (self.path / "result.json").exists()
+            if has_result and not self.settings.fresh and not self._has_staged_work():
                 raise Error(f"another process has just finished {self.path}; run the command again to see it")
+            if has_result or self._has_staged_work():  # an old result stays until the new one is complete
+                self.work = self.staging
+                self.work.mkdir(exist_ok=True)
+            if self.settings.fresh:
+                _delete(self.work, [*CHECKPOINTS, "log.jsonl"])
             yield
+
+    def _mention_other_version(self) -> None:
+        latest = max(self.other_versions, key=lambda folder: (folder / "config.json").stat().st_mtime)
+        text = f"the code has changed, so this is a new run beside {latest}"
+        if not (latest / "result.json").exists():
+            with suppress(Error):  # a damaged neighbour is no reason to stop
+                config = runs.read_json(latest / "config.json")
+                text += f", which is unfinished; {runs.code_that_ran(config)} can continue it"
+        console.say(text)
 
     def resume(self, state: checkpoint.State) -> None:
         """Loads the last checkpoint into `state`, if there is one."""
-        saved = checkpoint.read(self.path) if self.writes else None
+        saved = checkpoint.read(self.work) if self.writes else None
         saved = distributed.broadcast(saved)
         if saved is None:
             return
-        with runs.reading(self.path / checkpoint.LATEST):
+        with runs.reading(self.work / checkpoint.LATEST):
             state.load(*saved)
         self.resumed_from = state.record.done
         self.start_time -= state.record.seconds
@@ -132,43 +166,65 @@ class RunFolder:
     def write_config(self, facts: dict[str, Any]) -> None:
         if not self.writes:
             return
+        precisions = [facts["dtype"]]
+        if self.resumed_from:  # another machine may have trained the first part
+            with suppress(Error):
+                precisions += runs.read_json(self.work / "config.json").get("precisions", [])
+        method_file = registry.path_of(self.module)
         config = {
             "format": runs.FORMAT,
-            "module": self.module,
+            "module": method_file.stem,
+            "method_file": str(method_file) if registry.is_outside(self.module) else None,
             "settings": settings.to_dict(self.settings),
             "classes": self.splits.classes,
             "domains": self.splits.domains,
             "target": self.splits.held_out,
             "fingerprint": self.splits.fingerprint,
             **facts,
+            "precisions": sorted(set(precisions)),
             "processes": distributed.world_size(),
             "versions": _versions(),
             "commit": _commit(),
-            "code": code_hash(),
+            "code": self.code,
+            "started": datetime.now(UTC).isoformat(timespec="seconds"),
         }
-        files.write_json(self.path / "config.json", config)
+        files.write_json(self.work / "config.json", config)
 
     def save(self, state: checkpoint.State) -> None:
         if self.writes:
             state.record.seconds = time.monotonic() - self.start_time
-            checkpoint.write(self.path, *state.save())
+            checkpoint.write(self.work, *state.save())
             self._write_log(state.record.rows)
 
     def _write_log(self, rows: list[dict[str, Any]]) -> None:
         lines = [json.dumps(row) + "\n" for row in rows]
-        files.write(self.path / "log.jsonl", "".join(lines).encode())
+        files.write(self.work / "log.jsonl", "".join(lines).encode())
 
     def finish(self, state: checkpoint.State, in_domain: evaluate.Score, sees_target: bool) -> None:
         """Writes the selected model and the results. result.json comes last, so it marks a finished run."""
         if not self.writes:
             return
+        model = state.scored_model()
+        content = checkpoint.to_safetensors(model.state_dict())
+        device = next(model.parameters()).device
         result = self._result(state, in_domain, sees_target)
-        files.write(self.path / "model.safetensors", checkpoint.to_safetensors(state.scored_model().state_dict()))
+        result["model_sha256"] = hashlib.sha256(content).hexdigest()
+        result["reference_logits"] = runs.reference_logits(model, self.settings.image_size, device).tolist()
+        files.write(self.work / "model.safetensors", content)
         self._write_log(state.record.rows)
-        files.write(self.path / "curves.png", report.curves(result, state.record.rows))
-        files.write_json(self.path / "result.json", result)
-        for path in [self.path / checkpoint.LATEST, self.path / checkpoint.PREVIOUS, *self.path.glob(".*.part")]:
-            path.unlink(missing_ok=True)
+        files.write(self.work / "curves.png", report.curves(result, state.record.rows))
+        files.write_json(self.work / "result.json", result)
+        if self.work == self.staging:
+            self._replace_old_result()
+        _delete(self.path, [*CHECKPOINTS, *(path.name for path in self.path.glob(".*.part"))])
+
+    def _replace_old_result(self) -> None:
+        """It only renames, so a full disk cannot stop it. If it is killed, the staged checkpoint still has the run."""
+        _delete(self.path, ["result.json", *ANALYSES])
+        for name in sorted(os.listdir(self.staging), key=lambda name: name == "result.json"):  # that one last
+            if name not in CHECKPOINTS:
+                os.replace(self.staging / name, self.path / name)
+        shutil.rmtree(self.staging)
 
     def _result(self, state: checkpoint.State, in_domain: evaluate.Score, sees_target: bool) -> dict[str, Any]:
         s = self.settings
@@ -200,4 +256,5 @@ class RunFolder:
             "targets": self.splits.all_targets,
             "fingerprint": self.splits.fingerprint,
             "settings": settings.identity(s),
+            "code": self.code,
         }

@@ -23,6 +23,7 @@ from nanodg import (
     Error,
     batches,
     checkpoint,
+    code_hash,
     console,
     data,
     devices,
@@ -55,15 +56,20 @@ def main(name: str, argv: Sequence[str] | None = None) -> None:
             print(report.summary(folders))
 
 
-def train(method: str, **flags: Any) -> list[Path]:
-    """Does what a script does, with its flags as arguments. Returns the run folder of each target."""
-    flags = {name: str(value) if isinstance(value, Path) else value for name, value in flags.items()}
-    return launch(registry.find(method), flags | {"method": method})
+def train(method: str | Path, **flags: Any) -> list[Path]:
+    """Does what a script does, with its flags as arguments. Returns the run folder of each target.
+
+    `method` is a method's name, or the path of a method file.
+    """
+    module, name = registry.find(method)
+    code_hash.check_unchanged(registry.path_of(module))
+    return launch(module, {**flags, "method": name})
 
 
 def launch(module: ModuleType, flags: dict[str, Any]) -> list[Path]:
     """Trains one method with each target held out in turn. Returns the run folders."""
     s = settings.resolve(module, flags)
+    code_hash.of(registry.path_of(module))  # reads the code now, so that an edit during the run is not taken for it
     device = devices.pick(s.device)
     dataset = data.Dataset(s)
     folders = []
@@ -71,7 +77,7 @@ def launch(module: ModuleType, flags: dict[str, Any]) -> list[Path]:
         for target in data.targets(s, dataset.domains):
             one = replace(s, target=target or "none")
             splits = dataset.split(target)
-            folder = run_folder.RunFolder(one, splits, Path(str(module.__file__)).stem)
+            folder = run_folder.RunFolder(one, splits, module)
             if not folder.is_finished():
                 Run(one, splits, device, folder).execute(module.train)
             folders.append(folder.path)
@@ -94,7 +100,7 @@ class Run(Generic[S]):
         self.steps = s.steps or max(1, round((s.epochs or 1) * len(splits.train) / s.batch_size))
         self.progress = torch.zeros((), device=device)  # 0 to 1; a number would make torch.compile recompile each step
         self._shard_sizes = distributed.shard_sizes(s.batch_size)
-        self._share = self._shard_sizes[distributed.rank()] / s.batch_size  # this process's share of each batch
+        self._share = self._shard_sizes[distributed.rank()] / s.batch_size  # of each batch; 1 with a single process
         self._meter = meter.Meter(self._share)
         self._signals = signals.Signals()
         self._cleanup = ExitStack()
@@ -209,7 +215,8 @@ class Run(Generic[S]):
         if not terms:
             terms = {"loss": loss}
         self.log(**terms)
-        self._meter.check_finite(loss, self.done + 1)
+        task = terms.get("task")  # a penalty may rightly be huge, so the task loss is watched where there is one
+        self._meter.watch(self.done + 1, loss, task if isinstance(task, Tensor) else loss)
 
     def log(self, **terms: meter.Term) -> None:
         """Adds terms to the next row of the log. Each is a mean over the batch, or a weighted sum and its weight."""
@@ -300,7 +307,7 @@ class Run(Generic[S]):
         # Everything below makes the host wait for a GPU, so there it is done only every 25 steps.
         if self.device.type != "cpu" and self.done % 25 != 0 and not must_evaluate:
             return
-        self._meter.read(self.state.record.sums)
+        self._meter.read(self.state.record)
         if distributed.any_process(self._signals.received != 0, self.device):
             raise signals.Stopped
         self._record_speed()
@@ -326,8 +333,10 @@ class Run(Generic[S]):
         record = self.state.record
         validation = self._score(self.splits.validation, self.dtype)
         weight_sums = torch.stack([p.sum() for p in self.state.scored_model().parameters()])
-        if not weight_sums.isfinite().all() or not math.isfinite(validation.loss or 0):
-            raise meter.diverged(self.done)
+        if not weight_sums.isfinite().all():
+            raise meter.diverged(self.done, math.nan)
+        if validation.loss is not None and self.state.optimisers:  # without an optimiser, scores need not be logits
+            meter.check_loss(validation.loss, self.done, record)
         target = self._score(self.splits.target, self.dtype)
         row = {
             "step": self.done,
@@ -348,7 +357,8 @@ class Run(Generic[S]):
         with devices.tf32(False):
             in_domain = self._score(self.splits.test, torch.float32)
             target = self._score(self.splits.target, torch.float32)
-        evaluate.select(self.state.record.rows)["target_accuracy"] = target.accuracy
+        selected_row = evaluate.select(self.state.record.rows)
+        selected_row["target_accuracy"] = target.accuracy  # it was measured in the run's precision until now
         self.folder.finish(self.state, in_domain, self._adapt)
 
 

@@ -1,18 +1,21 @@
 """Reading run folders. It reads JSON and safetensors only, so nothing in a run folder is ever executed."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from nanodg import Error, registry, settings
+from nanodg import Error, code_hash, devices, files, registry, settings
 
 FORMAT = 1
+STAGING = ".fresh"  # the subfolder in which --fresh trains, while the old result is still in place
 
 
 class FinishedRun(NamedTuple):
@@ -52,25 +55,101 @@ def finished(path: str | Path) -> list[Path]:
     path = Path(path).expanduser()
     if path.is_file():
         path = path.parent
-    folders = [result.parent for result in sorted(path.rglob("result.json"))]
+    folders = [file.parent for file in sorted(path.rglob("result.json")) if file.parent.name != STAGING]
     if not folders:
         raise Error(f"no finished run in {path}; give a folder that has a result.json in it or below it")
     return folders
 
 
-def load(path: str | Path) -> FinishedRun:
-    """The one finished run at or below a path, with its model ready to predict."""
+def unfinished(path: str | Path) -> list[Path]:
+    """The folders of the runs at or below a path that have started and not finished."""
+    started = [file.parent for file in sorted(Path(path).expanduser().rglob("config.json"))]
+    started = [folder for folder in started if re.search(r"-seed\d+-", folder.name)]
+    return [folder for folder in started if not (folder / "result.json").exists()]
+
+
+def load(path: str | Path, method_file: str | Path | None = None) -> FinishedRun:
+    """The one finished run at or below a path, with its model ready to predict.
+
+    A method file outside nanoDG is run only if the caller names it as `method_file`.
+    """
     folders = finished(path)
     if len(folders) > 1:
         raise Error(f"{path} holds {len(folders)} runs; give one, such as {folders[0]}")
     folder = folders[0]
     config = read_json(folder / "config.json")
+    result = read_json(folder / "result.json")
+    module = _method_module(folder, config, method_file)
+    weights = _read_weights(folder / "model.safetensors", result.get("model_sha256"))
     with reading(folder / "config.json"):
-        module = registry.module(config["module"])
-        s = settings.from_dict(module.Settings, config["settings"])
+        classes = len(config["classes"])
+        domains = len(config["domains"])
+        values = dict(config["settings"])
+
+    changed = Error(
+        f"the code has changed since {folder} was trained, and no longer gives its model; "
+        f"open it with {code_that_ran(config)}, or train a new run"
+    )
+    try:
+        s = settings.from_dict(module.Settings, values)
         settings.check(s)
         with torch.random.fork_rng(devices=[]):  # the caller's random state stays as it is
-            model = module.build(s, len(config["classes"]), len(config["domains"]))
-    with reading(folder / "model.safetensors"):
-        model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
+            model = module.build(s, classes, domains)
+        model.load_state_dict(weights)
+    except (Error, KeyError, TypeError, ValueError, RuntimeError) as error:
+        if config.get("code") == code_hash.of(registry.path_of(module)):
+            raise Error(f"{folder / 'config.json'} does not fit the run's model; restore it") from error
+        raise changed from error
+    # The weights fit. But an edit to a forward pass would still change what they predict.
+    if "reference_logits" in result and result["code"] != code_hash.of(registry.path_of(module)):
+        then = torch.tensor(result["reference_logits"])
+        now = reference_logits(model, s.image_size, torch.device("cpu"))
+        if now.shape != then.shape or not torch.allclose(now, then, rtol=1e-2, atol=1e-2):
+            raise changed
     return FinishedRun(folder, config, s, model.eval())
+
+
+def _method_module(folder: Path, config: dict[str, Any], method_file: str | Path | None) -> ModuleType:
+    if method_file is not None:
+        module, _ = registry.find(method_file)
+        with reading(folder / "config.json"):
+            method = config["settings"]["method"]
+        if method not in module.METHODS:
+            raise Error(f"{folder} is a run of {method}, which is not in the METHODS of {method_file}; give its file")
+        return module
+    if config.get("method_file"):
+        raise Error(
+            f"{folder} was trained with {config['method_file']!r}, which is not part of nanoDG. "
+            "If you trust that file, name it with --method FILE"
+        )
+    return registry.module(config.get("module"))
+
+
+def _read_weights(path: Path, sha256: str | None) -> dict[str, Tensor]:
+    with reading(path):
+        if sha256 is not None and files.checksum(path) != sha256:
+            raise ValueError("the checksum is wrong")
+        weights = safetensors.torch.load_file(path)
+        if any(tensor.isnan().any() for tensor in weights.values()):  # for runs that have no checksum
+            raise ValueError("a weight is not a number")
+    return weights
+
+
+@torch.no_grad()
+def reference_logits(model: nn.Module, image_size: int, device: torch.device) -> Tensor:
+    """The model's first logits for two fixed patterns. Code that still computes the same model gives these again."""
+    x = torch.arange(2 * 3 * image_size**2).view(2, 3, image_size, image_size) * 7 % 97 / 96
+    d = torch.zeros(2, dtype=torch.int64)
+    with devices.tf32(False):
+        return model.eval()(x.to(device), d.to(device)).logits[:, :10].float().cpu()
+
+
+def code_that_ran(config: dict[str, Any]) -> str:
+    """For a message: where to find the code that a run was trained with."""
+    commit = str(config.get("commit") or "")
+    text = f"commit {commit[:12]}" if commit else "the version of nanoDG that trained it"
+    if commit.endswith("-dirty"):
+        text += " and the edits that it had then"
+    if config.get("method_file"):
+        text += f", and {config['method_file']} as it was then"
+    return text

@@ -4,9 +4,11 @@ A value comes from the default, then from the preset, then from an explicit flag
 """
 
 import argparse
+import difflib
 import math
+import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from types import ModuleType
@@ -22,7 +24,11 @@ DATASETS = (*DIGIT_SETS, *catalogue.BENCHMARKS)
 DIGIT_NETS = ("digits-small", "digits-pooled", "digits-monteiro", "digits-li")
 BACKBONES = ("resnet18", "resnet50", "resnet101", "alexnet", "alexnet-fc6", *DIGIT_NETS)
 AUGMENTATIONS = ("none", "crop", "flip", "colour", "grey", "shift", "jitter", "texture")
+SPELLINGS = {"color": "colour", "gray": "grey"}
+MAX_BATCH_SIZE = 2**16
+MAX_BATCH_PIXELS = 2**30  # 21,000 images at 224 pixels
 LOCAL = ("data_root", "cache_dir", "out", "device", "compile", "fresh")  # how a run is carried out, not what it is
+NOT_IN_IDENTITY = (*LOCAL, "dataset", "target", "seed")
 
 
 def option(default: Any, help: str, choices: Sequence[str] = (), low: float = 0, high: float = 1e9) -> Any:
@@ -32,7 +38,7 @@ def option(default: Any, help: str, choices: Sequence[str] = (), low: float = 0,
 
 @dataclass(frozen=True)
 class Shared:
-    """What every method takes. A run is named by the values that differ from these defaults, so they never change."""
+    """What every method takes. Old runs leave out the values that equal these defaults, so they never change."""
 
     method: str = option("", "the method")
     dataset: str = option(
@@ -151,6 +157,8 @@ def parser(cls: type[Shared], methods: Sequence[str], description: str | None = 
             options["action"] = argparse.BooleanOptionalAction
         else:
             options["type"] = kind
+        if f.name == "augment":
+            options["type"] = _spelling
         if f.name == "method":
             options["choices"] = methods
         elif f.metadata["choices"]:
@@ -161,22 +169,68 @@ def parser(cls: type[Shared], methods: Sequence[str], description: str | None = 
     return result
 
 
+def _spelling(name: str) -> str:
+    return SPELLINGS.get(name, name)
+
+
 def from_dict(cls: type[S], values: Mapping[str, Any]) -> S:
-    """Settings from JSON or from argparse. Both have lists for tuples, and JSON may have 1 for 1.0."""
+    """Settings from JSON, from argparse or from a Python caller. Each value is converted to its field's type."""
+    return cls(**_typed(cls, values))
+
+
+def _typed(cls: type[Shared], values: Mapping[str, Any]) -> dict[str, Any]:
     hints = get_type_hints(cls)
     typed: dict[str, Any] = {}
     for name, value in values.items():
-        if isinstance(value, list):
-            value = tuple(value)
-        if type(value) is int and _value_type(hints[name]) is float:
-            value = float(value)
-        typed[name] = value
-    return cls(**typed)
+        if name not in hints:
+            raise Error(f"there is no setting {name!r}; {_suggestion(cls, name)}")
+        kind = _value_type(hints[name])
+        if hasattr(value, "tolist"):  # a NumPy or torch value
+            value = value.tolist()
+        if value is None and type(None) in get_args(hints[name]):
+            typed[name] = None
+        elif get_origin(hints[name]) is tuple:
+            is_list = isinstance(value, Iterable) and not isinstance(value, str)
+            items = value if is_list else [value]
+            typed[name] = tuple(_convert(name, item, kind) for item in items)
+        else:
+            typed[name] = _convert(name, value, kind)
+    return typed
+
+
+def _convert(name: str, value: Any, kind: type) -> Any:
+    """Converts what can have only one meaning, such as 90 to "90" or 10.0 to 10, and refuses the rest."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    is_whole = is_number and math.isfinite(value) and value == int(value)
+    if kind is bool and value in (True, False):
+        return bool(value)
+    if kind is int and is_whole:
+        return int(value)
+    if kind is float and is_number:
+        return float(value)
+    if kind is str and is_whole:
+        return str(int(value))
+    if kind is str and isinstance(value, str | os.PathLike):
+        return str(os.fspath(value))
+    wanted = {bool: "True or False", int: "a whole number", float: "a number", str: "a string"}
+    if kind not in wanted:  # a type that a user's own settings have
+        return value
+    raise Error(f"{flag(name)} is {value!r}; give {wanted[kind]}")
+
+
+def _suggestion(cls: type[Shared], name: str) -> str:
+    names = [f.name for f in fields(cls)]
+    described_so = [f.name for f in fields(cls) if f.metadata["help"] == name.replace("_", " ")]
+    close = described_so or difflib.get_close_matches(name, names)
+    return f"did you mean {' or '.join(close)}?" if close else f"choose from {', '.join(names)}"
 
 
 def resolve(module: ModuleType, flags: Mapping[str, Any]) -> Any:
-    """The settings of a method file: its defaults, then its preset, then the flags."""
-    flags = {"method": module.METHODS[0], **flags}
+    """The settings of a method file: its defaults, then its preset, then the flags. A flag of None is not given."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    flags = _typed(module.Settings, {"method": module.METHODS[0], **given})
+    if flags["method"] not in module.METHODS:
+        raise Error(f"{module.__file__} has no method {flags['method']!r}; choose from {', '.join(module.METHODS)}")
     if "steps" in flags and "epochs" in flags:
         raise Error("give --steps or --epochs, not both")
     # The preset is asked twice. Some of its values depend on the backbone, which it may have chosen itself.
@@ -186,13 +240,16 @@ def resolve(module: ModuleType, flags: Mapping[str, Any]) -> Any:
         values.update(steps=None, epochs=None)
     values.update(flags)
     # Equal requests must give equal settings, and so the same run folder.
-    asked = values.get("augment", ())
+    asked = [_spelling(name) for name in values.get("augment", ())]
+    check(from_dict(module.Settings, values | {"augment": asked}))
     values["augment"] = [name for name in AUGMENTATIONS if name in asked and name != "none"]
     values["exclude"] = sorted(set(values.get("exclude", ())))
     if values.get("weights") is None:
         values["weights"] = _default_weights(from_dict(module.Settings, values))
     s = from_dict(module.Settings, values)
-    check(s)
+    if s.batch_size > MAX_BATCH_SIZE or s.batch_size * s.image_size**2 > MAX_BATCH_PIXELS:
+        largest = min(MAX_BATCH_SIZE, MAX_BATCH_PIXELS // s.image_size**2)
+        raise Error(f"--batch-size is {s.batch_size:,}; at --image-size {s.image_size}, give {largest:,} at most")
     return s
 
 
@@ -207,13 +264,14 @@ def _default_weights(s: Shared) -> str:
 def check(s: Shared) -> None:
     """Stops at the first value that is not allowed."""
     for f in fields(s):
-        value = getattr(s, f.name)
+        setting = getattr(s, f.name)
         choices = f.metadata["choices"]
         low, high = f.metadata["range"]
-        if choices and isinstance(value, str) and value not in choices:
-            raise Error(f"unknown {flag(f.name)} {value!r}; choose from {', '.join(choices)}")
-        if type(value) in (int, float) and not (math.isfinite(value) and low <= value <= high):
-            raise Error(f"{flag(f.name)} is {value}; give a number from {low:g} to {high:.10g}")
+        for value in setting if isinstance(setting, tuple) else [setting]:
+            if choices and isinstance(value, str) and value not in choices:
+                raise Error(f"unknown {flag(f.name)} {value!r}; choose from {', '.join(choices)}")
+            if type(value) in (int, float) and not low <= value <= high:  # NaN fails this too
+                raise Error(f"{flag(f.name)} is {value}; give a number from {low:g} to {high:.10g}")
     if s.prior_shift and s.family != "rotated":
         raise Error("--prior-shift needs --dataset rotated-mnist or rotated-digits")
 
@@ -223,7 +281,7 @@ def identity(s: Shared) -> dict[str, Any]:
     values = {}
     for f in fields(s):
         value = getattr(s, f.name)
-        if f.name not in (*LOCAL, "dataset", "target", "seed") and value != f.default:
+        if f.name not in NOT_IN_IDENTITY and value != f.default:
             values[f.name] = value
     weights_file = Path(str(s.weights)).expanduser()
     if s.weights not in (None, "none", "torchvision") and weights_file.is_file():

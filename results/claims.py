@@ -28,7 +28,7 @@ CLAIMS = [
     ("It beats the adversarial model", "conditional", ["adversarial"], [MNIST, NO_JITTER, CARTOON]),
     ("It is not just capacity", "conditional", ["wide"], [CARTOON]),
     ("Domain labels are not needed", "self-modulated", ["unconditional"], [MNIST, NO_JITTER, CARTOON]),
-    ("Full FiLM beats a half", "conditional", ["no-scale", "no-offset"], [CARTOON]),
+    ("FiLM needs scale and offset", "conditional", ["no-scale", "no-offset"], [CARTOON]),
     ("CIDDG beats the plain model", "ciddg", ["deep-all"], [ROTATED, LI_PACS]),
     ("It beats its ablations", "ciddg", ["deep-domain", "deep-conditional", "deep-normalized"], [ROTATED]),
     ("Deep beats shallow", "deep-all", ["svm", "kda", "undo-bias", "dica", "sca", "mtae"], [ROTATED]),

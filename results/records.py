@@ -61,6 +61,8 @@ def add(experiment: str, paths: Sequence[str]) -> None:
     new = []
     for run in results.read(paths):
         folder = run.pop("folder")
+        for name in "origin", "reference_logits":
+            run.pop(name, None)
         run["log"] = [{key: row[key] for key in LOGGED} for row in runs.read_log(folder)]
         if (folder / "probes.json").exists():
             run["probes"] = json.loads((folder / "probes.json").read_text("utf-8"))

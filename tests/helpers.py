@@ -63,6 +63,12 @@ def clone_of_the_code():
     return Path("clone").resolve()
 
 
+def edit(path, old, new):
+    text = Path(path).read_text("utf-8")
+    assert old in text
+    Path(path).write_text(text.replace(old, new), "utf-8")
+
+
 def picture(seed, label=0, domain=0, size=16):
     """Noise, with a bright stripe that tells the class and a tint that tells the domain."""
     pixels = np.random.default_rng(seed).integers(0, 100, (size, size, 3), dtype=np.uint8)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import build, own, resolve, result, tree, weights
 
-from nanodg import adaptation, baselines, conditional, registry
+from nanodg import Error, adaptation, baselines, conditional, registry
 
 torch.manual_seed(0)
 X, TARGET, Y, D = torch.rand(12, 3, 8, 8), torch.rand(12, 3, 8, 8), torch.randint(4, (12,)), torch.arange(12) % 3
@@ -231,3 +231,13 @@ def test_the_recorder_can_fail():
     run = Recorder("rex")
     with pytest.raises(AssertionError):
         run.expect({run.model: risks(run.model(X).logits).mean()})
+
+
+@pytest.mark.parametrize("flags", [dict(dataset="mnist"), dict(dataset="pacs"), dict(dataset="mnist", preset="paper")])
+def test_film_is_the_conditional_models_architecture(flags):
+    with torch.device("meta"):
+        ours, theirs = build("irm", film=True, **flags), build("self-modulated", **flags)
+    assert {k: v.shape for k, v in ours.state_dict().items()} == {k: v.shape for k, v in theirs.state_dict().items()}
+    for method in "wide", "deep":
+        with pytest.raises(Error, match="leave --film out"):
+            resolve(method, film=True, **flags)

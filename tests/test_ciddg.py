@@ -176,3 +176,10 @@ def test_domainnet_has_narrow_heads():
 def test_prior_shift_moves_the_priors_apart():
     level, shifted = (load("rotated-digits", "90", prior_shift=p).counts for p in (0, 0.8))
     assert (level.amax(0) / level.sum(0)).max() < 0.55 and (shifted.amax(0) / shifted.sum(0)).min() > 0.7
+
+
+def test_heads_keep_no_copy_of_their_weights_for_each_image():
+    heads, saved = ciddg.Heads(7, (256, 128, 3)), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
+        heads(torch.randn(64, 256, requires_grad=True), torch.randint(7, (64,)))
+    assert max(saved) == heads.weights[0].numel()

@@ -35,7 +35,7 @@ def test_functions_and_links_exist(page):
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
     for script in re.findall(r"python ([\w/]+\.py)", text):
-        assert (ROOT / script).exists() or script == "coral.py"
+        assert (ROOT / script).exists() or script in ("coral.py", "mine.py")
 
 
 @each_page

@@ -2,10 +2,12 @@ import csv
 import io
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import edit
 from scipy import stats
 
 from nanodg import Error, evaluate, results
@@ -120,3 +122,62 @@ def test_an_unknown_baseline_lists_the_methods():
     write()
     with pytest.raises(Error, match="--baseline nope; the runs are of erm"):
         tables(baseline="nope")
+
+
+def test_a_repeat_with_another_result_is_never_dropped():
+    for seed in 0, 1:
+        folder = write(seed=seed)
+        for top in "old", "new":
+            shutil.copytree(folder, f"{top}/set/erm/a-seed{seed}")
+    assert list(evaluate.make_tables(results.read(["old", "new"]))[0].rows) == ["erm"]
+    edit("new/set/erm/a-seed0/result.json", "62.0", "70.0")
+    for choose in False, True:
+        (table,) = evaluate.make_tables(results.read(["old", "new"]), choose=choose)
+        assert {name: row[0].mean for name, row in table.rows.items()} == {"erm (in new)": 66, "erm (in old)": 62}
+    shutil.move("new/set/erm/a-seed0", "old/set/erm/again")
+    assert len(results.read(["old"])) == 3
+
+
+def test_versions_of_the_code_are_never_pooled():
+    write(code="aaaa")
+    write(seed=1, code="bbbb", accuracy=10.0)
+    (write(seed=2) / "config.json").write_text('{"format": 1, "code": "an old hash"}')
+    write("other", code="cccc")
+    for choose in False, True:
+        (table,) = tables(choose=choose)
+        assert list(table.rows) == ["erm (code aaaa)", "erm (code an old hash)", "erm (code bbbb)", "other"]
+
+
+def test_mixed_precisions_are_named():
+    for seed, dtype in enumerate(["bfloat16", "bfloat16", "float32"]):
+        assert seed == 0 or not any("Precisions" in note for note in tables()[0].notes)
+        (write(seed=seed) / "config.json").write_text(json.dumps({"format": 1, "dtype": f"torch.{dtype}"}))
+    assert "Precisions are mixed: erm in bfloat16 and float32." in tables()[0].notes
+
+
+def test_what_a_mean_lacks_is_named(capsys):
+    for target, seed in ("day", 0), ("day", 1), ("dusk", 0):
+        write(target=target, seed=seed, targets=["day", "dusk", "night"])
+    Path("runs/night-seed0-abc").mkdir()
+    Path("runs/night-seed0-abc/config.json").write_text("{}")
+    evaluate.main(["runs"])
+    printed = capsys.readouterr()
+    assert "No mean for erm. Missing or unfinished: dusk with seed 1, night." in printed.out
+    assert "unfinished: " + str(Path("runs/night-seed0-abc")) in printed.err
+
+
+def test_latex_is_booktabs_with_the_best_in_bold(capsys):
+    for seed in range(3):
+        write("erm", seed=seed, accuracy=60.0 + seed, targets=["a"])
+        write("new_%", seed=seed, accuracy=70.0 + seed, targets=["a"], in_domain_accuracy=90)
+    evaluate.main(["runs", "--format", "latex", "--baseline", "new_%"])
+    latex = capsys.readouterr().out
+    assert r"erm & 61.00 $\pm$ 2.48 & \textbf{95.00 $\pm$ 0.00} \\" in latex and r"new\_\% & \textbf{71.00" in latex
+    assert r"erm & $-$10.00" in latex and "over 3 seeds" in latex and r"\toprule" in latex and "hline" not in latex
+    if shutil.which("pdflatex"):
+        Path("t.tex").write_text(
+            r"\documentclass{article}\usepackage{booktabs}\begin{document}" + latex + r"\end{document}"
+        )
+        subprocess.run(
+            ["pdflatex", "-halt-on-error", "t.tex"], check=True, capture_output=True, stdin=subprocess.DEVNULL
+        )

@@ -200,8 +200,14 @@ def test_an_interrupted_or_damaged_cache_is_built_again(tmp_path, monkeypatch):
         load(root, "c", cache_dir="cache")
     expected = load(root, "c", cache_dir="other").train.read(np.arange(32))
     assert (load(root, "c", cache_dir="cache").train.read(np.arange(32)) == expected).all()
-    next((tmp_path / "cache").rglob("*.rgb")).write_bytes(b"short")
-    assert (load(root, "c", cache_dir="cache").train.read(np.arange(32)) == expected).all()
+    for damage in (lambda content: b"short"), (lambda content: bytes(len(content))):
+        for path in (tmp_path / "cache").rglob("*.rgb"):
+            path.write_bytes(damage(path.read_bytes()))
+        assert (load(root, "c", cache_dir="cache").train.read(np.arange(32)) == expected).all()
+    for path in (tmp_path / "cache").rglob("*.rgb"):  # a sound file that was only touched is kept
+        os.utime(path, (1, 1))
+    monkeypatch.setattr(images, "decode", None)
+    load(root, "c", cache_dir="cache")
 
 
 def test_free_space_is_checked_first(tmp_path, monkeypatch):

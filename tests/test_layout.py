@@ -24,6 +24,7 @@ SOURCES = [
     *(p for top in ("benchmarks", "exercises", "results", "docs") for p in ROOT.glob(f"{top}/*.py")),
 ]
 FOREIGN = {"_replace", "_asdict", "_foreach_lerp_"}  # NamedTuple's and torch's
+FOREIGN |= {"_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"}
 
 
 def imports(source):

@@ -113,3 +113,14 @@ def test_sizes_that_cannot_work_are_refused():
         build("unconditional", dataset="digits", backbone="alexnet")
     with pytest.raises(Error, match="--no-per-element"), torch.device("meta"):
         build("conditional", dataset="pacs", preset="paper", per_element=True)
+
+
+@pytest.mark.parametrize("name", ["conv1", "relu", "layer4", "layer4.1", "layer4.1.conv2", "layer2.0.bn1", "avgpool"])
+def test_hooks_fire_and_change_nothing(name):
+    model, x = build("conditional", dataset="pacs", image_size=32).train(), torch.rand(2, 3, 32, 32)
+    model.task.load_state_dict(reference("resnet18", 10).state_dict())
+    expected, seen = model(x).logits, []
+    model.task.get_submodule(name).register_forward_hook(lambda layer, inputs, output: seen.append(output))
+    logits = model(x).logits
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+    assert torch.autograd.grad(logits.sum(), seen[0])[0].any()

@@ -91,3 +91,13 @@ def test_format_1_always_opens(tmp_path, capsys):
     for rule in evaluate.RULES:
         evaluate.main(["run", "--selection", rule])
         assert "| conditional | 100.00 (1)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("filling, old", [(b"\0", False), (b"\xff", False), (b"\xff", True)])
+def test_an_overwritten_model_is_refused(train, filling, old):
+    path = Path(shutil.copytree(FIXTURE, "run") if old else train("conditional"), "model.safetensors")
+    content = bytearray(path.read_bytes())
+    content[20_000:20_100] = filling * 100
+    path.write_bytes(content)
+    with pytest.raises(Error, match="model.safetensors is damaged"):
+        predict.Predictor(path.parent)

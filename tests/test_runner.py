@@ -5,11 +5,25 @@ import re
 import shutil
 import signal
 
+import numpy as np
 import pytest
 import torch
 from helpers import ADAPTING, DEEP, ROOT, SHALLOW, build, own, python, resolve, result, same_weights, tree, weights
 
-from nanodg import Error, batches, checkpoint, conditional, devices, registry, report, run_folder, runner, runs
+from nanodg import (
+    Error,
+    batches,
+    checkpoint,
+    conditional,
+    devices,
+    files,
+    registry,
+    report,
+    run_folder,
+    runner,
+    runs,
+    settings,
+)
 
 KEYS = "format dataset method preset target seed selected_step resumed_from_step in_domain_accuracy target_accuracy"
 KEYS += " oracle_target_accuracy n_target seconds train_images_per_second domain_accuracy"
@@ -71,8 +85,10 @@ def test_a_published_figure_stands_only_beside_its_like(train):
         ("--steps 1 --epochs 1", "not both"),
         ("--device tpu", "choose from auto, cuda"),
         ("--device cuda:99", "CUDA"),
-        ("--dataset digits --steps 20 --optimiser sgd --lr 1e25", r"stopped being finite at step \d"),
-        ("--dataset digits --steps 1 --optimiser sgd --lr 1e30", "stopped being finite at step 1"),
+        ("--dataset digits --steps 20 --optimiser sgd --lr 1e25", r"diverged.* at step \d"),
+        ("--dataset digits --steps 1 --optimiser sgd --lr 1e30", "diverged.* at step 1"),
+        ("--dataset digits --batch-size 1000000", "give 65,536 at most"),
+        ("--dataset pacs --batch-size 60000 --image-size 224", "give 21,399 at most"),
     ],
 )
 def test_bad_input(flags, message, capsys, tmp_path):
@@ -106,8 +122,6 @@ def test_what_makes_a_run(train, capsys, monkeypatch):
     stamp = (first / "result.json").stat().st_mtime_ns
     assert train("conditional", cache_dir="elsewhere", compile="off", lr=resolve(dataset="rotated-digits").lr) == first
     assert (first / "result.json").stat().st_mtime_ns == stamp and "code has changed" not in capsys.readouterr().err
-    monkeypatch.setattr(run_folder, "code_hash", lambda: "other")
-    assert train("conditional") == first and "the code has changed" in capsys.readouterr().err
     with pytest.raises(Error):
         train("conditional", fresh=True, weights="absent.pth")
     before = shutil.copytree(first, first.parents[3] / "copy")
@@ -118,11 +132,9 @@ def test_what_makes_a_run(train, capsys, monkeypatch):
 
 
 def test_a_run_keeps_its_name_in_every_release(train):
-    """An unfinished run must resume after an upgrade, so neither a new setting nor a new default may rename it."""
+    """That is how an earlier version's run of the same experiment is found."""
     s = conditional.Settings(method="conditional", dataset="digits", steps=5, lam=0.5)
-    assert (
-        run_folder.path_for(s, "digits", "0123", "clean").as_posix() == "runs/digits/conditional/clean-seed0-a5f224c657"
-    )
+    assert run_folder.name_for(s, "0123", "clean") == "clean-seed0-a5f224c657"
 
 
 def test_the_average_is_the_mean_of_the_last_iterates(train):
@@ -316,8 +328,88 @@ def test_importing_changes_nothing():
     )
     state += " torch.backends.cuda.matmul.allow_tf32, signal.getsignal(2), PIL.Image.MAX_IMAGE_PIXELS)"
     names = ", ".join(path.stem for path in [*ROOT.glob("*.py"), *ROOT.glob("nanodg/[a-z]*.py")])
-    code = f"import os, signal, sys, torch, PIL.Image; before = {state}; from nanodg import {names}; "
+    code = f"import os, signal, sys, torch, PIL.Image; before = {state}; from nanodg import files, settings, {names}; "
     code += (
         f"print(before == {state}, [m for m in ('sklearn', 'matplotlib', 'torchvision', 'scipy') if m in sys.modules])"
     )
     assert python("-c", code, cwd=ROOT).stdout.strip() == "True []"
+
+
+@pytest.mark.parametrize("flags", [dict(lr=1000), dict(lr=1000, validation=0), dict(lr=1000, steps=1), dict(lr=10)])
+@pytest.mark.parametrize("method", ["dann", "unconditional"])
+def test_a_huge_but_finite_loss_stops_the_run(train, method, flags, tmp_path):
+    with pytest.raises(Error, match=r"diverged: the loss reached .*e\+"):
+        train(method, **dict(dataset="digits", target="clean", steps=20) | flags)
+    assert not list(tmp_path.rglob("result.json"))
+
+
+def test_a_huge_penalty_is_not_divergence(train):
+    assert result(train("rex", strength=1e9, steps=20))["target_accuracy"] is not None
+
+
+def test_python_arguments_mean_what_flags_do(train):
+    loose = dict(target=90, seed=np.int64(1), steps=6.0, lr=np.float64(0.01), exclude="30", augment={"color", "gray"})
+    typed = dict(target="90", seed=1, steps=6, lr=0.01, exclude=["30"], augment=["colour", "grey"])
+    assert resolve(**loose, epochs=None) == resolve(**typed) and resolve(**loose).augment == ("colour", "grey")
+    assert train("conditional", **loose) == train("conditional", **typed)
+    assert resolve(exclude=30, augment="crop") == resolve(exclude=np.array([30]), augment=("crop",))
+    assert settings.parser(settings.Shared, ["x"]).parse_args(["--augment", "color"]).augment == ["colour"]
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        (dict(lr=np.float64(-1)), "--lr is -1.0; give a number from 0"),
+        (dict(lr=torch.tensor(float("nan"))), "--lr is nan"),
+        (dict(lr="fast"), "--lr is 'fast'; give a number"),
+        (dict(steps=1.5), "--steps is 1.5; give a whole number"),
+        (dict(steps=True), "--steps is True"),
+        (dict(fresh="no"), "give True or False"),
+        (dict(target=["0", "30"]), "--target is .*give a string"),
+        (dict(augment=["crop", "blur"]), "unknown --augment 'blur'"),
+        (dict(backbone="vgg"), "unknown --backbone"),
+        (dict(preset="fast"), "unknown --preset"),
+        (dict(learning_rate=0.1), "no setting 'learning_rate'; did you mean lr"),
+        (dict(batchsize=3), "did you mean batch_size"),
+    ],
+)
+def test_python_arguments_pass_the_checks_of_flags(train, flags, message):
+    with pytest.raises(Error, match=message):
+        train("conditional", **flags)
+
+
+@pytest.mark.parametrize("failing", ["checkpoint.bin", "model.safetensors", "result.json"])
+def test_fresh_keeps_the_old_result_until_the_new_one_is_whole(train, monkeypatch, failing):
+    folder = train("conditional")
+    for name in "probes.json", "swap.png", "my notes.txt":
+        (folder / name).write_text("old")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    write = files.write
+
+    def full_disk(path, *chunks, **options):
+        if path.name == failing:
+            raise Error("the disk is full")
+        write(path, *chunks, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(Error, match="disk is full"):
+        patch.setattr(files, "write", full_disk)
+        train("conditional", fresh=True)
+    assert {path: path.read_bytes() for path in before} == before and runs.load("runs").folder == folder
+    train("conditional", fresh=True)
+    assert not (folder / "probes.json").exists() and not (folder / "swap.png").exists()
+    assert (folder / "my notes.txt").exists() and not (folder / ".fresh").exists() and runs.load(folder)
+
+
+def test_a_stopped_fresh_run_goes_on_without_the_flag(train, monkeypatch):
+    folder = train("conditional")
+    interrupt(monkeypatch, train, "conditional", 3, fresh=True)
+    assert result(folder)["resumed_from_step"] == 0
+    assert result(train("conditional"))["resumed_from_step"] == 4 and len(list(folder.iterdir())) == 5
+
+
+def test_a_run_that_resumes_in_another_precision_records_both(train, monkeypatch):
+    monkeypatch.setattr(devices, "dtype", lambda *_: torch.bfloat16)
+    interrupt(monkeypatch, train, "unconditional", 3)
+    monkeypatch.setattr(devices, "dtype", lambda *_: torch.float32)
+    config = json.loads((train("unconditional") / "config.json").read_text())
+    assert config["precisions"] == ["torch.bfloat16", "torch.float32"]

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import SHALLOW, build, result
+from helpers import SHALLOW, build, result, same_weights
 from scipy import linalg, optimize
 
 from nanodg import Error, data, evaluate, runs, shallow
@@ -128,3 +128,21 @@ def test_the_chosen_settings_are_saved_when_weights_are_averaged(train, monkeypa
 def test_no_validation_data_is_an_error(train):
     with pytest.raises(Error, match="--validation"):
         train("svm", validation=0)
+
+
+@pytest.mark.parametrize("shape, c", [((40, 60), 0.01), ((40, 60), 1), ((200, 8), 0.01), ((200, 8), 10)])
+def test_svm_agrees_with_liblinear(shape, c):
+    from sklearn.svm import LinearSVC
+
+    y = np.arange(shape[0]) % 3
+    x = np.random.default_rng(0).normal(size=shape) + 2 * np.eye(shape[1])[y]
+    w, bias = shallow.svm(x, y, c)
+    theirs = LinearSVC(C=c, tol=1e-9, max_iter=10**5).fit(x, y)
+    np.testing.assert_allclose(np.vstack([w, bias]), np.vstack([theirs.coef_.T, theirs.intercept_]), atol=2e-3)
+
+
+def test_a_damaged_network_in_the_cache_is_trained_again(train, tmp_path):
+    first = train("svm", samples=50, image_size=8)
+    (cached,) = (tmp_path / "user-cache").rglob("model.safetensors")
+    cached.write_bytes(cached.read_bytes()[:-400] + bytes(400))
+    assert same_weights(first, train("svm", samples=50, image_size=8, out="again"))

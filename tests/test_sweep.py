@@ -72,7 +72,7 @@ def test_each_gpu_has_one_job_at_a_time(monkeypatch):
     monkeypatch.setattr(sweep.multiprocessing.get_context("spawn"), "Process", Process)
     slots = sweep.device_slots("auto")
     assert slots == ["cuda:0", "cuda:1", "cuda:2"] and sweep.device_slots("cuda:1") == ["cuda:1"]
-    assert sweep.run_all([sweep.Job([], name, {}) for name in "abcdef"], slots) == list("abcdef")
+    assert sweep.run_all([sweep.Job(name, [], name, {}) for name in "abcdef"], slots) == list("abcdef")
     assert max(most) == 3 and not busy
 
 

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from nanodg import Error, batches, console, settings
 from nanodg.files import need_space
-from nanodg.sources import catalogue, folders, images
+from nanodg.sources import catalogue, folders
+from nanodg.sources.cache import Cached
 
 
 class Loaded(NamedTuple):
@@ -57,7 +58,7 @@ def load(s: settings.Shared, found: dict[str, folders.Folder], target: str | Non
     """Files that hold no image are dropped first, so that they change neither the split nor the fingerprint."""
     cache = settings.cache_folder(s)
     cache.mkdir(parents=True, exist_ok=True)
-    stores = {name: images.Cached(f.path, [i.path for i in f.files], s.image_size, cache) for name, f in found.items()}
+    stores = {name: Cached(f.path, [i.path for i in f.files], s.image_size, cache) for name, f in found.items()}
     need_space(cache, sum(store.missing_bytes() for store in stores.values()), "decoding the images")
     pixels, digests, files = {}, {}, {}
     for name, folder in found.items():

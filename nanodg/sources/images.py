@@ -1,25 +1,23 @@
-"""Image files: finding them, decoding them, and the cache that lets a dataset be decoded only once."""
+"""Image files: finding them and decoding them."""
 
 import errno
 import hashlib
-import json
 import os
-import platform
 import re
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from io import BytesIO
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from nanodg import Error, console, files
+from nanodg import Error
 
 MAX_PIXELS = 178_956_970  # Pillow's own limit
 MAX_BYTES = 2**31
@@ -113,77 +111,3 @@ def decode(paths: Sequence[str], size: int) -> Iterator[Decoded]:
             with warnings.catch_warnings(action="ignore"):
                 chunk = list(pool.map(partial(_decode, size=size), paths[start : start + 256]))
             yield from chunk
-
-
-def _state(path: str) -> tuple[int, ...]:
-    """Changes when a file is replaced, even by a copy that keeps its size and its time of modification."""
-    try:
-        stat = os.stat(path)
-    except OSError:
-        return ()
-    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
-
-
-class Cached:
-    """One domain's images at one size: a file of raw pixels, and an index that is written last."""
-
-    def __init__(self, folder: Path, names: Sequence[str], size: int, cache: Path) -> None:
-        self.folder, self.size, self.paths = folder, size, [os.path.join(folder, name) for name in names]
-        self.place = hashlib.sha256(repr((str(folder.resolve()), size)).encode()).hexdigest()[:12]
-        state = hashlib.sha256(repr((names, [_state(path) for path in self.paths])).encode()).hexdigest()[:20]
-        self.file = cache / "decoded" / f"{self.place}-{state}.rgb"
-        self.bytes = len(names) * size * size * 3
-
-    def _index(self, file: Path) -> dict[str, Any] | None:
-        with suppress(OSError, ValueError, TypeError, KeyError):
-            index = json.loads(file.with_suffix(".json").read_bytes())
-            return index if file.stat().st_size == len(index["files"]) * self.size**2 * 3 else None
-        return None
-
-    def _stale(self) -> list[Path]:
-        """Broken builds, and this machine's builds of files that have changed. Another's may be in use."""
-        builds = {file: self._index(file) for file in self.file.parent.glob(f"{self.place}-*.rgb")}
-        return [file for file, index in builds.items() if not index or index["host"] == platform.node()]
-
-    def missing_bytes(self) -> int:
-        if self.file.with_suffix(".json").exists():
-            return 0
-        return self.bytes - sum(sum(_state(str(file))[:1]) for file in self._stale())
-
-    def _build(self) -> list[list[str]]:
-        for old in (file.with_suffix(suffix) for file in self._stale() for suffix in (".json", ".rgb", ".txt")):
-            with suppress(OSError):
-                old.unlink()
-        index, blank = [], bytes(self.size**2 * 3)
-        try:
-            with (
-                self.file.open("wb") as file,
-                console.progress(f"decoding {self.folder.name}", len(self.paths)) as bar,
-            ):
-                for image in decode(self.paths, self.size):
-                    file.write(blank if image.pixels is None else image.pixels.tobytes())
-                    index.append([image.digest, image.problem])
-                    bar.update()
-                file.flush()
-                os.fsync(file.fileno())
-            self.file.with_suffix(".json").write_text(json.dumps({"host": platform.node(), "files": index}))
-        except OSError as error:
-            self.file.unlink(missing_ok=True)
-            raise Error(f"cannot write {self.file}: {error.strerror}; mend that or move --cache-dir") from error
-        return index
-
-    def open(self) -> tuple[NDArray[np.uint8], list[str]]:
-        """The memory-mapped images and each file's digest, which is empty for a file that holds no image."""
-        built = self._index(self.file)
-        with nullcontext() if built else files.lock(self.file.with_name(self.place)):
-            built = built or self._index(self.file)  # another job may have made it meanwhile
-            index = built["files"] if built else self._build()
-        problems = [f"{path}: {problem}" for path, (_, problem) in zip(self.paths, index, strict=True) if problem]
-        for line in problems[:50]:
-            console.say(line)
-        if len(problems) > 50:
-            listing = self.file.with_suffix(".txt")
-            listing.write_text("\n".join(problems), encoding="utf-8", errors="backslashreplace")
-            console.say(f"and {len(problems) - 50} more; all are named in {listing}")
-        shape = (len(self.paths), self.size, self.size, 3)
-        return np.memmap(self.file, np.uint8, "r", shape=shape), [digest for digest, _ in index]
