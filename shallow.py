@@ -103,7 +103,7 @@ def _newton(x: Matrix, t: Matrix, c: float, w: Matrix, gram: Matrix | None) -> M
 
 
 def _ridge(x: Matrix, t: Matrix, c: float, gram: Matrix | None) -> Matrix:
-    """Minimises |w|^2 / 2 + c |x w - t|^2, by the smaller of two equivalent linear systems. `gram` is x x', if it is known."""
+    """Minimises |w|^2 / 2 + c |x w - t|^2, by the smaller of two linear systems. `gram` is x x', if known."""
     images, features = x.shape
     if images < features:
         gram = x @ x.T if gram is None else gram
