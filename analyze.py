@@ -72,21 +72,27 @@ def grad_cam(network: networks.Network, logits: Callable[[Tensor], Tensor], x: T
     After average pooling that changes nothing, and without pooling it loses the evidence, so it is left out.
     Returns (B, H, W) in [0, 1].
     """
-    feature_maps = []
+    feature_maps: list[Tensor] = []
+    stages = network.stages()
     pool = network.pool
 
-    def remember_and_pool(x: Tensor) -> Tensor:
-        feature_maps.append(x)
-        return pool(x)
+    def remembering(layers: networks.Stage) -> networks.Stage:
+        def remember_input(x: Tensor) -> Tensor:
+            if x.shape[2] > 1 or not feature_maps:  # a map of one pixel cannot show where
+                feature_maps.append(x)
+            return layers(x)
 
-    network.pool = remember_and_pool  # type: ignore[method-assign]
+        return remember_input
+
+    network.stages = lambda: [remembering(stage) for stage in stages]  # type: ignore[method-assign]
+    network.pool = remembering(pool)  # type: ignore[method-assign, assignment]
     try:
         with torch.enable_grad():
             winners = logits(x.clone().requires_grad_()).amax(1)
-            gradient = torch.autograd.grad(winners.sum(), feature_maps[0])[0]
+            gradient = torch.autograd.grad(winners.sum(), feature_maps[-1])[0]
     finally:
-        del network.pool  # the class's own method shows again
-    heat = (gradient * feature_maps[0].detach()).sum(1, keepdim=True).relu()
+        del network.stages, network.pool  # the class's own methods show again
+    heat = (gradient * feature_maps[-1].detach()).sum(1, keepdim=True).relu()
     heat = F.interpolate(heat, x.shape[2:], mode="bilinear")[:, 0]
     return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-12)
 
@@ -152,11 +158,11 @@ class Analysis:
         rows = np.random.default_rng(0).permutation(len(split))[:MAX_IMAGES]
         outputs = defaultdict(list)
         with console.progress("reading", len(rows)) as bar:
-            for x, _, d in batches.for_scoring(split, rows, self.device):
-                for name, value in self.model(x, d)._asdict().items():
+            for batch, out in evaluate.outputs(self.model, split, rows, self.device):
+                for name, value in out._asdict().items():
                     if isinstance(value, Tensor):
                         outputs[name].append(value.cpu().numpy())
-                bar.update(len(x))
+                bar.update(len(batch.x))
         return Sample(split, rows, {name: np.concatenate(parts) for name, parts in outputs.items()})
 
     def _last_domains(self, count: int) -> dict[str, Sample]:
@@ -176,12 +182,26 @@ class Analysis:
         rows = [["read from", "domain", "class"]]
         for name, x in inputs.items():
             probes[name] = {"domain": probe(x, self.sources.d), "class": probe(x, self.sources.y)}
-            cells = [f"{mean:.1f} ± {half:.1f} (chance {chance:.1f})" for mean, half, chance in probes[name].values()]
-            rows.append([name, *cells])
+            rows.append([name, *(_probe_text(*values) for values in probes[name].values())])
+        by_class = self._domain_by_class()
+        probes["features"]["domain_by_class"] = by_class
         files.write_json(self.folder / "probes.json", probes)
         print(f"Linear probes on {len(self.sources.y):,} source images: accuracy (%) over five folds, ± 95% interval\n")
         print(tables.grid(rows) + "\n")
+        if by_class:
+            rows = [["within class", "domain, from the features"]]
+            rows += [[name, _probe_text(*values)] for name, values in by_class.items()]
+            print(tables.grid(rows) + "\n")
         self.draw.probes(probes)
+
+    def _domain_by_class(self) -> dict[str, tuple[float, float | None, float]]:
+        """What CIDDG tries to remove: the domain that can be read among the images of one class."""
+        by_class = {}
+        for j in figures.commonest(self.sources.y):
+            sample = self.sources.take(self.sources.y == j)
+            if len(sample.rows) >= 10:
+                by_class[self.splits.classes[j]] = probe(sample.outputs["features"], sample.d)
+        return by_class
 
     def samples(self) -> None:
         """One image of each domain, for each of the ten commonest classes."""
@@ -202,11 +222,15 @@ class Analysis:
         captions = [(name, int(j)) for name, sample in shown.items() for j in sample.predicted]
         backbones = [part for part in self.model.modules() if isinstance(part, networks.Network)]
         maps = {}
-        if len(backbones) > 1 and "z" in self.sources.outputs:
+        given = {}  # a context comes from a whole domain, not from the few images shown
+        if getattr(self.model, "uses_context", False):
+            z = np.concatenate([sample.outputs["z"] for sample in shown.values()])
+            given["z"] = torch.from_numpy(z).to(self.device)
+        if len(backbones) > 1 and "z" in self.sources.outputs and not given:
             field = "domain_logits" if "domain_logits" in self.sources.outputs else "logits"
             maps["M_domain"] = grad_cam(backbones[1], lambda x: getattr(self.model(x, d), field), x)
         if backbones:
-            maps["M_task"] = grad_cam(backbones[0], lambda x: self.model(x, d).logits, x)
+            maps["M_task"] = grad_cam(backbones[0], lambda x: self.model(x, d, **given).logits, x)
         self.draw.grad_cam(x, maps, captions)
 
     def projection(self, what: str, method: str) -> None:
@@ -244,6 +268,10 @@ class Analysis:
     def _predict_with(self, x: Tensor, z: Tensor) -> Array:
         logits = [self.model(x[k : k + 50], z=z[k : k + 50]).logits for k in range(0, len(x), 50)]
         return torch.cat(logits).argmax(1).cpu().numpy()
+
+
+def _probe_text(mean: float, half_width: float | None, chance: float) -> str:
+    return f"{mean:.1f} ± {half_width:.1f} (chance {chance:.1f})"
 
 
 def _held_out_sources(splits: data.Splits) -> batches.Split:

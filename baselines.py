@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanodg import Error, ciddg, conditional, networks, runner, settings
+from nanodg import Error, adversary, ciddg, conditional, networks, runner, settings
 
 METHODS = ("unconditional", "wide", "deep", "adversarial", "dann", "g2dm", "irm", "rex", "entropy")
 
@@ -122,6 +122,8 @@ class WithAdversary(nn.Module):
     def __init__(self, s: Settings, task: nn.Module, width: int, classes: int, domains: int) -> None:
         super().__init__()
         self.task = task
+        self.width = width  # of the features
+        self.normalises = s.discriminator_steps > 0
         self.predicts_domain = s.method == "adversarial"  # Monteiro et al. report this head's accuracy (Table 2)
         self.domain: Any
         if s.method == "adversarial":
@@ -139,8 +141,21 @@ class WithAdversary(nn.Module):
     def forward(self, x: Tensor, domain: Tensor | None = None) -> networks.Output:
         out: networks.Output = self.task(x)
         if self.predicts_domain:
-            return out._replace(domain_logits=self.domain(out.features))
+            features = adversary.normalise(out.features) if self.normalises else out.features
+            return out._replace(domain_logits=self.domain(features))
         return out
+
+
+def _adversary(run: runner.Run[Settings], model: WithAdversary) -> adversary.Adversary:
+    """The discriminator's optimiser. Its `catch_up` takes any extra steps that --discriminator-steps asks for."""
+
+    def loss(features: Tensor, y: Tensor, d: Tensor) -> Tensor:
+        if run.settings.method == "g2dm":
+            logits = apply_heads(model.domain, features)[..., 0]
+            return F.binary_cross_entropy_with_logits(logits, membership(d, run.domains))
+        return F.cross_entropy(model.domain(features), d)
+
+    return adversary.Adversary(run, model.domain, model.width, loss)
 
 
 def apply_heads(heads: nn.ModuleList, features: Tensor) -> Tensor:
@@ -161,14 +176,15 @@ def train_adversarial(run: runner.Run[Settings], model: WithAdversary) -> None:
     s = run.settings
     run.setup(model)
     network_optimiser = _optimiser(run, model.task)
-    head_optimiser = run.optimiser(model.domain.parameters())
+    head = _adversary(run, model)
     forward = _forward(run, model.task)
     for x, y, d in run:
         task, features = forward(x, y)
+        features = head.catch_up(features, y, d)
         if not s.alternate or run.done % 2 == 0:
             logits = model.domain(features.detach())
             domain = F.cross_entropy(logits, d)
-            run.step(domain, head_optimiser, domain=domain, **_discriminator_log(run, logits, d))
+            run.step(domain, head.optimiser, domain=domain, **_discriminator_log(run, logits, d))
         if not s.alternate or run.done % 2 == 1:
             undecided = confusion(model.domain(features))
             run.step(task + s.strength * undecided, network_optimiser, task=task, confusion=undecided)
@@ -181,13 +197,16 @@ def train_adversarial(run: runner.Run[Settings], model: WithAdversary) -> None:
 def train_dann(run: runner.Run[Settings], model: WithAdversary) -> None:
     s = run.settings
     run.setup(model)
-    optimiser = _optimiser(run, model)
+    optimiser = _optimiser(run, model.task)
+    discriminator = _adversary(run, model)
     forward = _forward(run, model.task)
     for x, y, d in run:
         task, features = forward(x, y)
+        features = discriminator.catch_up(features, y, d)
         logits = model.domain(ciddg.reverse(features, s.strength * ciddg.ramp(run.progress)))
         domain = F.cross_entropy(logits, d)
-        run.step(task + domain, optimiser, task=task, domain=domain, **_discriminator_log(run, logits, d))
+        run.step(task + domain, optimiser, discriminator.optimiser, task=task, domain=domain)
+        run.log(**_discriminator_log(run, logits, d))
 
 
 # g2dm: Albuquerque et al. 2019. Each source has a discriminator that tells it from the rest.
@@ -218,16 +237,17 @@ def train_g2dm(run: runner.Run[Settings], model: WithAdversary) -> None:
         raise Error("g2dm weights the task loss by 1 minus --strength; give a number below 1")
     run.setup(model, balanced=True)
     network_optimiser = _optimiser(run, model.task)
-    heads_optimiser = run.optimiser(model.domain.parameters())
+    discriminators = _adversary(run, model)
     forward = _forward(run, model.task)
     for x, y, d in run:
         task, features = forward(x, y)
+        features = discriminators.catch_up(features, y, d)
         d = run.whole(d)
         member = membership(d, run.domains)
         # The discriminators learn the true labels.
         logits = run.whole(apply_heads(model.domain, features.detach())[..., 0])
         domain = F.binary_cross_entropy_with_logits(logits, member)
-        run.step(domain, heads_optimiser, domain=domain, **_discriminator_log(run, logits, d))
+        run.step(domain, discriminators.optimiser, domain=domain, **_discriminator_log(run, logits, d))
         # The network learns to make them give the flipped labels.
         logits = run.whole(apply_heads(model.domain, features)[..., 0])
         flipped = F.binary_cross_entropy_with_logits(logits, 1 - member, reduction="none").mean(0)
@@ -256,11 +276,12 @@ def train_entropy(run: runner.Run[Settings], model: WithAdversary) -> None:
     s = run.settings
     run.setup(model, balanced=True)
     stabiliser_optimiser = run.optimiser(model.stabilisers.parameters())
-    main_optimiser = _optimiser(run, nn.ModuleList([model.task, model.domain, model.probes]))
+    main_optimiser = _optimiser(run, nn.ModuleList([model.task, model.probes]))
+    discriminator = _adversary(run, model)
     forward = _forward(run, model.task)
     for x, y, d in run:
         task, features = forward(x, y)
-        features = run.whole(features)
+        features = run.whole(discriminator.catch_up(features, y, d))
         y = run.whole(y)
         d = run.whole(d)
         member = membership(d, run.domains)
@@ -277,7 +298,7 @@ def train_entropy(run: runner.Run[Settings], model: WithAdversary) -> None:
         stabiliser_logits = apply_heads(model.stabilisers, ciddg.reverse(features, -0.05 * weight))
         others = class_balanced_loss(stabiliser_logits, y, 1 - member)
         loss = task + domain + probes + others
-        run.step(loss, main_optimiser, task=task, domain=domain, probes=probes, others=others)
+        run.step(loss, main_optimiser, discriminator.optimiser, task=task, domain=domain, probes=probes, others=others)
         run.log(**_discriminator_log(run, domain_logits, d))
 
 
@@ -357,6 +378,7 @@ PUBLISHED_STRENGTHS = {"adversarial": 0.2, "dann": 1.0, "g2dm": 0.2, "entropy": 
 class Settings(settings.Shared):
     strength: float = settings.option(0.0, "weight of the method's own term (default: from the preset)")
     head_width: int = settings.option(256, "width of the discriminators' hidden layers", low=1, high=2**14)
+    discriminator_steps: int = settings.option(0, adversary.HELP, high=100)
     alternate: bool = settings.option(False, "adversarial: the head and the network take turns, a batch each")
     anneal: float = settings.option(0.1, "irm and rex: share of training with a penalty weight of 1 at most", high=1)
     film: bool = settings.option(False, "use the conditional model's architecture, without its domain loss")

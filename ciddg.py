@@ -9,6 +9,8 @@ That default run is made for two CPU cores, and departs from the paper. `--prese
 - On rotated digits, the features come from a far smaller, globally pooled network. On images they come from
   ResNet-18, where the paper has AlexNet.
 - The discriminators are 64 or 128 wide, not 1,024.
+- The discriminators have their own optimiser, and take two steps on recent features before each step of the
+  network. The paper has one step for all (Eq. 17).
 - The optimiser is Adam, and the reversed gradient rises from 0 to 1 over training.
 
 The paper's symbols: C source domains, indexed by m; L classes, indexed by j; N_j^m training images of class j
@@ -24,7 +26,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanodg import meter, networks, runner, settings
+from nanodg import adversary, meter, networks, runner, settings
 
 # The paper's method, then its ablations: DeepA, DeepD, DeepC and DeepN.
 METHODS = ("ciddg", "deep-all", "deep-domain", "deep-conditional", "deep-normalized")
@@ -163,16 +165,13 @@ def build(s: Settings, classes: int, domains: int) -> Model:
     return Model(s, classes, domains)
 
 
-def objective(
-    model: Model, x: Tensor, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
-) -> tuple[Tensor, dict[str, meter.Term]]:
-    """Computes the terms of Eq. 15 for one batch. Returns the total, and what to log."""
-    out = model(x)
-    l_cla = F.cross_entropy(out.logits, y, label_smoothing=s.label_smoothing)
-    l_con = torch.zeros_like(l_cla)  # an ablation leaves one of these at 0, or both
-    l_norm = torch.zeros_like(l_cla)
-    log: dict[str, meter.Term] = {"task": l_cla}
-    features = reverse(out.features, ramp(progress) if s.ramp else 1.0)
+def domain_losses(
+    model: Model, features: Tensor, y: Tensor, d: Tensor, counts: Tensor, s: Settings
+) -> tuple[Tensor, Tensor, dict[str, meter.Term]]:
+    """Runs the discriminators. Returns sum_j L_con, L_norm, and what to log. An ablation has 0 for a loss it lacks."""
+    l_con = features.new_zeros(())
+    l_norm = features.new_zeros(())
+    log: dict[str, meter.Term] = {}
     if model.conditional is not None:
         logits = model.conditional(features, y)
         l_con, weights = conditional_loss(logits, y, d, counts)
@@ -182,7 +181,52 @@ def objective(
         betas = torch.ones_like(counts) if s.method == "deep-domain" else beta(counts)
         l_norm, weights = marginal_loss(logits, y, d, counts, betas)
         log |= _marginal_log(l_norm, logits, d, weights, counts, betas)
-    return total_loss(l_cla, l_con, l_norm, lambda_for(s, counts)), log
+    return l_con, l_norm, log
+
+
+def objective(
+    model: Model, x: Tensor, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
+) -> tuple[Tensor, dict[str, meter.Term]]:
+    """Computes the terms of Eq. 15 for one batch. Returns the total, and what to log."""
+    out = model(x)
+    l_cla = F.cross_entropy(out.logits, y, label_smoothing=s.label_smoothing)
+    features = reverse(out.features, ramp(progress) if s.ramp else 1.0)
+    l_con, l_norm, log = domain_losses(model, features, y, d, counts, s)
+    return total_loss(l_cla, l_con, l_norm, lambda_for(s, counts)), {"task": l_cla, **log}
+
+
+def train_together(run: runner.Run[Settings], model: Model) -> None:
+    """Eq. 17: one step for the features, the classifier and the discriminators at once."""
+    optimiser = run.optimiser(model.parameters())
+    forward = run.compile(objective)
+    for x, y, d in run:
+        loss, log = forward(model, x, y, d, run.counts, run.progress, run.settings)
+        run.step(loss, optimiser, **log)
+
+
+def train_in_turns(run: runner.Run[Settings], model: Model) -> None:
+    """The two steps of Eq. 16 in turn. The discriminators first catch up with the features of the last few batches.
+
+    With Eq. 17's single step they lag behind, and the features evade them without losing the domain.
+    """
+    s = run.settings
+    lam = lambda_for(s, run.counts)
+
+    def discriminators_loss(features: Tensor, y: Tensor, d: Tensor) -> Tensor:
+        l_con, l_norm, _ = domain_losses(model, features, y, d, run.counts, s)
+        return (l_con + l_norm) / _number_of_terms(s, run.counts)
+
+    optimiser = run.optimiser(model.task.parameters())
+    heads = nn.ModuleList(head for head in (model.conditional, model.marginal) if head is not None)
+    discriminators = adversary.Adversary(run, heads, model.task.width, discriminators_loss)
+    forward = run.compile(model)
+    for x, y, d in run:
+        out = forward(x)
+        features = discriminators.catch_up(out.features, y, d)
+        features = reverse(features, ramp(run.progress) if s.ramp else 1.0)
+        l_con, l_norm, log = domain_losses(model, features, y, d, run.counts, s)
+        l_cla = F.cross_entropy(out.logits.float(), y, label_smoothing=s.label_smoothing)
+        run.step(total_loss(l_cla, l_con, l_norm, lam), optimiser, task=l_cla, **log)
 
 
 def train(run: runner.Run[Settings]) -> None:
@@ -190,11 +234,10 @@ def train(run: runner.Run[Settings]) -> None:
     if s.method != "deep-all":
         run.need_domains()
     model = run.setup(build(s, run.classes, run.domains))
-    optimiser = run.optimiser(model.parameters())
-    forward = run.compile(objective)
-    for x, y, d in run:
-        loss, log = forward(model, x, y, d, run.counts, run.progress, s)
-        run.step(loss, optimiser, **log)  # Eq. 17
+    if s.discriminator_steps > 0 and s.method != "deep-all":
+        train_in_turns(run, model)
+    else:
+        train_together(run, model)
 
 
 # What is logged: each discriminator's loss and accuracy, under the loss's own weights
@@ -226,19 +269,22 @@ class Settings(settings.Shared):
     strength: float = settings.option(1.0, "total weight of the domain losses: lambda times their number of terms")
     ramp: bool = settings.option(True, "raise the reversed gradient from 0 to 1 over training, as DANN does")
     head_width: int = settings.option(128, "width of each discriminator's two hidden layers", low=1)
+    discriminator_steps: int = settings.option(0, adversary.HELP, high=100)
 
 
 def lambda_for(s: Settings, counts: Tensor) -> float:
+    return s.strength / _number_of_terms(s, counts) if s.lam is None else s.lam
+
+
+def _number_of_terms(s: Settings, counts: Tensor) -> int:
     """sum_j L_con adds up L C mean cross-entropies, and L_norm adds up C. So lambda must shrink as those grow."""
-    if s.lam is not None:
-        return s.lam
     C, L = counts.shape
     terms = 0
     if s.method in WITH_CONDITIONAL_LOSS:
         terms += L * C
     if s.method in WITH_MARGINAL_LOSS:
         terms += C
-    return s.strength / max(terms, 1)
+    return max(terms, 1)
 
 
 def preset(s: settings.Shared) -> dict[str, Any]:
@@ -246,10 +292,9 @@ def preset(s: settings.Shared) -> dict[str, Any]:
         recipe = _paper_recipe(s)
     elif s.method == "deep-all":
         return settings.preset(s)
-    elif s.family == "images":
-        recipe = settings.preset(s) | {"strength": 0.3}
-    else:  # tuned on rotated MNIST; see docs/results.md
-        recipe = settings.preset(s) | {"strength": 8.0 if s.method == "ciddg" else 0.5, "head_width": 64}
+    else:
+        recipe = settings.preset(s)
+        recipe.update(strength=0.3, discriminator_steps=2, head_width=128 if s.family == "images" else 64)
     if s.dataset == "domainnet":
         recipe["head_width"] = 32  # 345 heads of the paper's size would have 1.8 billion weights
     return recipe
@@ -259,7 +304,7 @@ def _paper_recipe(s: settings.Shared) -> dict[str, Any]:
     """The paper gives the networks and the splits. Lambda, the learning rate and the length are our choice."""
     recipe: dict[str, Any] = {"optimiser": "sgd", "batch_size": 64, "l2": 5e-4}
     recipe.update(head_width=1024, ramp=False, strength=0.1)
-    if s.family == "rotated":
+    if s.family in ("rotated", "circle", "painted"):
         recipe.update(backbone="digits-li", lr=0.01, steps=10_000, validation=0.0)
         return recipe
     recipe.update(backbone="alexnet", image_size=227, lr=1e-3, epochs=30.0, validation=0.0, test=0.0)

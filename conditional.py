@@ -25,11 +25,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanodg import Error, film, networks, runner, settings
+from nanodg import Error, distributed, film, networks, runner, settings
 
 # The paper's model, then its ablations: without the domain loss, without FiLM's scale, without FiLM's offset,
-# and with z looked up by the true domain.
-METHODS = ("conditional", "self-modulated", "no-scale", "no-offset", "embedding")
+# and with z looked up by the true domain. `context` goes beyond the paper.
+METHODS = ("conditional", "self-modulated", "no-scale", "no-offset", "embedding", "context")
 
 
 def total_loss(task_loss: Tensor, domain_loss: Tensor, omega: Tensor, lam: float, gamma: float) -> Tensor:
@@ -39,6 +39,15 @@ def total_loss(task_loss: Tensor, domain_loss: Tensor, omega: Tensor, lam: float
     and Omega is the FiLM penalty of Eq. 7.
     """
     return (1 - lam) * task_loss + lam * domain_loss + gamma * omega
+
+
+def context(z: Tensor, d: Tensor) -> Tensor:
+    """Beyond the paper: each image's z becomes the mean z of its domain. z: (B, width) and d: (B,).
+
+    One image often cannot tell its domain, but a set of images can (Zhang et al. 2021, adaptive risk minimisation).
+    """
+    same_domain = (d[:, None] == d).to(z.dtype)
+    return same_domain @ z / same_domain.sum(1, keepdim=True)
 
 
 class Model(nn.Module):
@@ -53,6 +62,7 @@ class Model(nn.Module):
         self.domain, z_width = _domain_model(s, self.task, domains)
         self.films = _film_layers(s, self.task, z_width)
         self.needs_domain = s.method == "embedding"
+        self.uses_context = s.method == "context"
         self.predicts_domain = s.method not in ("self-modulated", "embedding")
         if s.per_element and s.backbone == "digits-monteiro":  # the authors' FiLM does not start as the identity
             networks.init_truncated_normal(self.domain)
@@ -63,29 +73,39 @@ class Model(nn.Module):
 
         If `z` is given, it is used in place of M_domain's.
         """
-        domain_logits = None
         pairs = []
         h = x
         for stage, film_layer in zip(self.task.stages(), self.films, strict=True):
             before = stage(h)
             if z is None:  # z is computed once. It waits for stage 1, whose output --domain-net shared reads.
-                domain_logits, z = self.infer_domain(x, before, domain)
+                z = self.infer_z(x, before, domain)
             h = film_layer(before, z)  # Eq. 4
             pairs.append((before, h))
         features = self.task.pool(h)
         logits = self.task.classify(features)
+        domain_logits = self.domain.classify(z) if self.predicts_domain else None
         return networks.Output(logits, features, z, domain_logits, pairs)
 
-    def infer_domain(self, x: Tensor, first_map: Tensor, domain: Tensor | None) -> tuple[Tensor | None, Tensor]:
-        """M_domain's logits, and z. z is not detached, so the task loss trains M_domain too."""
+    def infer_z(self, x: Tensor, first_map: Tensor, domain: Tensor | None) -> Tensor:
+        """z is M_domain's last hidden layer. It is not detached, so the task loss trains M_domain too."""
         if self.needs_domain:
             if domain is None:
                 raise Error("an embedding model must be told each image's source domain; give --domain")
-            return None, self.domain(domain)
-        out = self.domain(first_map if isinstance(self.domain, StyleStatistics) else x)
-        if not self.predicts_domain:
-            return None, out.features
-        return out.logits, out.features
+            return self.domain(domain)
+        z = self.own_z(x, first_map)
+        if not self.uses_context:
+            return z
+        if domain is None:  # the images are then taken to come from one domain
+            domain = z.new_zeros(len(z))
+        return distributed.on_whole_batch(context, z, domain) if self.training else context(z, domain)
+
+    def own_z(self, x: Tensor, first_map: Tensor | None = None) -> Tensor:
+        """Each image's z from that image alone."""
+        if not isinstance(self.domain, StyleStatistics):
+            return self.domain.embed(x)
+        if first_map is None:
+            first_map = self.task.stages()[0](x)
+        return self.domain.embed(first_map)
 
 
 def objective(out: networks.Output, y: Tensor, d: Tensor, s: Settings) -> tuple[Tensor, dict[str, Tensor]]:
@@ -110,7 +130,7 @@ def train(run: runner.Run[Settings]) -> None:
     s = run.settings
     if s.method != "self-modulated":
         run.need_domains()
-    model = run.setup(build(s, run.classes, run.domains))
+    model = run.setup(build(s, run.classes, run.domains), balanced=s.method == "context")
     optimiser = run.optimiser(parameter_groups(model, s.lr * s.film_lr))
 
     @run.compile
@@ -152,7 +172,7 @@ def _film_layers(s: Settings, task: networks.Network, z_width: int) -> nn.Module
     return nn.ModuleList(film.FiLM(z_width, shape, scale, offset) for shape in shapes)
 
 
-def _domain_model(s: Settings, task: networks.Network, domains: int) -> tuple[nn.Module, int]:
+def _domain_model(s: Settings, task: networks.Network, domains: int) -> tuple[Any, int]:
     """M_domain, and the width of its z."""
     if s.method == "embedding":
         return nn.Embedding(domains, 128), 128
@@ -177,14 +197,16 @@ class StyleStatistics(nn.Module):
         self.hidden = nn.Sequential(nn.LayerNorm(2 * channels), nn.Linear(2 * channels, self.width), nn.ReLU())
         self.fc = nn.Linear(self.width, domains) if domains else nn.Identity()
 
-    def forward(self, x: Tensor) -> networks.Output:
+    def embed(self, x: Tensor) -> Tensor:
         x = x.detach()  # it reads M_task, and does not train it
         x = x[:, :, ::2, ::2].float()  # a quarter of the positions is enough
         mean = x.mean((2, 3), keepdim=True)
         variance = (x - mean).square().mean((2, 3))
         std = (variance + 1e-5).sqrt()
-        z = self.hidden(torch.cat([mean.flatten(1), std], 1))
-        return networks.Output(self.fc(z), z)
+        return self.hidden(torch.cat([mean.flatten(1), std], 1))
+
+    def classify(self, z: Tensor) -> Tensor:
+        return self.fc(z)
 
 
 # Settings
@@ -209,6 +231,8 @@ def preset(s: settings.Shared) -> dict[str, Any]:
     recipe = settings.preset(s)
     if s.family == "images":
         recipe.update(domain_net="small", film_lr=0.1)
+    elif s.family in ("circle", "painted"):
+        recipe.update(domain_net="small", lam=0.5)
     else:
         recipe.update(domain_net="small", lam=0.5, gamma=1.0)
     return recipe
@@ -216,7 +240,7 @@ def preset(s: settings.Shared) -> dict[str, Any]:
 
 def _notebook_recipe(s: settings.Shared) -> dict[str, Any]:
     """Section 5, as the authors' MNIST notebook has it."""
-    has_domain_loss = s.method in ("conditional", "no-scale", "no-offset")
+    has_domain_loss = s.method in ("conditional", "no-scale", "no-offset", "context")
     return {
         "backbone": "digits-monteiro",
         "per_element": True,

@@ -27,7 +27,23 @@ from nanodg.sources import catalogue, domains, folders
 DIGIT_DOMAINS = {
     "transformed": ["rotated", "blurred", "inverted", "mirrored", "clean"],  # Monteiro et al., section 5
     "rotated": ["0", "30", "60", "90"],  # Li et al., section 5.1
+    # These two are in neither paper. They were designed so that each paper's idea wins on one and fails on the other.
+    "circle": ["0", "45", "90", "135", "180", "225", "270", "315", "200"],
+    "painted": ["palette-1", "palette-2", "palette-3", "palette-4"],
 }
+DEFAULT_TARGETS = {"transformed": "clean", "circle": "200", "painted": "palette-4"}  # these are never trained on
+COLOURS = [
+    (1.0, 0.0, 0.0),
+    (0.0, 1.0, 0.0),
+    (0.0, 0.0, 1.0),
+    (1.0, 1.0, 0.0),
+    (1.0, 0.0, 1.0),
+    (0.0, 1.0, 1.0),
+    (1.0, 1.0, 1.0),
+    (1.0, 0.5, 0.0),
+    (0.5, 0.0, 1.0),
+    (0.0, 1.0, 0.5),
+]
 
 
 # The digit sets
@@ -37,7 +53,7 @@ def transform(x: Tensor, domain: str) -> Tensor:
     """Digits as they look in a domain. x: (N, 1, 28, 28) in [0, 1]. Angles run anticlockwise."""
     from torchvision.transforms.v2 import InterpolationMode, functional
 
-    if domain.isdecimal():  # Li et al.'s Figure 2
+    if domain.isdecimal():  # Li et al.'s Figure 2. Around the whole circle, a 6 and a 9 differ only by the domain.
         return functional.rotate(x, int(domain), InterpolationMode.BILINEAR)
     # Monteiro et al.'s Figure 1, with the values of their notebook
     if domain == "rotated":
@@ -49,6 +65,13 @@ def transform(x: Tensor, domain: str) -> Tensor:
     if domain == "mirrored":
         return x.flip(3)
     return x
+
+
+def paint(x: Tensor, y: Index, domain: str) -> Tensor:
+    """Gives each class a colour, in the domain's own order. Colour tells the class in a domain, but not in the next."""
+    number = DIGIT_DOMAINS["painted"].index(domain)
+    palette = torch.tensor(COLOURS)[np.random.default_rng(number).permutation(10)]
+    return x * palette[y].view(-1, 3, 1, 1)
 
 
 class Digits(NamedTuple):
@@ -99,6 +122,9 @@ def digit_domains(s: settings.Shared, digits: Digits, sources: list[str], target
         if s.family == "rotated":
             own_train = _take_by_class(train, digits.y, train_counts, name)
             own_validation = _take_by_class(validation, digits.y, validation_counts, name)
+        elif s.dataset in ("circle-digits", "painted-digits"):  # they are too few to share, so each source has all
+            own_train = train
+            own_validation = validation
         else:
             own_train = train[source_of[train] == m]
             own_validation = validation[source_of[validation] == m]
@@ -141,6 +167,8 @@ def _digit_domain(digits: Digits, name: str, train: Index, validation: Index, te
     rows = np.concatenate([train, validation, test])
     parts = np.repeat([TRAIN, VALIDATION, TEST], [len(train), len(validation), len(test)])
     images = torch.cat([transform(chunk, name) for chunk in digits.x[rows].split(2048)])
+    if name in DIGIT_DOMAINS["painted"]:
+        images = (paint(images, digits.y[rows], name) * 255).round().byte()  # as floats, three channels take 0.7 GB
     return Domain(images.permute(0, 2, 3, 1).numpy(), digits.y[rows], parts)
 
 
@@ -159,8 +187,8 @@ def domain_names(s: settings.Shared) -> list[str]:
 def targets(s: settings.Shared, names: list[str]) -> list[str | None]:
     """The domains to hold out, one after another. None holds out nothing."""
     if s.target is None:
-        if s.family == "transformed" and "clean" in names:
-            return ["clean"]
+        if DEFAULT_TARGETS.get(s.family) in names:
+            return [DEFAULT_TARGETS[s.family]]
         return [*names] if len(names) > 1 else [None]
     if s.target.lower() == "none" and s.target not in names:
         return [None]
@@ -213,9 +241,7 @@ class Dataset:
 
     def split(self, target: str | None) -> Splits:
         s = self.settings
-        sources = [name for name in self.domains if name != target]
-        if s.family == "transformed" and "clean" in sources:  # Monteiro et al. never train on clean digits
-            sources.remove("clean")
+        sources = [name for name in self.domains if name not in (target, DEFAULT_TARGETS.get(s.family))]
         if not sources:
             raise Error("no source domain is left to train on; give --target none, or --exclude less")
         digests: list[str] = []

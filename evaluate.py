@@ -5,16 +5,16 @@ python evaluate.py runs --baseline unconditional
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
-from nanodg import Error, batches, console, devices, distributed, results, runs, tables
+from nanodg import Error, batches, console, devices, distributed, networks, results, runs, tables
 from nanodg.results import Result
 
 # Scoring one model
@@ -24,6 +24,38 @@ class Score(NamedTuple):
     accuracy: float | None = None  # in percent
     loss: float | None = None  # the mean cross-entropy
     domain_accuracy: float | None = None  # if the model predicts the source domain
+
+
+def contexts(model: Any, split: batches.Split, device: torch.device) -> dict[int, Tensor]:
+    """For a model that uses context: each domain's mean z over all of its images in the split."""
+    means = {}
+    for m in np.unique(split.d).tolist():
+        images = batches.for_scoring(split, np.flatnonzero(split.d == m), device)
+        means[m] = mean_z(model, (batch.x for batch in images))
+    return means
+
+
+def mean_z(model: Any, images: Iterable[Tensor]) -> Tensor:
+    """It adds in double precision, so the order of the images does not matter."""
+    total = torch.zeros((), dtype=torch.float64)
+    count = 0
+    for x in images:
+        total = total + model.own_z(x).cpu().double().sum(0)
+        count += len(x)
+    return (total / count).float()
+
+
+def outputs(
+    model: nn.Module, split: batches.Split, rows: batches.Index, device: torch.device
+) -> Iterator[tuple[batches.Batch, networks.Output]]:
+    """Runs the model on these images of the split, a batch at a time."""
+    means = contexts(model, split, device) if getattr(model, "uses_context", False) else None
+    for batch in batches.for_scoring(split, rows, device):
+        if means is None:
+            yield batch, model(batch.x, batch.d)
+        else:
+            z = torch.stack([means[m] for m in batch.d.tolist()])
+            yield batch, model(batch.x, z=z.to(device))
 
 
 @torch.no_grad()
@@ -39,8 +71,7 @@ def score(model: nn.Module, split: batches.Split | None, device: torch.device, d
     rows = np.array_split(np.arange(len(split)), distributed.world_size())[distributed.rank()]
     sums = torch.zeros(4, device=device)
     with devices.autocast(device, dtype):
-        for x, y, d in batches.for_scoring(split, rows, device):
-            out = model(x, d)
+        for (_, y, d), out in outputs(model, split, rows, device):
             sums[0] += (out.logits.argmax(1) == y).sum()
             sums[1] += F.cross_entropy(out.logits.float(), y, reduction="sum")
             if out.domain_logits is not None:

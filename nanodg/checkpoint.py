@@ -40,6 +40,7 @@ class State:
         self.scaler = scaler
         self.record = Record()
         self.optimisers: list[torch.optim.Optimizer] = []
+        self.extras = nn.ModuleList()  # other state of the method
         self.best: dict[str, Tensor] = {}  # the weights that source validation has selected so far
         self.mean: nn.Module | None = None  # the average of the weights
         if average:
@@ -73,6 +74,7 @@ class State:
 
     def save(self) -> Checkpoint:
         parts: dict[str, Mapping[str, Tensor]] = {"model": self.model.state_dict(), "best": self.best}
+        parts["extras"] = self.extras.state_dict()
         if self.mean is not None and self.record.averaged:
             parts["mean"] = self.mean.state_dict()
         for k, optimiser in enumerate(self.optimisers):
@@ -93,6 +95,7 @@ class State:
         self.record = Record(**rest["record"])
         self.best = parts["best"]
         self.model.load_state_dict(parts["model"])
+        self.extras.load_state_dict(parts["extras"])
         if self.mean is not None and self.record.averaged:
             self.mean.load_state_dict(parts["mean"])
         if rest["scaler"]:

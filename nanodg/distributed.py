@@ -118,14 +118,20 @@ def all_gather(x: Tensor, sizes: Sequence[int]) -> Tensor:
     return _AllReduce.apply(torch.cat([before, x, after]))
 
 
+def on_whole_batch(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Applies a function to the rows of all processes, and returns this process's rows of its result."""
+    if world_size() == 1:
+        return function(*tensors)
+    sizes = all_gather_object(len(tensors[0]))
+    return function(*(all_gather(x, sizes) for x in tensors)).split(sizes)[rank()]
+
+
 def _forward_on_whole_batch(layer: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     if not layer.training:
         return forward(x)
-    sizes = all_gather_object(len(x))
     # Dropout draws its mask in the order of memory, so the layout must be that of a single process.
     layout = torch.channels_last if x.dim() == 4 else torch.contiguous_format
-    whole = all_gather(x, sizes).contiguous(memory_format=layout)
-    return forward(whole).split(sizes)[rank()]
+    return on_whole_batch(lambda whole: forward(whole.contiguous(memory_format=layout)), x)
 
 
 def synchronise_layers(model: nn.Module) -> None:

@@ -88,6 +88,9 @@ def build(s: settings.Shared, classes: int, deeper: bool = False) -> Network:
 
 def domain_net(s: settings.Shared, domains: int, small: bool) -> Network:
     """Monteiro et al.'s M_domain: at the size that they use for this backbone, or a small one."""
+    if s.backbone == "digits-dense":
+        side = (s.image_size + 1) // 4
+        return ConvNet([_conv(3, 8, 5, nn.MaxPool2d(2), stride=2), _dense(8 * side**2, 64)], s.image_size, domains)
     if s.backbone in settings.DIGIT_NETS:
         if small:
             return ConvNet([_conv(3, 8, 5, nn.MaxPool2d(2), stride=2)], s.image_size, domains)
@@ -288,10 +291,15 @@ def _conv(
     return layers
 
 
+def _dense(inputs: int, outputs: int) -> list[nn.Module]:
+    """A fully connected layer as a stage. Its output is a map of one pixel, so that FiLM can follow it."""
+    return [nn.Flatten(), nn.Linear(inputs, outputs), nn.ReLU(), nn.Unflatten(1, (outputs, 1, 1))]
+
+
 def _digit_stages(name: str) -> list[list[nn.Module]]:
     if name == "digits-monteiro":  # from the authors' notebook, which has no pooling
         return [_conv(3, 10, 5), _conv(10, 20, 5)]
-    if name == "digits-small":
+    if name in ("digits-small", "digits-dense"):
         return [_conv(3, 16, 5, nn.MaxPool2d(2)), _conv(16, 32, 5, nn.MaxPool2d(2))]
     if name == "digits-li":  # Srivastava et al. 2014, for SVHN
         return [
@@ -314,6 +322,8 @@ def _digit_net(name: str, size: int, classes: int, deeper: bool) -> Network:
             convolutions = [layer for layer in stage if isinstance(layer, nn.Conv2d)]
             channels = convolutions[-1].out_channels
             stage += _conv(channels, channels, 3, norm=name == "digits-pooled")
+    if name == "digits-dense":
+        stages.append(_dense(32 * (size // 4) ** 2, 128))
     if name == "digits-li":
         network = ConvNet(stages, size, classes, hidden=(2048, 2048), dropout=0.5)
     elif name == "digits-pooled":  # pooled globally, because an adversary harms features that keep the spatial layout

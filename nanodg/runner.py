@@ -143,6 +143,7 @@ class Run(Generic[S]):
         """Adam or SGD, on parameters or groups of them. A group's own "lr" or "weight_decay" overrides the settings.
 
         The backbone learns at --lr, and the layers that are added to it at --head-lr times that.
+        A group with "scheduled": False keeps a constant rate.
         """
         s = self.settings
         given: list[Any] = list(parameters)
@@ -166,6 +167,11 @@ class Run(Generic[S]):
             optimiser = torch.optim.SGD(groups, momentum=s.beta1)
         self.state.optimisers.append(optimiser)
         return optimiser
+
+    def keep(self, module: M) -> M:
+        """Moves a module to the device and saves it in checkpoints, but not in the finished model."""
+        self.state.extras.append(module.to(self.device))
+        return module
 
     def compile(self, function: Callable[P, R]) -> Callable[P, R]:
         """The function in the run's precision, and compiled if the run is long enough to repay that."""
@@ -296,7 +302,8 @@ class Run(Generic[S]):
         factor = schedule(step, self.steps, s.warmup, s.schedule)
         for optimiser in self.state.optimisers:
             for group in optimiser.param_groups:
-                group["lr"] = group["initial_lr"] * factor
+                if group.get("scheduled", True):
+                    group["lr"] = group["initial_lr"] * factor
 
     def _after_batch(self) -> None:
         self.state.record.done += 1
@@ -359,7 +366,8 @@ class Run(Generic[S]):
             target = self._score(self.splits.target, torch.float32)
         selected_row = evaluate.select(self.state.record.rows)
         selected_row["target_accuracy"] = target.accuracy  # it was measured in the run's precision until now
-        self.folder.finish(self.state, in_domain, self._adapt)
+        uses_context = target.accuracy is not None and getattr(self.state.model, "uses_context", False)
+        self.folder.finish(self.state, in_domain, sees_target=self._adapt or uses_context)
 
 
 def schedule(step: int, steps: int, warmup: float, kind: str) -> float:

@@ -19,9 +19,18 @@ import platformdirs
 from nanodg import Error, console, devices, files
 from nanodg.sources import catalogue
 
-DIGIT_SETS = {"mnist": "transformed", "digits": "transformed", "rotated-mnist": "rotated", "rotated-digits": "rotated"}
+DIGIT_SETS = {  # and the family of each. A set with "digits" in its name needs no download.
+    "mnist": "transformed",
+    "digits": "transformed",
+    "rotated-mnist": "rotated",
+    "rotated-digits": "rotated",
+    "circle-mnist": "circle",
+    "circle-digits": "circle",
+    "painted-mnist": "painted",
+    "painted-digits": "painted",
+}
 DATASETS = (*DIGIT_SETS, *catalogue.BENCHMARKS)
-DIGIT_NETS = ("digits-small", "digits-pooled", "digits-monteiro", "digits-li")
+DIGIT_NETS = ("digits-small", "digits-dense", "digits-pooled", "digits-monteiro", "digits-li")
 BACKBONES = ("resnet18", "resnet50", "resnet101", "alexnet", "alexnet-fc6", *DIGIT_NETS)
 AUGMENTATIONS = ("none", "crop", "flip", "colour", "grey", "shift", "jitter", "texture")
 SPELLINGS = {"color": "colour", "gray": "grey"}
@@ -43,8 +52,7 @@ class Shared:
     method: str = option("", "the method")
     dataset: str = option(
         "mnist",
-        "mnist, digits, rotated-mnist, rotated-digits, pacs, vlcs, officehome, domainnet, "
-        "or the path of a <domain>/<class>/<image> folder",
+        f"{', '.join(DATASETS)}, or the path of a <domain>/<class>/<image> folder",
     )
     target: str | None = option(None, "the held-out domain (default: each in turn); 'none' trains on all of them")
     exclude: tuple[str, ...] = option((), "domains that are never loaded")
@@ -83,7 +91,7 @@ class Shared:
 
     @property
     def family(self) -> str:
-        """The kind of data, which decides the preset's values: 'transformed' or 'rotated' digits, or 'images'."""
+        """The kind of data, which decides the preset's values: a family of digit sets, or 'images'."""
         return DIGIT_SETS.get(self.dataset, "images")
 
 
@@ -103,6 +111,17 @@ def preset(s: Shared) -> dict[str, Any]:
             "warmup": 0.1,
             "schedule": "cosine",
         }
+    if s.family in ("circle", "painted"):
+        return {
+            "backbone": "digits-dense",
+            "steps": 1000 if s.dataset.endswith("mnist") else 500,
+            "batch_size": 96,
+            "validation": 0.05,
+            "evaluations": 4,
+            "lr": 3e-3,
+            "warmup": 0.3,
+            "schedule": "cosine",
+        }
     if s.family == "rotated":
         return {
             "backbone": "digits-pooled",
@@ -111,7 +130,7 @@ def preset(s: Shared) -> dict[str, Any]:
             "batch_size": 64,
             "validation": 0.25,
             "lr": 1e-2,
-            "head_lr": 0.1,  # at the backbone's rate, a discriminator learns nothing
+            "head_lr": 0.1,  # for FiLM's M_domain, and a discriminator without its own optimiser
             "warmup": 0.1,
             "schedule": "cosine",
         }
