@@ -294,7 +294,7 @@ def preset(s: settings.Shared) -> dict[str, Any]:
         return settings.preset(s)
     else:
         recipe = settings.preset(s)
-        recipe.update(strength=0.3, discriminator_steps=2, head_width=128 if s.family == "images" else 64)
+        recipe.update(strength=0.5, discriminator_steps=2, head_width=128 if s.family == "images" else 64)
     if s.dataset == "domainnet":
         recipe["head_width"] = 32  # 345 heads of the paper's size would have 1.8 billion weights
     return recipe
