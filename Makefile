@@ -4,9 +4,9 @@ PY := .venv/bin/python
 .PHONY: run test
 
 run: .venv/installed
-	@if $(PY) data.py --dataset mnist; then dataset=mnist; \
-	else echo "MNIST can be neither found nor fetched, so this run uses the bundled digits."; dataset=digits; fi; \
-	$(PY) sweep.py --dataset $$dataset --methods conditional unconditional
+	@if $(PY) data.py --dataset mnist; then $(PY) results/crossover.py; \
+	else echo "MNIST can be neither found nor fetched, so this run uses the bundled digits."; \
+	$(PY) results/crossover.py --digits; fi
 
 test: .venv/installed
 	$(PY) -m pytest

@@ -141,7 +141,7 @@ class Sample(NamedTuple):
 class Analysis:
     """Runs the model once on a sample of held-out source images and of the target. Each method draws one figure."""
 
-    def __init__(self, folder: Path, model: nn.Module, splits: data.Splits, device: torch.device) -> None:
+    def __init__(self, folder: Path, model: nn.Module, splits: batches.Splits, device: torch.device) -> None:
         self.folder = folder
         self.model = model
         self.splits = splits
@@ -155,7 +155,10 @@ class Analysis:
             self.by_domain[f"{splits.held_out} (target)"] = self.target
 
     def _sample(self, split: batches.Split) -> Sample:
-        rows = np.random.default_rng(0).permutation(len(split))[:MAX_IMAGES]
+        rows = np.random.default_rng(0).permutation(len(split))
+        if split is not self.splits.target:
+            rows = rows[split.d[rows] >= 0]  # a domain that is kept whole for validation or test is not a source
+        rows = rows[:MAX_IMAGES]
         outputs = defaultdict(list)
         with console.progress("reading", len(rows)) as bar:
             for batch, out in evaluate.outputs(self.model, split, rows, self.device):
@@ -274,9 +277,9 @@ def _probe_text(mean: float, half_width: float | None, chance: float) -> str:
     return f"{mean:.1f} ± {half_width:.1f} (chance {chance:.1f})"
 
 
-def _held_out_sources(splits: data.Splits) -> batches.Split:
+def _held_out_sources(splits: batches.Splits) -> batches.Split:
     for split in splits.test, splits.validation:
-        if len(split) >= 10:
+        if (split.d >= 0).sum() >= 10:
             return split
     if len(splits.train) < 10:
         raise Error(f"the sources have {len(splits.train)} images; the analyses need 10 or more")
@@ -285,7 +288,7 @@ def _held_out_sources(splits: data.Splits) -> batches.Split:
 
 
 @torch.no_grad()
-def analyse(folder: Path, model: nn.Module, splits: data.Splits, device: torch.device) -> None:
+def analyse(folder: Path, model: nn.Module, splits: batches.Splits, device: torch.device) -> None:
     analysis = Analysis(folder, model, splits, device)
     analysis.probes()
     analysis.samples()
@@ -312,8 +315,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = console.parser(__doc__)
     parser.add_argument("run", metavar="RUN", help="a finished run's folder")
     parser.add_argument("--device", default="auto", help=devices.HELP)
-    for flag in "--dataset", "--data-root", "--cache-dir":
-        parser.add_argument(flag, help="if it has moved since the run")
+    for flag in "--dataset", "--layout", "--data-root", "--cache-dir":
+        parser.add_argument(flag, help="if it has changed since the run")
     parser.add_argument("--method", metavar="FILE", help=registry.FILE_HELP)
     args = parser.parse_args(argv)
     device = devices.pick(args.device)
@@ -321,6 +324,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     s = replace(
         run.settings,
         dataset=args.dataset or run.settings.dataset,
+        layout=args.layout or run.settings.layout,
         data_root=args.data_root or _if_still_there(run.settings.data_root),
         cache_dir=args.cache_dir or _if_still_there(run.settings.cache_dir),
     )

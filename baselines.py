@@ -3,7 +3,8 @@
     python baselines.py --dataset pacs --method irm
 
 They get conditional.py's backbone, optimiser and budget, not those of their own papers. In the default run, irm has
-a penalty weight of 1, not 100, and rex warms up for half of training, not a tenth. docs/methods.md has the reasons.
+a penalty weight of 1, not 100, and rex warms up for half of training, not a tenth. The discriminators of dann, g2dm
+and entropy take two extra steps on recent batches. docs/methods.md has the reasons.
 
 C is the number of source domains, L the number of classes, and B the size of a batch.
 """
@@ -398,6 +399,8 @@ def preset(s: Settings) -> dict[str, Any]:
             recipe["strength"] = 1.0
         if s.method == "rex":
             recipe["anneal"] = 0.5
+        if s.method in ("dann", "g2dm", "entropy"):  # otherwise the features evade the discriminator
+            recipe["discriminator_steps"] = 2
         if s.method == "deep" and s.backbone in networks.NEXT_RESNET:
             recipe["weights"] = f"timm/{networks.NEXT_RESNET[s.backbone]}.a1_in1k"
     elif s.family == "transformed":

@@ -1,7 +1,7 @@
 """The datasets: what their domains are, and how they are split.
 
 The two papers' digit sets are built here, from MNIST or from the small digits that scikit-learn bundles.
-Images on disk are read by nanodg/sources, and nanodg/batches.py turns a split into batches.
+Images on disk are read into a table and split by nanodg/sources, and nanodg/batches.py turns a split into batches.
 
 As a script, it fetches a dataset and the pretrained weights ahead, for machines without internet:
 
@@ -9,8 +9,8 @@ As a script, it fetches a dataset and the pretrained weights ahead, for machines
 """
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,10 +19,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanodg import Error, augment, console, registry, settings, weights
-from nanodg.batches import TEST, TRAIN, VALIDATION, Domain, Index, Split
+from nanodg import Error, augment, console, registry, settings, summary, weights
+from nanodg.batches import TEST, TRAIN, VALIDATION, Domain, Index, Split, Splits
 from nanodg.batches import Batch as Batch
-from nanodg.sources import catalogue, domains, folders
+from nanodg.sources import benchmarks, catalogue, folders, names, splitting, spreadsheet, table
 
 DIGIT_DOMAINS = {
     "transformed": ["rotated", "blurred", "inverted", "mirrored", "clean"],  # Monteiro et al., section 5
@@ -84,7 +84,7 @@ class Digits(NamedTuple):
 def load_digits(s: settings.Shared) -> Digits:
     """The digits before any transformation: MNIST, or scikit-learn's, which need no download."""
     if s.dataset.endswith("mnist"):
-        train_x, train_y, test_x, test_y = folders.mnist(s)
+        train_x, train_y, test_x, test_y = benchmarks.mnist(s)
         pixels = np.concatenate([train_x, test_x])
         y = np.concatenate([train_y, test_y]).astype(np.int64)
         x = torch.from_numpy(pixels)[:, None] / 255
@@ -172,93 +172,131 @@ def _digit_domain(digits: Digits, name: str, train: Index, validation: Index, te
     return Domain(images.permute(0, 2, 3, 1).numpy(), digits.y[rows], parts)
 
 
+# Images on disk
+
+
+def read_table(
+    path: str, layout: str | None, exclude: Collection[str] = (), classes: Collection[str] = ()
+) -> table.Table:
+    """The user's folder or CSV file. `classes` are a trained model's, which help to find a folder's layout."""
+    source = Path(path).expanduser()
+    if path and source.is_dir():
+        return folders.read(source, layout, exclude, classes)
+    if not source.is_file():
+        raise Error(
+            f"unknown dataset {path!r}; choose from {', '.join(settings.DATASETS)}, or give a folder or CSV file"
+        )
+    if source.suffix.lower() not in spreadsheet.SUFFIXES:
+        raise Error(f"{source} is not a folder or a CSV file; save a spreadsheet as CSV, and unpack an archive")
+    if layout:
+        raise Error(f"--layout is for folders, and {source} is a file; leave the flag out")
+    listed = spreadsheet.read(source)
+    listed.exclude(exclude)
+    return listed
+
+
+def image_domains(images: table.Decoded, sides: list[str]) -> dict[str, Domain]:
+    """`sides` has each row's side of the split. A target's images are its test part."""
+    part_of = {"train": TRAIN, "validation": VALIDATION, "test": TEST, "target": TEST, "dropped": -1}
+    number_of = {name: j for j, name in enumerate(images.classes)}
+    result = {}
+    for name, pixels in images.pixels.items():
+        result[name] = Domain(pixels, labels=np.full(len(pixels), -1), parts=np.full(len(pixels), -1))
+    for row, place, side in zip(images.rows, images.places, sides, strict=True):
+        result[row.domain].labels[place] = number_of[row.label]
+        result[row.domain].parts[place] = part_of[side]
+    return result
+
+
 # Sources and target
 
 
 def domain_names(s: settings.Shared) -> list[str]:
     """The domains that are not excluded. It downloads nothing."""
-    if s.dataset in settings.DIGIT_SETS:
-        return folders.kept(s, DIGIT_DOMAINS[s.family])
+    if s.own_data:
+        return read_table(s.dataset, s.layout, s.exclude).domains
     if s.dataset in catalogue.BENCHMARKS:
-        return folders.kept(s, catalogue.BENCHMARKS[s.dataset].images)
-    return list(folders.scan(s))
+        return names.without(catalogue.BENCHMARKS[s.dataset].images, s.exclude)
+    return names.without(DIGIT_DOMAINS[s.family], s.exclude)
 
 
-def targets(s: settings.Shared, names: list[str]) -> list[str | None]:
+def targets(s: settings.Shared, domains: list[str]) -> list[str | None]:
     """The domains to hold out, one after another. None holds out nothing."""
     if s.target is None:
-        if DEFAULT_TARGETS.get(s.family) in names:
+        if DEFAULT_TARGETS.get(s.family) in domains:
             return [DEFAULT_TARGETS[s.family]]
-        return [*names] if len(names) > 1 else [None]
-    if s.target.lower() == "none" and s.target not in names:
+        return [*domains] if len(domains) > 1 else [None]
+    if s.target.lower() == "none" and s.target not in domains:
         return [None]
     if s.target in s.exclude:
         raise Error(f"{s.target} is both --target and --exclude; hold out another domain")
-    return [folders.choose("--target", s.target, names)]
-
-
-@dataclass
-class Splits:
-    """The data of one run. Only the labels of `train` are trained on, and only `validation` selects a checkpoint."""
-
-    name: str
-    fingerprint: str  # a hash of the images and labels
-    classes: list[str]
-    domains: list[str]  # the sources
-    held_out: str | None  # the target's name
-    all_targets: list[str | None]  # the targets of a full row of results
-    train: Split
-    validation: Split
-    test: Split  # source images that give the in-domain accuracy
-    target: Split | None = None
-    unlabelled: Split | None = None  # what an adaptation method may see of the target
-
-    @property
-    def counts(self) -> Tensor:
-        """(source domains, classes): the number of training images."""
-        counts = np.zeros((len(self.domains), len(self.classes)), np.int64)
-        np.add.at(counts, (self.train.d, self.train.y), 1)
-        return torch.from_numpy(counts)
+    return [names.choose("--target", s.target, domains)]
 
 
 class Dataset:
-    """What --dataset names. Its files are listed once, and it is then split for each target."""
+    """What --dataset names. It is read once, and then split for each target."""
 
     def __init__(self, s: settings.Shared) -> None:
         self.settings = s
         self.name = s.dataset
-        if s.dataset in settings.DATASETS:
+        self.images: table.Decoded | None = None
+        if not s.own_data:
             self.domains = domain_names(s)
             targets(s, self.domains)  # a mistyped --target is refused before any download
-        else:
-            self.name = Path(s.dataset).expanduser().resolve().name
-            if self.name in settings.DATASETS:  # so that a user's folder is never taken for the benchmark
-                self.name += "/"
-        if s.family == "images":
-            console.say(f"listing the images of {s.dataset}")
-            self.folders = folders.scan(s)
-            self.domains = list(self.folders)
+        if s.family != "images":
+            return
+        console.say(f"listing the images of {s.dataset}")
+        listed = read_table(s.dataset, s.layout, s.exclude) if s.own_data else benchmarks.read(s)
+        self.name = listed.name
+        self.domains = listed.domains
+        targets(s, self.domains)
+        if s.own_data and self.name in settings.DATASETS:  # so that a user's folder is never taken for the benchmark
+            self.name += "/"
+        self.images = table.decode(listed, s.image_size, settings.cache_folder(s))
+        if len(self.images.classes) < 2:
+            raise Error(
+                f"{listed.source} has readable images of only one class, {self.images.classes[0]!r}; add another"
+            )
+        if not s.own_data:
+            benchmarks.report_differences(s.dataset, self.images.rows, len(self.images.classes))
 
     def split(self, target: str | None) -> Splits:
         s = self.settings
-        sources = [name for name in self.domains if name not in (target, DEFAULT_TARGETS.get(s.family))]
-        if not sources:
+        others = [name for name in self.domains if name not in (target, DEFAULT_TARGETS.get(s.family))]
+        if not others:
             raise Error("no source domain is left to train on; give --target none, or --exclude less")
-        digests: list[str] = []
-        if s.family == "images":
-            loaded, classes, fingerprint, digests = domains.load(s, self.folders, target)
-        else:
+        if self.images is None:
             digits = load_digits(s)
-            loaded = digit_domains(s, digits, sources, target)
-            classes = list("0123456789")
-            fingerprint = digits.fingerprint
+            domains = digit_domains(s, digits, others, target)
+            splits = self._splits(domains, target, list("0123456789"), digits.fingerprint)
+            if target is not None:
+                splits.unlabelled = _unlabelled(domains[target], np.arange(len(domains[target].labels)), s.image_size)
+            return splits
+        sides = splitting.split(self.images.rows, target, s)
+        domains = image_domains(self.images, sides)
+        splits = self._splits(domains, target, self.images.classes, self.images.fingerprint())
+        splits.assignments = list(zip(self.images.rows, sides, strict=True))
+        splits.empty_classes = self.images.empty_classes
+        if target is not None:
+            splits.unlabelled = _unlabelled(domains[target], _to_adapt_to(self.images, sides, target), s.image_size)
+        return splits
 
-        def part(names: list[str], which: int) -> Split:
-            members = [loaded[name] for name in names]
-            rows = [np.flatnonzero(domain.parts == which) for domain in members]
-            return Split(members, rows, s.image_size, is_source=target not in names)
+    def _splits(self, domains: dict[str, Domain], target: str | None, classes: list[str], fingerprint: str) -> Splits:
+        s = self.settings
+        others = [name for name in domains if name != target]
+        # The user's own split may keep a whole domain for validation or test. That domain is not a source.
+        sources = [name for name in others if (domains[name].parts == TRAIN).any()]
 
-        splits = Splits(
+        def part(chosen: list[str], which: int) -> Split:
+            rows = [np.flatnonzero(domains[name].parts == which) for name in chosen]
+            numbers = [sources.index(name) if name in sources else -1 for name in chosen]
+            return Split([domains[name] for name in chosen], rows, s.image_size, numbers)
+
+        sizes = []
+        for name, domain in domains.items():
+            role = "target" if name == target else "source" if name in sources else "not trained on"
+            sizes.append((name, role, [int((domain.parts == which).sum()) for which in (TRAIN, VALIDATION, TEST)]))
+        return Splits(
             name=self.name,
             fingerprint=fingerprint,
             classes=classes,
@@ -266,24 +304,24 @@ class Dataset:
             held_out=target,
             all_targets=targets(replace(s, target=None), self.domains),
             train=part(sources, TRAIN),
-            validation=part(sources, VALIDATION),
-            test=part(sources, TEST),
+            validation=part(others, VALIDATION),
+            test=part(others, TEST),
+            target=None if target is None else part([target], TEST),
+            sizes=sizes,
         )
-        if target is not None:
-            splits.target = part([target], TEST)
-            splits.unlabelled = _unlabelled(loaded[target], digests, s.image_size)
-        return splits
 
 
-def _unlabelled(target: Domain, digests: list[str], size: int) -> Split:
-    """The target's training list where it has one, as in DomainNet. Otherwise, the images that it is scored on."""
-    rows = np.flatnonzero(target.parts == TRAIN)
-    if len(rows) == 0:
-        rows = np.flatnonzero(target.parts == TEST)
-    if digests:  # sorted by content, because the order of the files would give away their classes
-        rows = np.array(sorted(rows, key=lambda row: digests[row]))
+def _to_adapt_to(images: table.Decoded, sides: list[str], target: str) -> Index:
+    """The target's images that are not scored, if it has any, as in DomainNet. Otherwise, those that are."""
+    own = [i for i, row in enumerate(images.rows) if row.domain == target]
+    chosen = [i for i in own if sides[i] == "dropped"] or own
+    chosen.sort(key=lambda i: images.rows[i].digest)  # the order of the files would give away their classes
+    return np.array([images.places[i] for i in chosen])
+
+
+def _unlabelled(target: Domain, rows: Index, size: int) -> Split:
     hidden_labels = np.full_like(target.labels, -1)
-    return Split([target._replace(labels=hidden_labels)], [rows], size, is_source=False)
+    return Split([target._replace(labels=hidden_labels)], [rows], size, numbers=[-1])
 
 
 def load(s: settings.Shared) -> Splits:
@@ -298,8 +336,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     module, _ = registry.find(flags["method"])  # the method's preset names the weights
     s = settings.resolve(module, flags)
     if s.dataset == "domainnet":
-        folders.download_domainnet(s)
+        benchmarks.download_domainnet(s)
     splits = load(replace(s, target=s.target or "none"))
+    console.say(summary.before_training(splits, None))
     print(
         f"{splits.name}: {len(splits.train):,} training, {len(splits.validation):,} validation and "
         f"{len(splits.test):,} test images of {len(splits.classes)} classes in {console.join(splits.domains)}"

@@ -1,8 +1,10 @@
-"""Scoring, model selection and intervals. As a script, it makes tables and a plot from run folders:
+"""Scoring, model selection and intervals. As a script, it makes tables from run folders, or scores a run on new data:
 
 python evaluate.py runs --baseline unconditional
+python evaluate.py RUN --on new-site/
 """
 
+import argparse
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,8 +16,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanodg import Error, batches, console, devices, distributed, networks, results, runs, tables
+from nanodg import (
+    Error,
+    batches,
+    console,
+    data,
+    devices,
+    distributed,
+    networks,
+    registry,
+    report,
+    results,
+    runs,
+    settings,
+    tables,
+)
 from nanodg.results import Result
+from nanodg.sources import names, table
 
 # Scoring one model
 
@@ -23,6 +40,7 @@ from nanodg.results import Result
 class Score(NamedTuple):
     accuracy: float | None = None  # in percent
     loss: float | None = None  # the mean cross-entropy
+    balanced_accuracy: float | None = None  # the mean over the classes of each one's accuracy
     domain_accuracy: float | None = None  # if the model predicts the source domain
 
 
@@ -42,7 +60,7 @@ def mean_z(model: Any, images: Iterable[Tensor]) -> Tensor:
     for x in images:
         total = total + model.own_z(x).cpu().double().sum(0)
         count += len(x)
-    return (total / count).float()
+    return (total / max(count, 1)).float()
 
 
 def outputs(
@@ -63,24 +81,67 @@ def score(model: nn.Module, split: batches.Split | None, device: torch.device, d
     """Scores every image of the split once. Several processes share the work."""
     if not split:
         return Score()
-    is_target = split.d[0] < 0
-    if is_target and getattr(model, "needs_domain", False):  # an embedding model has no z for an unseen domain
+    if split.d.min() < 0 and getattr(model, "needs_domain", False):  # an embedding has no z for an unseen domain
         return Score()
     was_training = model.training
     model.eval()
     rows = np.array_split(np.arange(len(split)), distributed.world_size())[distributed.rank()]
-    sums = torch.zeros(4, device=device)
+    correct = torch.zeros(split.y.max() + 1, device=device)  # in each class
+    sums = torch.zeros(3, device=device)
     with devices.autocast(device, dtype):
         for (_, y, d), out in outputs(model, split, rows, device):
-            sums[0] += (out.logits.argmax(1) == y).sum()
-            sums[1] += F.cross_entropy(out.logits.float(), y, reduction="sum")
+            correct.index_add_(0, y, (out.logits.argmax(1) == y).float())
+            sums[0] += F.cross_entropy(out.logits.float(), y, reduction="sum")
             if out.domain_logits is not None:
-                sums[2] += (out.domain_logits.argmax(1) == d).sum()
-                sums[3] += len(d)
+                sums[1] += (out.domain_logits.argmax(1) == d).sum()
+                sums[2] += (d >= 0).sum()
     model.train(was_training)
-    correct, loss, domains_correct, domains_predicted = distributed.all_reduce(sums).tolist()
-    domain_accuracy = 100 * domains_correct / domains_predicted if domains_predicted else None
-    return Score(100 * correct / len(split), loss / len(split), domain_accuracy)
+    correct_by_class = distributed.all_reduce(correct).cpu().double().numpy()
+    loss, domains_correct, domains_predicted = distributed.all_reduce(sums).tolist()
+    sizes = np.bincount(split.y)
+    return Score(
+        accuracy=100 * float(correct_by_class.sum()) / len(split),
+        loss=loss / len(split),
+        balanced_accuracy=100 * float(np.mean(correct_by_class[sizes > 0] / sizes[sizes > 0])),
+        domain_accuracy=100 * domains_correct / domains_predicted if domains_predicted else None,
+    )
+
+
+@torch.no_grad()
+def score_on(
+    run: runs.FinishedRun, path: str, layout: str | None, device_name: str, cache_dir: str | None
+) -> report.Tally:
+    """Counts a finished run's right answers on a labelled folder or CSV file, by domain and class."""
+    device = devices.pick(device_name)
+    devices.move(run.model, device)
+    size = run.settings.image_size
+    known = run.config["classes"]
+    listed = data.read_table(path, layout, classes=known)
+    images = table.decode(listed, size, settings.cache_folder(settings.Shared(cache_dir=cache_dir)))
+    # The model's output for each class of the new data. A class that the model lacks has -1, and is never right.
+    spellings = [names.same_class(label, known) for label in images.classes]
+    output_of = np.array([known.index(name) if name else -1 for name in spellings])
+    if output_of.max() < 0:
+        raise Error(f"{path} has the classes {console.join(images.classes)}, but the run knows {console.join(known)}")
+
+    tally = report.Tally(
+        path, images.classes, unknown=[label for j, label in enumerate(images.classes) if output_of[j] < 0]
+    )
+    sources = run.config["domains"]
+    for name, domain in data.image_domains(images, ["test"] * len(images.rows)).items():
+        if name not in sources and getattr(run.model, "needs_domain", False):
+            raise Error(f"an embedding model can score only its sources, {console.join(sources)}, and not {name}")
+        number = sources.index(name) if name in sources else -1
+        split = batches.Split([domain], [np.flatnonzero(domain.labels >= 0)], size, [number])
+        with devices.tf32(False):
+            answers = [out.logits.argmax(1) for _, out in outputs(run.model, split, np.arange(len(split)), device)]
+        is_right = torch.cat(answers).cpu().numpy() == output_of[split.y]
+        tally.correct[name] = np.bincount(split.y[is_right], minlength=len(images.classes))
+        tally.totals[name] = np.bincount(split.y, minlength=len(images.classes))
+    trained_on = runs.training_files(run)
+    tally.trained_on.update(row.domain for row in images.rows if (listed.root / row.path).resolve() in trained_on)
+    tally.sees_images = getattr(run.model, "uses_context", False)
+    return tally
 
 
 # Selecting a checkpoint
@@ -98,6 +159,8 @@ def select(rows: Sequence[dict[str, Any]], rule: str = "validation-accuracy") ->
     Only the oracle looks at the target. Ties go to the later row, and a run without validation data takes its last.
     """
     key, sign = RULES[rule]
+    if f"balanced_{key}" in rows[0]:  # it is logged if the run balances its classes, as on a user's own data
+        key = f"balanced_{key}"
     scored = [row for row in rows if row[key] is not None]
     if not scored:
         return rows[-1]
@@ -124,7 +187,9 @@ def choose_settings(found: list[Result]) -> list[Result]:
         seeds = set.intersection(*({run["seed"] for run in candidate} for candidate in candidates))
         if not seeds or any(run["validation_accuracy"] is None for run in rivals):
             raise Error(f"to choose for {rivals[0]['method']}, its runs need a common seed and --validation")
-        totals = [sum(run["validation_accuracy"] for run in group if run["seed"] in seeds) for group in candidates]
+        all_balanced = all(run.get("balanced_validation_accuracy") is not None for run in rivals)
+        key = "balanced_validation_accuracy" if all_balanced else "validation_accuracy"
+        totals = [sum(run[key] for run in group if run["seed"] in seeds) for group in candidates]
         chosen += candidates[totals.index(max(totals))]
     return chosen
 
@@ -183,18 +248,24 @@ def _tables_of_one_dataset(found: list[Result], rule: str, baseline: str | None,
     rows = results.by_label(found, show_settings=not choose)
     notes += results.notes(rows)
     targets = results.targets(found)
-    cells = {label: _row(members, targets, rule) for label, members in rows.items()}
     name = results.dataset_name(found[0])
     selection = results.selection_text(found, rule)
-    made = [_summarise(f"{name}: accuracy (%), {selection}", cells, notes)]
-
     base = results.find_baseline(rows, baseline)
-    if base is not None and len(rows) > 1:
+    measures = ["accuracy"]
+    if rule == "validation-accuracy" and any(run.get("own_data") for run in found):
+        measures.append("balanced accuracy")
+
+    made = []
+    for measure in measures:
+        cells = {label: _row(members, targets, rule, measure) for label, members in rows.items()}
+        made.append(_summarise(f"{name}: {measure} (%), {selection}", cells, notes))
+        if base is None or len(rows) == 1:
+            continue
         differences = {}
         for label, row in cells.items():
             if label != base:
                 differences[label] = {column: paired_difference(row[column], cells[base][column]) for column in row}
-        title = f"{name}: difference from {base}, paired by seed, {selection}"
+        title = f"{name}: {measure}, difference from {base}, paired by seed, {selection}"
         made.append(_summarise(title, differences, [])._replace(signed=True))
     return made
 
@@ -202,16 +273,21 @@ def _tables_of_one_dataset(found: list[Result], rule: str, baseline: str | None,
 Row = dict[tuple[str, str], BySeed]  # by a column's kind and heading, since a target may be called "mean"
 
 
-def _row(members: list[Result], targets: list[str | None], rule: str) -> Row:
+def _row(members: list[Result], targets: list[str | None], rule: str, measure: str) -> Row:
     """A cell for each target, then their mean, then the in-domain accuracy."""
     on_target: dict[str | None, BySeed] = {target: {} for target in [*targets, *members[0]["targets"]]}
     in_domain: dict[str | None, BySeed] = {target: {} for target in targets}
     for run in members:
-        accuracy = target_accuracy(run, rule)
-        if accuracy is not None:
-            on_target[run["target"]][run["seed"]] = accuracy
-        if run["in_domain_accuracy"] is not None:
-            in_domain[run["target"]][run["seed"]] = run["in_domain_accuracy"]
+        if measure == "accuracy":
+            target_figure = target_accuracy(run, rule)
+            source_figure = run["in_domain_accuracy"]
+        else:
+            target_figure = run.get("balanced_target_accuracy")
+            source_figure = run.get("balanced_in_domain_accuracy")
+        if target_figure is not None:
+            on_target[run["target"]][run["seed"]] = target_figure
+        if source_figure is not None:
+            in_domain[run["target"]][run["seed"]] = source_figure
     row = {("target", target): on_target[target] for target in targets if target is not None}
     if len(targets) > 1:
         row["summary", "mean"] = mean_over_targets(list(on_target.values()))
@@ -243,7 +319,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--baseline", metavar="METHOD", help="add the paired difference from this method")
     parser.add_argument("--choose", action="store_true", help="keep each method's best settings on source validation")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="where the plot goes (default: table.png in RUNS)")
+    on = parser.add_argument_group("scoring one run on new data")
+    on.add_argument("--on", metavar="DATA", help="a labelled folder or CSV file, with or without domains")
+    on.add_argument("--layout", help="the levels of that folder, such as domain/class (default: inferred)")
+    on.add_argument("--method", metavar="FILE", help=registry.FILE_HELP)
+    on.add_argument("--device", default="auto", help=devices.HELP)
+    on.add_argument("--cache-dir", help="where the decoded images go (default: the user's cache folder)")
     args = parser.parse_args(argv)
+    if args.on is None:
+        _print_tables(args)
+        return
+    if len(args.runs) > 1 or args.format == "latex" or args.baseline or args.choose or args.selection == "oracle":
+        raise Error("--on scores one finished run, as markdown or csv; give one RUN, and no flag that compares runs")
+    run = runs.load(args.runs[0], args.method)
+    print(report.on_new_data(score_on(run, args.on, args.layout, args.device, args.cache_dir), args.format))
+
+
+def _print_tables(args: argparse.Namespace) -> None:
     made = make_tables(results.read(args.runs), args.selection, args.baseline, args.choose)
     print("\n\n".join(tables.FORMATS[args.format](table) for table in made))
     for path in args.runs:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nanodg import augment, devices, distributed, settings
+from nanodg.sources import table
 
 Index = NDArray[np.int64]
 Transform = Callable[[Tensor], Tensor]
@@ -29,20 +31,21 @@ class Domain(NamedTuple):
 class Batch(NamedTuple):
     x: Tensor  # (B, 3, size, size), in [0, 1]
     y: Tensor  # (B,) classes
-    d: Tensor  # (B,) source domains; -1 for the target
+    d: Tensor  # (B,) source domains; -1 for a domain that is not trained on
 
 
 class Split:
     """Some rows of each domain's images. A small split is copied to the device, and a large one streams."""
 
-    def __init__(self, domains: Sequence[Domain], rows: Sequence[Index], size: int, is_source: bool) -> None:
+    def __init__(self, domains: Sequence[Domain], rows: Sequence[Index], size: int, numbers: Sequence[int]) -> None:
+        """`numbers` has each domain's d: its place among the sources, or -1 if it is not one."""
         self.size = size  # of the images in a batch
         self.arrays = [domain.images for domain in domains]
         # Image i of the split is arrays[array_of[i]][rows[i]].
         self.rows = np.concatenate(rows)
         self.array_of = np.repeat(np.arange(len(rows)), [len(chosen) for chosen in rows])
         self.y = np.concatenate([domain.labels[chosen] for domain, chosen in zip(domains, rows, strict=True)])
-        self.d = self.array_of if is_source else np.full(len(self), -1)
+        self.d = np.array(numbers, np.int64)[self.array_of]
         self.resident: Tensor | None = None
 
     def __len__(self) -> int:
@@ -119,6 +122,36 @@ class FeatureSplit(Split):
             yield Batch(self.x[index].to(device), y, d)
 
 
+@dataclass
+class Splits:
+    """The data of one run. Only the labels of `train` are trained on, and only `validation` selects a checkpoint."""
+
+    name: str
+    fingerprint: str  # a hash of the images and labels
+    classes: list[str]
+    domains: list[str]  # the sources
+    held_out: str | None  # the target's name
+    all_targets: list[str | None]  # the targets of a full row of results
+    train: Split
+    validation: Split
+    test: Split  # source images that give the in-domain accuracy
+    target: Split | None = None
+    unlabelled: Split | None = None  # what an adaptation method may see of the target
+    sizes: list[tuple[str, str, list[int]]] = field(default_factory=list)  # each domain, its role and its three parts
+    assignments: list[tuple[table.Row, str]] = field(default_factory=list)  # each file, and its side of the split
+    empty_classes: list[str] = field(default_factory=list)
+
+    @property
+    def counts(self) -> Tensor:
+        """(source domains, classes): the number of training images."""
+        return self.count(np.arange(len(self.train)))
+
+    def count(self, rows: Index) -> Tensor:
+        counts = np.zeros((len(self.domains), len(self.classes)), np.int64)
+        np.add.at(counts, (self.train.d[rows], self.train.y[rows]), 1)
+        return torch.from_numpy(counts)
+
+
 def to_images(pixels: Tensor, size: int, transform: Transform | None = None) -> Tensor:
     """From (B, H, W, C) as stored, to (B, 3, size, size) in [0, 1] as the networks take them."""
     x = pixels.permute(0, 3, 1, 2)
@@ -131,16 +164,34 @@ def to_images(pixels: Tensor, size: int, transform: Transform | None = None) -> 
     return x.expand(-1, 3, -1, -1).contiguous(memory_format=torch.channels_last)
 
 
+def repeats(split: Split, s: settings.Shared) -> Index:
+    """How often an epoch holds each image: once, or with --balance-classes more often for a rare class.
+
+    A class is repeated up to the size of the largest, but not past twice the mean size. That keeps an epoch short.
+    """
+    if not s.balance_classes or split.y.min() < 0:  # unlabelled images have the class -1
+        return np.ones(len(split), np.int64)
+    sizes = np.bincount(split.y)
+    goal = min(sizes.max(), 2 * sizes[sizes > 0].mean())
+    return np.maximum(1, np.round(goal / sizes[split.y])).astype(np.int64)
+
+
+def epoch_of(split: Split, s: settings.Shared) -> Index:
+    """The indices of one epoch's images, before shuffling."""
+    return np.repeat(np.arange(len(split)), repeats(split, s))
+
+
 def order(split: Split, s: settings.Shared, balanced: bool = False) -> Callable[[int], Index]:
     """Returns a function from a step to its batch's indices. It depends on the seed alone, so it has no state to save.
 
     Batches run through one shuffled epoch after another. Balanced batches take an image from each domain in turn,
     and each domain has its own epochs.
     """
-    groups = [np.arange(len(split))]
+    pool = epoch_of(split, s)
+    groups = [pool]
     if balanced:
-        groups = [np.flatnonzero(split.d == m) for m in np.unique(split.d)]
-    batches_per_epoch = math.ceil(len(split) / s.batch_size)
+        groups = [pool[split.d[pool] == m] for m in np.unique(split.d)]
+    batches_per_epoch = math.ceil(len(pool) / s.batch_size)
 
     @lru_cache(2 * len(groups) + 2)
     def permutation(n: int, *key: int) -> Index:

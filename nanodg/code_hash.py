@@ -21,6 +21,7 @@ PACKAGE = Path(__file__).resolve().parent
 NOT_COUNTED = {
     "console",
     "report",
+    "summary",
     "results",
     "tables",
     "plots",

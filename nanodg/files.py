@@ -26,7 +26,7 @@ def write(path: Path, *chunks: bytes, backup: Path | None = None) -> None:
     except OSError as error:
         temporary.unlink(missing_ok=True)
         raise Error(
-            f"cannot write {path}: {error.strerror}. Nothing saved is lost; make room and run the same command again"
+            f"cannot write {path}: {error.strerror}. Nothing saved is lost; fix that, and run the same command again"
         ) from error
     if backup and path.exists():
         os.replace(path, backup)

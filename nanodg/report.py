@@ -1,14 +1,17 @@
-"""What a run shows at its end: a small table, and curves.png."""
+"""What is shown of one run: its closing table, its scores on new data, and curves.png."""
 
 import statistics
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from nanodg import plots, published, runs, tables
+from nanodg import console, plots, published, runs, tables
 
 Rows = Sequence[dict[str, Any]]
 
@@ -17,18 +20,27 @@ def summary(folders: Sequence[Path]) -> str:
     """The runs of one command: one method, with each of its targets."""
     results = [runs.read_json(folder / "result.json") for folder in folders]
     first = results[0]
-    columns = {
-        "in-domain": [result["in_domain_accuracy"] for result in results],
-        "target": [result["target_accuracy"] for result in results],
-        "oracle": [result["oracle_target_accuracy"] for result in results],
-    }
+    own_data = first.get("own_data")
+    keys = {"in-domain": "in_domain_accuracy", "target": "target_accuracy", "oracle": "oracle_target_accuracy"}
+    if own_data:
+        keys = {
+            "in-domain": "in_domain_accuracy",
+            "in-domain, balanced": "balanced_in_domain_accuracy",
+            "target": "target_accuracy",
+            "target, balanced": "balanced_target_accuracy",
+        }
     if first["domain_accuracy"] is not None:
-        columns["names the domain"] = [result["domain_accuracy"] for result in results]
+        keys["names the domain"] = "domain_accuracy"
+    columns = {heading: [result[key] for result in results] for heading, key in keys.items()}
 
     rule = "the last weights" if first["validation_accuracy"] is None else "selected on source validation data"
     if first["sees_target"]:
         rule += "; this method saw the target's images, without labels"
-    notes = [f"target: {rule}", "oracle: the best over training, selected on the target, so not a fair result"]
+    notes = [f"target: {rule}"]
+    if own_data:
+        notes.append("balanced: the mean over the classes of each one's accuracy")
+    else:
+        notes.append("oracle: the best over training, selected on the target, so not a fair result")
     for k, result in enumerate(results):
         for table in published.comparable(result):
             heading = "published oracle" if table.selection == "oracle" else "published"
@@ -36,7 +48,7 @@ def summary(folders: Sequence[Path]) -> str:
                 columns[heading] = [None] * len(results)
                 notes.append(f"{heading}: {table.name}")
             columns[heading][k] = table.accuracy(result["method"], result["target"])
-    if first["preset"] != "paper":
+    if first["preset"] != "paper" and not own_data:
         notes.append("--preset paper runs the published set-up")
 
     rows = [["held out", *columns]]
@@ -52,6 +64,67 @@ def summary(folders: Sequence[Path]) -> str:
 
 def _percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
+
+
+@dataclass
+class Tally:
+    """A run's answers on new data. `correct` and `totals` have, for each domain, a count for each class."""
+
+    name: str
+    classes: list[str]
+    unknown: list[str]  # classes that the model does not have
+    correct: dict[str, NDArray[Any]] = field(default_factory=dict)
+    totals: dict[str, NDArray[Any]] = field(default_factory=dict)
+    trained_on: Counter[str] = field(default_factory=Counter)  # images in each domain
+    sees_images: bool = False
+
+
+def on_new_data(tally: Tally, form: str) -> str:
+    """A table by domain and one by class, as "markdown" or "csv"."""
+    correct = np.stack(list(tally.correct.values()))  # (domains, classes)
+    totals = np.stack(list(tally.totals.values()))
+    domains = list(tally.totals)
+    by_domain = [["domain", "images", "accuracy", "balanced accuracy", "trained on"]]
+    for m, name in enumerate(domains):
+        by_domain.append([name, *_figures(correct[m], totals[m]), str(tally.trained_on[name])])
+    by_class = [["class", "images", "accuracy", *(domains if len(domains) > 1 else [])]]
+    for j, name in enumerate(tally.classes):
+        row = [name, str(totals[:, j].sum()), _share(correct[:, j].sum(), totals[:, j].sum())]
+        if len(domains) > 1:
+            row += [_share(correct[m, j], totals[m, j]) for m in range(len(domains))]
+        by_class.append(row)
+
+    notes = []
+    if len(domains) > 1:
+        worst = min(by_domain[1:], key=lambda row: float(row[3]))
+        notes.append(f"worst domain: {worst[0]}, with a balanced accuracy of {worst[3]}")
+        by_domain.append(["all domains", *_figures(correct.sum(0), totals.sum(0)), str(tally.trained_on.total())])
+    if tally.trained_on:
+        notes.append("trained on: images that this run trained on, which inflate their domain's figures")
+    else:
+        by_domain = [row[:-1] for row in by_domain]
+    if tally.unknown:
+        notes.append(f"the model lacks these classes, so they count as errors: {console.join(tally.unknown)}")
+    if tally.sees_images:
+        notes.append("this method saw all of each domain's images, without labels, as its context")
+    if form == "markdown":
+        return "\n\n".join(
+            [f"{tally.name}: accuracy (%)", tables.grid(by_domain), tables.grid(by_class), "\n".join(notes)]
+        ).strip()
+    for note in notes:
+        console.say(note)
+    rows = [[tables.escape_csv(cell) if cell != "-" else "" for cell in row] for row in [*by_domain, [], *by_class]]
+    return "\n".join(tables.csv_line(row) for row in rows)
+
+
+def _figures(correct: NDArray[Any], totals: NDArray[Any]) -> list[str]:
+    """From counts by class: the number of images, the accuracy and the balanced accuracy."""
+    balanced = np.mean(correct[totals > 0] / totals[totals > 0])
+    return [str(totals.sum()), _share(correct.sum(), totals.sum()), _percent(100 * balanced)]
+
+
+def _share(correct: int, total: int) -> str:
+    return _percent(100 * correct / total if total else None)
 
 
 def curves(result: dict[str, Any], rows: Rows) -> bytes:

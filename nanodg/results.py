@@ -158,6 +158,8 @@ def selection_text(found: list[Result], rule: str) -> str:
         return "ORACLE: selected on the target"
     if all(run["validation_accuracy"] is None for run in found):
         return "the last weights"
+    if rule == "validation-accuracy" and all(run.get("balanced_validation_accuracy") is not None for run in found):
+        return "selected on balanced source validation accuracy"
     return f"selected on source {rule.replace('-', ' ')}"
 
 

@@ -20,10 +20,10 @@ import filelock
 from nanodg import (
     SCRIPTS,
     Error,
+    batches,
     checkpoint,
     code_hash,
     console,
-    data,
     distributed,
     evaluate,
     files,
@@ -31,6 +31,7 @@ from nanodg import (
     report,
     runs,
     settings,
+    summary,
     weights,
 )
 
@@ -91,7 +92,7 @@ def _versions() -> dict[str, str]:
 class RunFolder:
     """<out>/<dataset>/<method>/<name>-<code>"""
 
-    def __init__(self, s: settings.Shared, splits: data.Splits, module: ModuleType) -> None:
+    def __init__(self, s: settings.Shared, splits: batches.Splits, module: ModuleType) -> None:
         self.settings = s
         self.splits = splits
         self.module = module
@@ -189,6 +190,8 @@ class RunFolder:
             "started": datetime.now(UTC).isoformat(timespec="seconds"),
         }
         files.write_json(self.work / "config.json", config)
+        if self.splits.assignments:
+            files.write(self.work / "split.csv", summary.split_csv(self.splits))
 
     def save(self, state: checkpoint.State) -> None:
         if self.writes:
@@ -200,14 +203,16 @@ class RunFolder:
         lines = [json.dumps(row) + "\n" for row in rows]
         files.write(self.work / "log.jsonl", "".join(lines).encode())
 
-    def finish(self, state: checkpoint.State, in_domain: evaluate.Score, sees_target: bool) -> None:
+    def finish(
+        self, state: checkpoint.State, in_domain: evaluate.Score, target: evaluate.Score, sees_target: bool
+    ) -> None:
         """Writes the selected model and the results. result.json comes last, so it marks a finished run."""
         if not self.writes:
             return
         model = state.scored_model()
         content = checkpoint.to_safetensors(model.state_dict())
         device = next(model.parameters()).device
-        result = self._result(state, in_domain, sees_target)
+        result = self._result(state, in_domain, target, sees_target)
         result["model_sha256"] = hashlib.sha256(content).hexdigest()
         result["reference_logits"] = runs.reference_logits(model, self.settings.image_size, device).tolist()
         files.write(self.work / "model.safetensors", content)
@@ -226,7 +231,9 @@ class RunFolder:
                 os.replace(self.staging / name, self.path / name)
         shutil.rmtree(self.staging)
 
-    def _result(self, state: checkpoint.State, in_domain: evaluate.Score, sees_target: bool) -> dict[str, Any]:
+    def _result(
+        self, state: checkpoint.State, in_domain: evaluate.Score, target: evaluate.Score, sees_target: bool
+    ) -> dict[str, Any]:
         s = self.settings
         record = state.record
         selected = evaluate.select(record.rows)
@@ -246,12 +253,16 @@ class RunFolder:
             "validation_accuracy": selected["validation_accuracy"],
             "in_domain_accuracy": in_domain.accuracy,
             "target_accuracy": selected["target_accuracy"],
+            "balanced_validation_accuracy": selected.get("balanced_validation_accuracy"),
+            "balanced_in_domain_accuracy": in_domain.balanced_accuracy,
+            "balanced_target_accuracy": target.balanced_accuracy,
             "oracle_target_accuracy": evaluate.select(record.rows, "oracle")["target_accuracy"],
             "domain_accuracy": in_domain.domain_accuracy,
             "n_target": len(self.splits.target or []),
             "seconds": round(time.monotonic() - self.start_time, 2),
             "train_images_per_second": speed,
             "sees_target": sees_target,
+            "own_data": s.own_data,
             "backbone": backbones[0].name if backbones else s.backbone,
             "targets": self.splits.all_targets,
             "fingerprint": self.splits.fingerprint,

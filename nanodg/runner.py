@@ -35,6 +35,7 @@ from nanodg import (
     run_folder,
     settings,
     signals,
+    summary,
     weights,
 )
 
@@ -87,7 +88,7 @@ def launch(module: ModuleType, flags: dict[str, Any]) -> list[Path]:
 class Run(Generic[S]):
     """One method on one target. A method calls `setup`, makes its optimisers, and takes a `step` for each batch."""
 
-    def __init__(self, s: S, splits: data.Splits, device: torch.device, folder: run_folder.RunFolder) -> None:
+    def __init__(self, s: S, splits: batches.Splits, device: torch.device, folder: run_folder.RunFolder) -> None:
         self.settings = s
         self.splits = splits
         self.device = device
@@ -95,9 +96,11 @@ class Run(Generic[S]):
         self.dtype = devices.dtype(s.precision, device)
         self.classes = len(splits.classes)
         self.domains = len(splits.domains)  # the number of sources
-        self.counts = splits.counts.to(device)  # (domains, classes): the number of training images
+        epoch = batches.epoch_of(splits.train, s)
+        self.counts = splits.count(epoch).to(device)  # (domains, classes): the number of images in an epoch
         self.evaluations = s.evaluations
-        self.steps = s.steps or max(1, round((s.epochs or 1) * len(splits.train) / s.batch_size))
+        self.steps = s.steps or max(1, round((s.epochs or 1) * len(epoch) / s.batch_size))
+        self.steps = max(self.steps, math.ceil(s.min_epochs * len(epoch) / s.batch_size))
         self.progress = torch.zeros((), device=device)  # 0 to 1; a number would make torch.compile recompile each step
         self._shard_sizes = distributed.shard_sizes(s.batch_size)
         self._share = self._shard_sizes[distributed.rank()] / s.batch_size  # of each batch; 1 with a single process
@@ -113,7 +116,7 @@ class Run(Generic[S]):
         if self.domains < 2:
             raise Error(
                 f"{self.settings.method} learns from domain labels, so it needs two source domains or more, and has "
-                f"only {self.splits.domains[0]!r}. Add a <domain>/<class>/<image> folder or give --target none if that "
+                f"only {self.splits.domains[0]!r}. Add a domain, or give --target none if that "
                 "leaves two; else use unconditional, deep-all or self-modulated, which need no domain labels"
             )
 
@@ -272,6 +275,7 @@ class Run(Generic[S]):
             f"{size:,} parameters, {self.steps:,} steps on {len(self.splits.train):,} images, "
             f"weights {s.weights}, {self.device.type} in {str(self.dtype).removeprefix('torch.')}"
         )
+        console.say(summary.before_training(self.splits, self.steps * s.batch_size if self.state.optimisers else None))
         self._cleanup.enter_context(self.folder.locked())
         self.folder.resume(self.state)
         facts = {
@@ -351,6 +355,8 @@ class Run(Generic[S]):
             "validation_loss": validation.loss,
             "target_accuracy": target.accuracy,  # logged for the oracle, and never used to select
         }
+        if self.settings.balance_classes:
+            row["balanced_validation_accuracy"] = validation.balanced_accuracy
         record.rows.append(row | meter.means(record.sums))
         record.sums = {}
         if validation.accuracy is not None:
@@ -367,7 +373,7 @@ class Run(Generic[S]):
         selected_row = evaluate.select(self.state.record.rows)
         selected_row["target_accuracy"] = target.accuracy  # it was measured in the run's precision until now
         uses_context = target.accuracy is not None and getattr(self.state.model, "uses_context", False)
-        self.folder.finish(self.state, in_domain, sees_target=self._adapt or uses_context)
+        self.folder.finish(self.state, in_domain, target, sees_target=self._adapt or uses_context)
 
 
 def schedule(step: int, steps: int, warmup: float, kind: str) -> float:

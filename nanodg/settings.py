@@ -37,7 +37,7 @@ SPELLINGS = {"color": "colour", "gray": "grey"}
 MAX_BATCH_SIZE = 2**16
 MAX_BATCH_PIXELS = 2**30  # 21,000 images at 224 pixels
 LOCAL = ("data_root", "cache_dir", "out", "device", "compile", "fresh")  # how a run is carried out, not what it is
-NOT_IN_IDENTITY = (*LOCAL, "dataset", "target", "seed")
+NOT_IN_IDENTITY = (*LOCAL, "dataset", "layout", "target", "seed")  # the fingerprint covers the first two
 
 
 def option(default: Any, help: str, choices: Sequence[str] = (), low: float = 0, high: float = 1e9) -> Any:
@@ -52,8 +52,9 @@ class Shared:
     method: str = option("", "the method")
     dataset: str = option(
         "mnist",
-        f"{', '.join(DATASETS)}, or the path of a <domain>/<class>/<image> folder",
+        f"{', '.join(DATASETS)}, a <domain>/<class>/<image> folder, or a CSV file of paths",
     )
+    layout: str | None = option(None, "the levels of a folder, such as domain/split/class (default: inferred)")
     target: str | None = option(None, "the held-out domain (default: each in turn); 'none' trains on all of them")
     exclude: tuple[str, ...] = option((), "domains that are never loaded")
     preset: str = option("quick", "the recipe that the other flags start from", ("quick", "paper", "best"))
@@ -63,10 +64,12 @@ class Shared:
     image_size: int = option(28, "images are resized to this square", low=8, high=2048)
     augment: tuple[str, ...] = option((), "augmentations of the training images", AUGMENTATIONS)
     validation: float = option(0.1, "share of each source that selects a checkpoint; 0 takes the last", high=0.5)
-    test: float = option(0.1, "share of each source folder that gives the in-domain accuracy", high=0.4)
+    test: float = option(0.1, "share of the sources' images that gives the in-domain accuracy", high=0.4)
     prior_shift: float = option(0.0, "rotated sets: how far the sources' class priors lie apart", high=1)
     steps: int | None = option(None, "length of training, in batches", low=1)
     epochs: float | None = option(None, "length of training, in passes over the sources", low=1e-9)
+    min_epochs: float = option(0.0, "lengthen the run until it makes this many passes over the sources")
+    balance_classes: bool = option(False, "repeat the images of rare classes, and select by balanced accuracy")
     batch_size: int = option(32, "images in a batch, in total over domains and processes", low=1, high=2**20)
     fixed_batches: bool = option(False, "shuffle only the order of the batches, not their members")
     optimiser: str = option("adam", "the update rule", ("adam", "sgd"))
@@ -94,6 +97,11 @@ class Shared:
         """The kind of data, which decides the preset's values: a family of digit sets, or 'images'."""
         return DIGIT_SETS.get(self.dataset, "images")
 
+    @property
+    def own_data(self) -> bool:
+        """Whether the dataset is the user's folder or CSV file."""
+        return self.dataset not in DATASETS
+
 
 S = TypeVar("S", bound=Shared)
 
@@ -114,7 +122,7 @@ def preset(s: Shared) -> dict[str, Any]:
     if s.family in ("circle", "painted"):
         return {
             "backbone": "digits-dense",
-            "steps": 1000 if s.dataset.endswith("mnist") else 500,
+            "steps": 1000,
             "batch_size": 96,
             "validation": 0.05,
             "evaluations": 4,
@@ -255,8 +263,10 @@ def resolve(module: ModuleType, flags: Mapping[str, Any]) -> Any:
     # The preset is asked twice. Some of its values depend on the backbone, which it may have chosen itself.
     values = module.preset(from_dict(module.Settings, flags))
     values = dict(module.preset(from_dict(module.Settings, values | flags)))
+    if from_dict(module.Settings, flags).own_data:  # its size and its class priors may be anything
+        values.update(min_epochs=1.0, balance_classes=True)
     if "steps" in flags or "epochs" in flags:
-        values.update(steps=None, epochs=None)
+        values.update(steps=None, epochs=None, min_epochs=0.0)
     values.update(flags)
     # Equal requests must give equal settings, and so the same run folder.
     asked = [_spelling(name) for name in values.get("augment", ())]
@@ -291,6 +301,8 @@ def check(s: Shared) -> None:
                 raise Error(f"unknown {flag(f.name)} {value!r}; choose from {', '.join(choices)}")
             if type(value) in (int, float) and not low <= value <= high:  # NaN fails this too
                 raise Error(f"{flag(f.name)} is {value}; give a number from {low:g} to {high:.10g}")
+    if s.layout and not s.own_data:
+        raise Error(f"--layout is for a folder of your own, not for {s.dataset}; leave it out")
     if s.prior_shift and s.family != "rotated":
         raise Error("--prior-shift needs --dataset rotated-mnist or rotated-digits")
 
@@ -312,7 +324,7 @@ def to_dict(s: Shared) -> dict[str, Any]:
     """Every setting, for config.json. The data's paths are made absolute, so analyze.py finds them from anywhere."""
     values = asdict(s)
     paths = ["data_root", "cache_dir"]
-    if s.dataset not in DATASETS:
+    if s.own_data:
         paths.append("dataset")
     for name in paths:
         if values[name]:

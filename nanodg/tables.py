@@ -78,6 +78,11 @@ def escape_csv(text: str) -> str:
     return "'" + text if looks_like_formula(text) else text
 
 
+def escape_path(path: str) -> str:
+    """A spreadsheet does not run ./=1+1.png, and it is still a path."""
+    return "./" + path if looks_like_formula(path) else path
+
+
 def csv_line(cells: Sequence[object]) -> str:
     line = io.StringIO()
     csv.writer(line).writerow(cells)  # with its default line ending, it quotes both \r and \n

@@ -1,5 +1,6 @@
 """Pretrained weights, from torchvision, the Hugging Face hub or a file. If they cannot be had, the run stops."""
 
+import argparse
 import re
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from nanodg import Error, console, files, networks
 from nanodg.sources import download
 
 FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+SAVE_AGAIN = "save it again with torch.save(model.state_dict(), FILE)"
 
 
 def backbones(model: nn.Module) -> list[networks.Network]:
@@ -36,12 +38,9 @@ def load(model: nn.Module, source: str) -> tuple[set[Tensor], dict[str, str] | N
         return filled, record
     for network in backbones(model):
         path = locate(source, network.name)
-        try:
-            state = _read(path)
-        except Exception as error:  # a damaged pickle can raise anything
-            raise Error(f"{path} is damaged or holds more than tensors; {_remedy(network.name)}") from error
         skipped = re.compile(rf"{network.last_layer}\.|.*num_batches_tracked")
         wanted = {key: value for key, value in network.state_dict(keep_vars=True).items() if not skipped.match(key)}
+        state = _without_prefix(path, _read(path, network.name), list(wanted))
         misfits = [key for key in wanted if key not in state or state[key].shape != wanted[key].shape]
         # A deeper ResNet has all the layers of a shallower one, so extra layers count too.
         misfits += [key for key in state if key.startswith("layer") and key not in wanted and not skipped.match(key)]
@@ -87,12 +86,45 @@ def _from_hub(name: str) -> Path:
     return Path(huggingface_hub.hf_hub_download(name, "model.safetensors"))
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def _read(path: Path, backbone: str) -> dict[str, Tensor]:
+    """All tensors in the file. The keys of nested dictionaries are joined with dots."""
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"  # eight bytes give the length of a JSON header
-    state: Any = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-    state = state.get("state_dict", state.get("model", state))
-    return {re.sub(r"^(module|task)\.", "", key): value for key, value in state.items() if isinstance(value, Tensor)}
+    try:
+        if is_safetensors:
+            return safetensors.torch.load_file(path)
+        with torch.serialization.safe_globals([argparse.Namespace]):  # many scripts save their flags too
+            return _flatten(torch.load(path, "cpu", weights_only=True))
+    except Exception as error:  # a damaged pickle can raise anything
+        unsafe = re.search(r"GLOBAL (\S+)", str(error))
+        problem = f"holds a {unsafe[1]} object, and loading that could run code" if unsafe else "is damaged"
+        raise Error(f"{path} {problem}; {SAVE_AGAIN}. {_remedy(backbone)}") from error
+
+
+def _flatten(value: Any, prefix: str = "") -> dict[str, Tensor]:
+    if isinstance(value, Tensor):
+        return {prefix.removesuffix("."): value}
+    tensors = {}
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            tensors.update(_flatten(inner, f"{prefix}{key}."))
+    return tensors
+
+
+def _without_prefix(path: Path, tensors: dict[str, Tensor], wanted: list[str]) -> dict[str, Tensor]:
+    """Wrappers, such as DataParallel or a training script's own model, put their names before every key."""
+    candidates = [key.removesuffix(wanted[0]) for key in tensors if key.endswith(wanted[0])]
+    prefixes = [prefix for prefix in candidates if all(prefix + key in tensors for key in wanted)]
+    if len(prefixes) > 1:
+        usual = [prefix for prefix in prefixes if re.fullmatch(r"((state_dict|model|module|task)\.)*", prefix)]
+        if len(usual) != 1:
+            raise Error(
+                f"{path} holds several networks, under {console.join(prefixes)}; for the one to use, {SAVE_AGAIN}"
+            )
+        prefixes = usual
+    if not prefixes:  # another network; the shortest prefix lets the caller name the first layer that differs
+        prefixes = [min(candidates, key=len, default="")]
+    return {key.removeprefix(prefixes[0]): value for key, value in tensors.items() if key.startswith(prefixes[0])}
 
 
 def _remedy(backbone: str) -> str:

@@ -42,6 +42,7 @@ def test_grad_cam_finds_the_corner_that_holds_the_evidence():
     [
         ("conditional", dict(backbone="resnet18", weights="none", domain_net="shared"), {"swap", "projection-z"}),
         ("self-modulated", dict(target="none"), {"swap", "projection-z"}),
+        ("context", dict(backbone="digits-dense"), {"swap", "projection-z"}),
         ("embedding", {}, {"swap", "projection-z"}),
         ("ciddg", dict(validation=0, test=0), set()),
         ("wide", {}, set()),

@@ -19,13 +19,15 @@ class Recorder:
 
     def __init__(self, method, done=50, **flags):
         flags |= dict(dataset="rotated-digits", backbone="digits-small", image_size=8)
+        if method in ("dann", "g2dm", "entropy"):
+            flags.setdefault("discriminator_steps", 0)
         self.settings, self.classes, self.domains, self.balanced = resolve(method, **flags), 4, 3, True
         self.steps, self.done, self.progress, self.updates = 100, done, torch.tensor(done / 100), []
         torch.manual_seed(0)
         registry.module(registry.methods()[method]).train(self)
 
     need_domains = log = staticmethod(lambda **_: None)
-    compile = whole = staticmethod(lambda x: x)
+    compile = whole = keep = staticmethod(lambda x: x)
     unlabelled = staticmethod(lambda: TARGET)
 
     def setup(self, model, **_):
@@ -35,7 +37,7 @@ class Recorder:
         return model
 
     def optimiser(self, groups):
-        return torch.optim.SGD(groups)
+        return torch.optim.SGD(list(groups))
 
     def __iter__(self):
         yield X, Y, D
@@ -241,3 +243,13 @@ def test_film_is_the_conditional_models_architecture(flags):
     for method in "wide", "deep":
         with pytest.raises(Error, match="leave --film out"):
             resolve(method, film=True, **flags)
+
+
+def test_dann_with_extra_steps_on_normalised_features():
+    run = Recorder("dann", done=0, discriminator_steps=2, batch_size=12)
+    model, out = run.model, run.model(X)
+    centred = out.features - out.features.mean(1, keepdim=True)
+    domain = F.cross_entropy(model.domain(centred / (centred.square().mean(1, keepdim=True) + 1e-5).sqrt()), D)
+    run.expect(*[{model.domain: domain}] * 2, {model.domain: domain, model.task: F.cross_entropy(out.logits, Y)})
+    assert [resolve(method).discriminator_steps for method in ("dann", "g2dm", "entropy", "ciddg")] == [2] * 4
+    assert {resolve(method, preset="paper").discriminator_steps for method in ("dann", "g2dm", "ciddg")} == {0}

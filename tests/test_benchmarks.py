@@ -1,6 +1,7 @@
 """The four benchmarks in each layout, on stand-in trees. With NANODG_DATA, the trees follow the real file lists."""
 
 import gzip
+import hashlib
 import json
 import os
 import shutil
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import REAL, load, picture
+from helpers import REAL, load
 
 from nanodg import Error
 from nanodg.sources import catalogue
@@ -56,14 +57,11 @@ def listed(dataset):
 
 
 def plant(root, paths):
-    root.mkdir(parents=True, exist_ok=True)
-    picture(0, size=8).save(seed := root / ".seed", "BMP")
+    """Each file's pixels follow from its key, so different files are never copies."""
     for folder in {os.path.dirname(path) for path in paths}:
         (root / folder).mkdir(parents=True, exist_ok=True)
-    for k, path in enumerate(paths):
-        if k % 1000 == 999:  # file systems limit the links to one file
-            seed = shutil.copy(seed, root / f".seed{k}")
-        os.link(seed, root / path)
+    for path, key in paths.items():
+        (root / path).write_bytes(b"P6 2 2 255 " + hashlib.md5(repr(key).encode()).digest()[:12])
 
 
 def essence(splits):
@@ -78,7 +76,7 @@ def test_every_layout_gives_the_same_labels_and_splits(dataset, tmp_path, capsys
     files, benchmark, seen = listed(dataset), catalogue.BENCHMARKS[dataset], []
     target = list(benchmark.images)[-1]
     for name, layout in LAYOUTS[dataset].items():
-        plant(tmp_path / name, [path for k, file in enumerate(files) for path in layout(*file, k)])
+        plant(tmp_path / name, {path: file for k, file in enumerate(files) for path in layout(*file, k)})
         seen.append(essence(splits := load(dataset, target.lower(), data_root=name)))
         shutil.rmtree(tmp_path / name)
     assert all(other == seen[0] for other in seen)
@@ -112,7 +110,7 @@ def test_domainnet_has_its_official_labels_and_split(tmp_path, capsys):
     official = dict(sorted({(j, name.split("/")[1]) for rows in lists.values() for name, j in rows}))
     for top, sub in ("domainnet", "splits"), ("DomainNet", "image_list"), ("domain_net", ""):
         root = tmp_path / f"root-{sub}" / top
-        plant(root, [name for rows in lists.values() for name, _ in rows] + ["real/cello/a-duplicate.jpg"])
+        plant(root, {name: name for rows in lists.values() for name, _ in rows} | {"real/cello/a-duplicate.jpg": 0})
         (root / sub).mkdir(exist_ok=True)
         for (domain, part), rows in lists.items():
             (root / sub / f"{domain}_{part}.txt").write_text("".join(f"{name} {j}\r\n" for name, j in rows))
@@ -126,7 +124,11 @@ def test_domainnet_has_its_official_labels_and_split(tmp_path, capsys):
     capsys.readouterr()
     for path in root.glob("*.txt"):  # as DomainBed leaves it
         path.unlink()
-    assert load("domainnet", "painting", data_root=str(root.parent)).classes == splits.classes
+    unofficial = load("domainnet", "painting", data_root=str(root.parent))
+    assert unofficial.classes == splits.classes and (splits.name, unofficial.name) == (
+        "domainnet",
+        "domainnet-unofficial",
+    )
     assert "not DomainNet's official split" in capsys.readouterr().err
 
 
@@ -134,7 +136,7 @@ def small_pacs(root):
     files = [
         (d, c, f"{k}.jpg") for d in catalogue.BENCHMARKS["pacs"].images for c in ("dog", "horse") for k in range(5)
     ]
-    plant(root / "PACS" / "kfold", ["/".join(file) for file in files])
+    plant(root / "PACS" / "kfold", {"/".join(file): file for file in files})
     return files
 
 
@@ -147,8 +149,11 @@ def test_archives(form, tmp_path):
         import pyarrow
         from pyarrow import parquet
 
-        image = {"bytes": (folder / "kfold" / ".seed").read_bytes()}
-        rows = [{"image": image | {"path": f}, "domain": d, "label": int(c == "horse")} for d, c, f in files]
+        content = {file: folder.joinpath("kfold", *file).read_bytes() for file in files}
+        rows = [
+            {"image": {"bytes": content[d, c, f], "path": f}, "domain": d, "label": int(c == "horse")}
+            for d, c, f in files
+        ]
         about = json.dumps({"info": {"features": {"label": {"names": ["dog", "horse"]}}}})
         parquet.write_table(pyarrow.Table.from_pylist(rows, metadata={"huggingface": about}), root / "pacs.parquet")
     elif " " in form:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import build, load, own, resolve, result, tree, weights
 
-from nanodg import Error, ciddg, runs
+from nanodg import Error, adversary, ciddg, runner, runs
 
 C, L = 3, 4
 
@@ -183,3 +183,39 @@ def test_heads_keep_no_copy_of_their_weights_for_each_image():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
         heads(torch.randn(64, 256, requires_grad=True), torch.randint(7, (64,)))
     assert max(saved) == heads.weights[0].numel()
+
+
+def test_the_memory_holds_the_last_four_batches():
+    memory = adversary.Memory(2, 3)
+    for step in range(7):
+        features, y, d = memory.add(
+            step, torch.full((2, 3), float(step)), torch.full((2,), step), torch.full((2,), -step)
+        )
+        assert sorted(y.tolist()) == sorted(2 * list(range(max(step - 3, 0), step + 1)))
+        assert torch.equal(features[:, 0].long(), y) and torch.equal(d, -y)
+
+
+def test_quick_takes_turns_and_paper_takes_one_step(train, monkeypatch):
+    steps, step = [], runner.Run.step
+
+    def record(run, loss, optimiser, **terms):
+        names = {p: name.partition(".")[0] for name, p in run.state.model.named_parameters()}
+        groups = optimiser.param_groups
+        steps.append((sorted({names[p] for group in groups for p in group["params"]}), groups[0]["lr"]))
+        step(run, loss, optimiser, **terms)
+
+    monkeypatch.setattr(runner.Run, "step", record)
+    saved = weights(train("ciddg", steps=3))
+    assert [parts for parts, _ in steps] == 3 * [["conditional", "marginal"], ["conditional", "marginal"], ["task"]]
+    assert {lr for parts, lr in steps if parts != ["task"]} == {3e-3} and not any("features" in name for name in saved)
+    steps.clear()
+    train("ciddg", steps=2, preset="paper", head_width=8)
+    assert [parts for parts, _ in steps] == 2 * [["conditional", "marginal", "task"]]
+
+
+def test_taking_turns_sees_through_the_paint(train):
+    flags = dict(
+        dataset="painted-digits", target=None, backbone="digits-dense", image_size=12, steps=700, batch_size=48
+    )
+    plain = result(train("unconditional", **flags))["target_accuracy"]
+    assert result(train("ciddg", strength=1, head_width=32, **flags))["target_accuracy"] > plain + 20

@@ -1,11 +1,12 @@
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import build, resolve, result, weights
+from helpers import build, load, own, resolve, result, tree, weights
 
-from nanodg import conditional, film, networks
+from nanodg import Error, batches, conditional, evaluate, film, networks, predict
 
 
 @pytest.mark.parametrize("shape, scale, offset", [*product([(3, 1, 1), (3, 2, 4)], [True, False], [True, False])])
@@ -108,3 +109,36 @@ def test_ablations(train):
 def test_it_learns_digits_and_their_domains(train):
     figures = result(train("conditional", dataset="digits", target="clean", steps=150, batch_size=50))
     assert figures["in_domain_accuracy"] > 70 and figures["domain_accuracy"] > 80 and figures["target_accuracy"] > 50
+
+
+def test_context_is_the_mean_over_a_domains_images():
+    z, d = torch.randn(7, 3), torch.tensor([2, 0, 2, 2, 1, 0, 2])
+    torch.testing.assert_close(conditional.context(z, d), torch.stack([z[d == m].mean(0) for m in d]))
+
+
+@pytest.mark.parametrize("net", ["small", "shared"])
+def test_neither_order_nor_labels_change_what_context_predicts(train, tmp_path, monkeypatch, net):
+    root = tree(tmp_path / "set")
+    folder = train("context", **own(root, domain_net=net, steps=10))
+    monkeypatch.setattr(batches, "scoring_batch_size", lambda *_: 3)  # so a batch in class order has one class
+    model, files = predict.Predictor(folder), sorted(root.glob("c/*/*.png"))
+    torch.manual_seed(0)
+    torch.nn.init.normal_(model.model.films[0].offset.weight, std=0.1)  # so that z matters after so short a run
+
+    def cat(predictions):
+        return torch.tensor([p.probabilities["cat"] for p in predictions], dtype=torch.float64).logit()
+
+    together = cat(model(files))
+    close = dict(atol=1e-4, rtol=0)
+    torch.testing.assert_close(cat(model(files[::-1])).flip(0), together, **close)
+    assert not torch.allclose(cat(model(files[:3])), together[:3], **close)  # the set does matter
+
+    target, cpu = load(root, "c", image_size=16).target, torch.device("cpu")
+    for labels in target.y, target.y[::-1].copy():
+        target.y = labels
+        with torch.no_grad():
+            logits = torch.cat([out.logits for _, out in evaluate.outputs(model.model, target, np.arange(20), cpu)])
+        torch.testing.assert_close((logits[:, 0] - logits[:, 1]).double(), together, **close)
+    assert result(folder)["sees_target"] and len(model(files[0])) == 1
+    with pytest.raises(Error, match="export another method"):
+        model.export("x.pt2")

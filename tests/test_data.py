@@ -8,7 +8,7 @@ from helpers import load, resolve, tree
 from scipy import ndimage
 
 from nanodg import Error, augment, batches, data
-from nanodg.sources import domains, folders
+from nanodg.sources import benchmarks
 
 CPU = torch.device("cpu")
 
@@ -46,7 +46,7 @@ def test_mnist_in_either_form(tmp_path, place, packed):
     damaged = next((tmp_path / "root" / place).glob("t10k-images*"))
     damaged.write_bytes(damaged.read_bytes()[:-20])
     with pytest.raises(Error, match="t10k-images.* is damaged"):
-        folders.mnist(resolve())
+        benchmarks.mnist(resolve())
 
 
 def test_rotated_mnist_draw(monkeypatch):
@@ -67,14 +67,6 @@ def test_rotated_mnist_draw(monkeypatch):
     used = numbers(a.train) + numbers(a.validation)
     assert len(set(used)) == len(used) and max(used) < n and sorted(numbers(a.target)) == list(range(n, n + 100))
     assert sorted(numbers(a.test)) == sorted(numbers(a.target))
-
-
-@pytest.mark.parametrize("n", [1, 2, 3, 10, 95, 1000])
-def test_split_goes_by_names_alone(n):
-    keys = [f"photo/dog/{k}.jpg" for k in range(n)]
-    parts = domains.split(keys, 0.1, 0.1)
-    assert np.array_equal(parts, domains.split(keys[::-1], 0.1, 0.1)[::-1]) and (parts == batches.TRAIN).any()
-    assert n < 10 or list(np.bincount(parts)[1:]) == [round(n / 10)] * 2
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -157,3 +149,18 @@ def test_each_image_has_its_own_draw():
     batch = augment.apply(x, names, u)
     torch.testing.assert_close(batch, torch.cat([augment.apply(x[:1], names, row[None]) for row in u]))
     assert len(batch.flatten(1).unique(dim=0)) == 20 and batch.min() >= 0 and batch.max() <= 1
+
+
+def test_circle_and_painted_digits():
+    circle, painted = load("circle-digits", None), load("painted-digits", None)
+    assert (circle.held_out, circle.domains) == ("200", [str(45 * m) for m in range(8)])
+    assert painted.held_out == "palette-4" and "palette-4" not in load("painted-digits", "none").domains
+    palettes = []
+    for split, m in (painted.train, 0), (painted.train, 1), (painted.train, 2), (painted.target, -1):
+        rows = np.flatnonzero(split.d == m)
+        colours = split.read(rows).float().sum((1, 2))
+        colours = (2 * colours / colours.amax(1, keepdim=True)).round() / 2
+        pairs = {(j, tuple(colour.tolist())) for j, colour in zip(split.y[rows], colours, strict=True)}
+        assert len(pairs) == 10 and {colour for _, colour in pairs} == set(data.COLOURS)  # one colour for each class
+        palettes.append(pairs)
+    assert all(len(palettes[3] & source) <= 3 for source in palettes[:3])

@@ -9,9 +9,9 @@ from functools import reduce
 from types import SimpleNamespace
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, result
 
-from nanodg import registry, runner, settings, sweep
+from nanodg import registry, report, runner, runs, settings, sweep
 
 PAGES = [
     ROOT / "README.md",
@@ -40,7 +40,12 @@ def test_functions_and_links_exist(page):
 
 @each_page
 def test_flags_exist(page):
-    scripts = [*ROOT.glob("*.py"), *ROOT.glob("benchmarks/*.py"), ROOT / "exercises" / "run.py"]
+    scripts = [
+        *ROOT.glob("*.py"),
+        *ROOT.glob("benchmarks/*.py"),
+        *ROOT.glob("results/*.py"),
+        ROOT / "exercises" / "run.py",
+    ]
     known = {flag for path in scripts for flag in re.findall(r'"(--[\w-]+)"', path.read_text("utf-8"))}
     for module in map(registry.module, registry.method_files()):
         known |= set(settings.parser(module.Settings, module.METHODS)._option_string_actions)
@@ -96,3 +101,11 @@ def test_the_examples_learn_without_the_runner(name, least):
 )
 def test_a_verdict_follows_the_interval(gains, verdict, builder):
     assert builder.claims.verdict(gains, published=2.0) == verdict
+
+
+def test_make_run_ends_with_a_table_and_a_figure(builder, capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "curves", lambda *_: b"")
+    builder.crossover.main(["--digits", "--steps", "1"])
+    printed = capsys.readouterr().out
+    assert all(f"{result(folder)['target_accuracy']:.2f}" in printed for folder in runs.finished("runs"))
+    assert len(runs.finished("runs")) == 8 and (tmp_path / "runs" / "crossover.png").stat().st_size > 10_000

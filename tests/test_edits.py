@@ -106,7 +106,7 @@ EDITS = [  # a file, an edit to it, and the method files whose runs it renames
     ("nanodg/networks.py", "\nMAX_PARAMETERS =", "\nnn.ReLU = nn.GELU\nMAX_PARAMETERS =", "all"),
     ("nanodg/augment.py", "0.7, 1)", "0.6, 1)", "all"),
     ("nanodg/runner.py", "return 1.0", "return 0.5", "all"),
-    ("nanodg/sources/images.py", "Resampling.BILINEAR", "Resampling.NEAREST", "all"),
+    ("nanodg/sources/decoding.py", "Resampling.BILINEAR", "Resampling.NEAREST", "all"),
     ("nanodg/runner.py", "The number of batches finished.", "Other words.", ""),
     ("evaluate.py", "0.975", "0.95", ""),
     ("nanodg/report.py", '"Losses"', '"Loss"', ""),

@@ -1,16 +1,18 @@
 """A user's own images."""
 
 import os
+import re
 import shutil
 import unicodedata
+import zlib
 
 import numpy as np
 import pytest
 from helpers import load, own, picture, result, same_weights, tree
 from PIL import Image
 
-from nanodg import Error, files, runner
-from nanodg.sources import images
+from nanodg import Error, files, runner, summary
+from nanodg.sources import decoding, images
 
 RAMP = np.linspace(0, 255, 48).astype(np.uint8)
 COLOUR = Image.fromarray(np.stack(np.broadcast_arrays(RAMP[:32, None], RAMP, RAMP[::-1] // 2), 2))  # 48 wide, 32 high
@@ -51,6 +53,15 @@ FORMS = {
     "UPPER.JPEG": (COLOUR, dict(quality=98), COLOUR),
     "really a png.jpg": (COLOUR, dict(format="PNG"), COLOUR),
     "猫 без расширения": (COLOUR, dict(format="PNG"), COLOUR),
+    "avif without a suffix": (COLOUR, dict(format="AVIF"), COLOUR),
+    "avif.img": (COLOUR, dict(format="AVIF"), COLOUR),
+    "a.j2k": (COLOUR, {}, COLOUR),
+    "a.pnm": (COLOUR, {}, COLOUR),
+    **{
+        f"{top}.{suffix}": (Image.fromarray((np.asarray(GREY) / 255 * top).astype(np.uint16)), {}, GREY)
+        for top in (255, 1023, 4095, 16383)
+        for suffix in ("tif", "png")
+    },
     "large.jpg": (COLOUR.resize((2400, 300)), dict(quality=98), COLOUR),
 }
 
@@ -59,9 +70,9 @@ FORMS = {
 def test_each_form_decodes_like_its_plain_twin(name, tmp_path):
     image, options, twin = FORMS[name]
     image.save(name, **options)
-    assert list(images.walk(tmp_path)) == [(name,)]
+    assert images.list_folder(tmp_path).images == {(): [name]}
     twin.convert("RGB").save("twin.png")
-    odd, plain = images.decode([name, "twin.png"], 16)
+    odd, plain = decoding.decode([name, "twin.png"], 16)
     assert not odd.problem and np.abs(odd.pixels.astype(int) - plain.pixels).mean() < 3
 
 
@@ -89,14 +100,14 @@ def test_junk_changes_nothing(train, tmp_path, capsys):
 def test_a_truncated_jpeg_is_named_and_used(tmp_path, capsys):
     path = tree(tmp_path / "set") / "c" / "cat" / "cut.jpg"
     picture(0, size=128).save(path)
-    (whole,) = images.decode([str(path)], 16)
+    (whole,) = decoding.decode([str(path)], 16)
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    (cut,) = images.decode([str(path)], 16)
+    (cut,) = decoding.decode([str(path)], 16)
     assert np.array_equal(cut.pixels[:4], whole.pixels[:4]) and len(load(tmp_path / "set", "c").target) == 21
     assert "cut.jpg: truncated" in capsys.readouterr().err
 
 
-def test_one_class_index(tmp_path, capsys):
+def test_one_class_index(tmp_path):
     nfc, nfd = (unicodedata.normalize(form, "éléphant") for form in ("NFC", "NFD"))
     tree(tmp_path / "set", "a", ("Cat", nfc, "zebra"), n=4)
     tree(tmp_path / "set", "b", (nfd.upper(), "zebra"), n=1, seed=1)
@@ -104,7 +115,7 @@ def test_one_class_index(tmp_path, capsys):
     splits = load(tmp_path / "set", "c", validation=0, test=0)
     assert splits.classes == ["ant", "cat", "zebra", nfc]
     assert splits.counts.tolist() == [[0, 4, 4, 4], [0, 0, 1, 1]] and list(splits.target.y) == [0, 0, 1, 1, 2, 2]
-    assert "only the target c has these classes, so they count as errors: ant" in capsys.readouterr().err
+    assert "only the target c has these classes, so they count as errors: ant" in summary.before_training(splits, 1)
 
 
 @pytest.mark.skipif(os.name == "nt", reason="links need privileges")
@@ -118,28 +129,7 @@ def test_links_and_deeper_folders(tmp_path, capsys):
     (root / "c" / "cat" / "gone.png").symlink_to(tmp_path / "nothing")
     assert len(load(root, "c").target) == 21
     said = capsys.readouterr().err
-    assert "1 of the 21 images in c are byte-identical" in said and "gone.png: unreadable" in said
-
-
-def test_extra_levels_are_explained(tmp_path):
-    for domain in "ab":
-        tree(tmp_path / "inner" / domain, ["images"], n=1)
-        tree(tmp_path / "doubled" / domain, [domain], n=1)
-        tree(tmp_path / "parts" / domain, ["train", "val"], n=1)
-    picture(0).save(tmp_path / "parts" / "a" / "train" / "preview.png")
-    assert load(tmp_path / "doubled", "none").classes == load(tmp_path / "parts", "none").classes == ["cat", "dog"]
-    for part in "train", "test":
-        tree(tmp_path / "split" / part, n=1)
-    tree(tmp_path / "outer" / "unzipped", n=1)
-    (tmp_path / "empty").mkdir()
-    for name, message in (
-        ("inner", "images is an extra folder level"),
-        ("split", "extra folder level above"),
-        ("outer", "extra folder.*unzipped"),
-        ("empty", "holds no"),
-    ):
-        with pytest.raises(Error, match=message):
-            load(tmp_path / name, "none")
+    assert "dropped 1 source images that are identical" in said and "gone.png: unreadable" in said
 
 
 def test_a_domain_without_a_readable_image_stops_the_run(tmp_path):
@@ -167,15 +157,15 @@ def test_no_target_and_no_domains(train, tmp_path):
 
 
 def test_excluded_domains_are_never_read(tmp_path, monkeypatch):
-    root, walk = tree(tmp_path / "set", "abcd"), images.walk
-    monkeypatch.setattr(images, "walk", lambda folder, *a: pytest.fail() if folder == root / "d" else walk(folder, *a))
+    root, scandir = tree(tmp_path / "set", "abcd"), os.scandir
+    monkeypatch.setattr(os, "scandir", lambda folder: pytest.fail() if folder == str(root / "d") else scandir(folder))
     folders = runner.train("unconditional", **own(root, None), exclude=["d"], backbone="digits-small", steps=1)
     assert [result(folder)["target"] for folder in folders] == ["a", "b", "c"]
 
 
 def test_the_cache_is_reused_and_notices_a_replaced_image(tmp_path, monkeypatch):
-    root, decoded, decode = tree(tmp_path / "set"), [], images._decode
-    monkeypatch.setattr(images, "_decode", lambda path, size: decoded.append(path) or decode(path, size))
+    root, decoded, decode = tree(tmp_path / "set"), [], decoding.decode_file
+    monkeypatch.setattr(decoding, "decode_file", lambda path, size: decoded.append(path) or decode(path, size))
     path = root / "c" / "cat" / "0.bmp"
     picture(1).save(path)
     first = load(root, "c")
@@ -192,21 +182,21 @@ def test_an_interrupted_or_damaged_cache_is_built_again(tmp_path, monkeypatch):
     root = tree(tmp_path / "set")
 
     def interrupted(paths, size):
-        yield images._decode(paths[0], size)
+        yield decoding.decode_file(paths[0], size)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(images, "decode", interrupted)
+        patch.setattr(decoding, "decode", interrupted)
         load(root, "c", cache_dir="cache")
-    expected = load(root, "c", cache_dir="other").train.read(np.arange(32))
-    assert (load(root, "c", cache_dir="cache").train.read(np.arange(32)) == expected).all()
+    expected = load(root, "c", cache_dir="other").train.read(np.arange(30))
+    assert (load(root, "c", cache_dir="cache").train.read(np.arange(30)) == expected).all()
     for damage in (lambda content: b"short"), (lambda content: bytes(len(content))):
         for path in (tmp_path / "cache").rglob("*.rgb"):
             path.write_bytes(damage(path.read_bytes()))
-        assert (load(root, "c", cache_dir="cache").train.read(np.arange(32)) == expected).all()
+        assert (load(root, "c", cache_dir="cache").train.read(np.arange(30)) == expected).all()
     for path in (tmp_path / "cache").rglob("*.rgb"):  # a sound file that was only touched is kept
         os.utime(path, (1, 1))
-    monkeypatch.setattr(images, "decode", None)
+    monkeypatch.setattr(decoding, "decode", None)
     load(root, "c", cache_dir="cache")
 
 
@@ -216,3 +206,75 @@ def test_free_space_is_checked_first(tmp_path, monkeypatch):
     with pytest.raises(Error, match="decoding the images needs .* --cache-dir"):
         load(tree(tmp_path / "set"), "c")
     assert not list(tmp_path.rglob("*.rgb"))
+
+
+def test_one_odd_pixel_never_rescales_the_rest():
+    ramp = np.tile(np.linspace(0, 1, 32, dtype=np.float32), (32, 1))
+    for values, odd in (
+        (ramp, 1.02),
+        (ramp, 1e9),
+        (200 * ramp, np.nan),
+        (ramp, -np.inf),
+        ((4095 * ramp).astype(np.uint16), 65535),
+    ):
+        changed = values.copy()
+        changed[0, 0] = odd
+        assert np.array_equal(decoding.to_bytes(changed)[1:], decoding.to_bytes(values)[1:])
+    for values in ramp, ramp / 1000, 5 * ramp, 200 * ramp, 4e4 * ramp, (2000 * ramp - 1000).astype(np.int32):
+        Image.fromarray(values).save("x.tif")
+        row = next(decoding.decode(["x.tif"], 32)).pixels[5, :, 0].astype(int)
+        assert (np.diff(row) > 0).all() and row[0] < 10 and row[-1] > 127
+
+
+def test_twelve_bits_in_a_48_bit_colour_png():
+    def chunk(kind, content):
+        return len(content).to_bytes(4) + kind + content + zlib.crc32(kind + content).to_bytes(4)
+
+    values = (np.asarray(COLOUR).astype(np.uint16) * 16).astype(">u2")
+    header = chunk(b"IHDR", (48).to_bytes(4) + (32).to_bytes(4) + bytes([16, 2, 0, 0, 0]))
+    rows = chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row.tobytes() for row in values)))
+    with open("x.png", "wb") as file:
+        file.write(b"\x89PNG\r\n\x1a\n" + header + rows + chunk(b"IEND", b""))
+    assert np.abs(next(decoding.decode(["x.png"], 16)).pixels.astype(int) - decoding.to_square(COLOUR, 16)).max() <= 2
+
+
+def test_what_is_left_out_is_named(tmp_path, capsys):
+    root = tree(tmp_path / "set")
+    (root / ".old").mkdir()
+    for name in "top.png", "a/loose.png", ".old/x.png":
+        picture(1).save(root / name)
+    (root / "a" / "cat" / "scan.dcm").write_bytes(bytes(128) + b"DICM")
+    load(root, "c")
+    said = capsys.readouterr().err
+    assert all(text in said for text in ("top.png", "loose.png", ".old", "1 .dcm", "MB of cache in"))
+    for path in root.rglob("*.png"):
+        path.with_suffix(".dcm").write_bytes(bytes(128) + b"DICM")
+        path.unlink()
+    with pytest.raises(Error, match=r"\.dcm files are not read; convert them to JPEG, PNG"):
+        load(root, "c")
+
+
+def test_spellings_of_a_class(tmp_path, capsys):
+    tree(tmp_path / "set", "ac", ("wall_clock", "desk_lamp", "A+", "A-"), n=3)
+    tree(tmp_path / "set", "b", ("wall clock", "Desk-Lamp", "A+", "A-"), n=3, seed=1)
+    assert load(tmp_path / "set", "c").classes == ["A+", "A-", "desk_lamp", "wall_clock"]
+    assert "'wall clock' and 'wall_clock' are taken for one class" in capsys.readouterr().err
+    letters = tree(tmp_path / "letters", classes=("A", "a", "b"), n=3)
+    if len(os.listdir(letters / "a")) == 3:  # some file systems ignore letter case
+        assert load(letters, "c").classes == ["A", "a", "b"]
+
+
+def test_the_summary_before_training(train, tmp_path, capsys):
+    root = tree(tmp_path / "set", classes=("cat", "dog", "fox"))
+    shutil.rmtree(root / "a" / "cat")
+    (root / "a" / "bat").mkdir()
+    tree(root, "a", ("elk",), n=1, seed=1)
+    train("ciddg", **own(root))
+    said = capsys.readouterr().err
+    rows = [line.replace(" ", "").split("|")[1:-1] for line in said.splitlines() if line.startswith("|")][2:]
+    assert [row[:2] for row in rows] == [["a", "source"], ["b", "source"], ["c", "target"]]
+    assert np.array([row[2:] for row in rows], int).sum(0).tolist() == [41, 5, 35]
+    for text in "4 classes: cat, dog, elk, fox", "1.76 passes", "left out: bat", "training images: elk", "a has no cat":
+        assert text in said
+    train("conditional", target="30")
+    assert re.search(r"\| 30 +\| target \| +0 \| +0 \| +360 \|", capsys.readouterr().err)

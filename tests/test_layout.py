@@ -15,6 +15,7 @@ LAYERS = [  # a module may import from its own layer and from those before it; t
     {"film", "data", "evaluate"},
     {"run_folder"},
     {"runner"},
+    {"adversary"},
     {"conditional", "ciddg", "baselines", "adaptation", "shallow"},
     {"sweep", "predict", "analyze"},
 ]
@@ -57,7 +58,11 @@ def layer(module):
 
 
 def test_the_root_holds_the_scripts_and_nothing_else():
-    assert {path.stem for path in ROOT.glob("*.py")} == set().union(*LAYERS) - {"runner", "run_folder"}
+    assert {path.stem for path in ROOT.glob("*.py")} == set().union(*LAYERS) - {
+        "runner",
+        "run_folder",
+        "adversary",
+    }
 
 
 def test_imports_point_one_way():

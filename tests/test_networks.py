@@ -1,3 +1,4 @@
+import argparse
 import json
 import os
 
@@ -124,3 +125,32 @@ def test_hooks_fire_and_change_nothing(name):
     logits = model(x).logits
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
     assert torch.autograd.grad(logits.sum(), seen[0])[0].any()
+
+
+def test_weights_load_from_under_any_wrapper():
+    state = build("unconditional", dataset="digits").state_dict()
+    start = {key: torch.ones_like(value) for key, value in state.items()}
+
+    def under(prefix):
+        return {prefix + key: value for key, value in start.items()}
+
+    for content in [
+        under("_orig_mod."),
+        {"state_dict": under("model.")},
+        {"state_dict": under("module.encoder.")},
+        {"epoch": 1, "model_state_dict": start},
+        {"arch": "digits-small", "module": start},
+        {"state_dict": start, "args": argparse.Namespace(lr=0.1)},
+        {"model": start, "ema": state},
+    ]:
+        torch.save(content, "x.pth")
+        model = build("unconditional", dataset="digits")
+        nanodg.weights.load(model, "x.pth")
+        assert (model.layers[0][0].weight == 1).all()
+    for content, message in (
+        ({"student": start, "teacher": start}, "student., teacher."),
+        (model, "networks.ConvNet object"),
+    ):
+        torch.save(content, "x.pth")
+        with pytest.raises(Error, match=f"{message}.*save it again"):
+            nanodg.weights.load(model, "x.pth")

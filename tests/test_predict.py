@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import DEEP, ROOT, SHALLOW, own, picture, python, result, tree
@@ -47,7 +48,7 @@ def test_the_script_writes_csv_and_no_formula(train, tmp_path):
     done = python(ROOT / "predict.py", folder, *names, "broken.png", check=False)
     header, *rows = csv.reader(io.StringIO(done.stdout))
     assert header == ["path", "class", "confidence", "domain"] and 0.5 <= float(rows[0][2]) <= 1
-    assert [row[0] for row in rows] == [os.path.join(".", names[0]), names[1]]
+    assert [row[0] for row in rows] == ["./" + names[0], names[1]]
     assert rows[0][1] in ("'=cat", "'-dog") and rows[0][3] in ("'@a", "'+b")
     assert done.returncode == 1 and "cannot read broken.png" in done.stderr and "Traceback" not in done.stderr
 
@@ -101,3 +102,48 @@ def test_an_overwritten_model_is_refused(train, filling, old):
     path.write_bytes(content)
     with pytest.raises(Error, match="model.safetensors is damaged"):
         predict.Predictor(path.parent)
+
+
+def test_images_arrays_and_lists_give_what_files_do(train):
+    model = predict.Predictor(train("conditional"))
+    image = picture(0, size=20)
+    image.save("x.png")
+    (expected,) = model("x.png")
+    assert list(expected.probabilities) == model.classes and sum(expected.probabilities.values()) == pytest.approx(1)
+    assert expected.probabilities[expected.label] == expected.confidence == max(expected.probabilities.values())
+    array = np.array(image)
+    tensor = torch.from_numpy(array).permute(2, 0, 1)
+    forms = [image, array, array / 255, tensor, tensor / 255, array[None], [Path("x.png")], (image,), tensor[None]]
+    predictions = model(*forms)
+    assert [p.probabilities for p in predictions] == [pytest.approx(expected.probabilities, abs=1e-6)] * len(forms)
+    assert model([]) == [] and len(model(np.stack([array] * 3), array[:, :, 0])) == 4
+    for bad, message in (np.zeros((5, 5, 7)), "shape"), (array / 64 - 2, "normalisation"), (3, "from a int"):
+        with pytest.raises(Error, match=message):
+            model(bad)
+
+
+def test_exported_models_load_without_nanodg(train, tmp_path):
+    x, expected = torch.rand(5, 3, 16, 16), {}
+    flags = own(tree(tmp_path / "set", n=5), steps=2)
+    for method, more in [
+        ("conditional", dict(backbone="resnet18", weights="none", domain_net="shared")),
+        ("embedding", {}),
+        ("ciddg", dict(backbone="digits-pooled")),
+        ("mcd", {}),
+        ("kda", dict(anchors=10)),
+    ]:
+        folder = train(method, **flags | more)
+        predict.main([str(folder), "--export", f"{method}.pt2", "--domain", "b"])
+        expected[method] = runs.load(folder).model(x, torch.ones(5, dtype=torch.int64)).logits.detach()
+    torch.save((x, expected), "expected.pt")
+    check = """
+import sys, torch
+x, expected = torch.load("expected.pt")
+for method, logits in expected.items():
+    extra = {"classes.json": ""}
+    model = torch.export.load(f"{method}.pt2", extra_files=extra).module()
+    for n in 1, 5:
+        torch.testing.assert_close(model(x[:n]), logits[:n], atol=1e-3, rtol=1e-3)
+print(extra["classes.json"], "nanodg" in sys.modules)
+"""
+    assert python("-c", check).stdout.strip() == '["cat", "dog"] False'

@@ -183,6 +183,7 @@ def test_the_target_does_not_leak(train, method, tmp_path):
     first, second = (train(method, **own(root, **flags)) for root in (same, relabelled))
     third = train(method, **own(replaced, **flags))
     assert len({first, second, third}) == 3 and result(first)["selected_step"] == result(second)["selected_step"]
+    assert result(first)["sees_target"] == (method in [*ADAPTING, "context"])
     assert same_weights(first, second) and same_weights(first, third) == (method not in ADAPTING)
 
 

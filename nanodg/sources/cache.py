@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nanodg import Error, console, files
-from nanodg.sources import images
+from nanodg.sources import decoding
 
 Index = dict[str, Any]
 
@@ -46,25 +46,27 @@ def _read_index(file: Path) -> Index:
 class Cached:
     """One domain's images at one size: a file of raw pixels, and an index that is written last."""
 
-    def __init__(self, folder: Path, names: Sequence[str], size: int, cache: Path) -> None:
-        self.folder = folder
+    def __init__(self, source: Path, domain: str, paths: Sequence[str], size: int, cache: Path) -> None:
+        self.domain = domain
         self.size = size
-        self.paths = [os.path.join(folder, name) for name in names]
-        self.bytes = len(names) * size * size * 3
-        self.place = hashlib.sha256(repr((str(folder.resolve()), size)).encode()).hexdigest()[:12]
-        state = hashlib.sha256(repr((names, [_stamp(path) for path in self.paths])).encode()).hexdigest()[:20]
-        self.file = cache / "decoded" / f"{self.place}-{state}.rgb"
+        self.paths = paths
+        self.bytes = len(paths) * size * size * 3
+        self.place = hashlib.sha256(ascii((str(source.resolve()), domain, size)).encode()).hexdigest()[:12]
+        stamps = hashlib.sha256()
+        for path in paths:
+            stamps.update(ascii((os.path.basename(path), _stamp(path))).encode())
+        self.file = cache / "decoded" / f"{self.place}-{stamps.hexdigest()[:20]}.rgb"
 
-    def open(self) -> tuple[NDArray[np.uint8], list[str]]:
-        """The memory-mapped images, and each file's digest, which is empty for a file that holds no image."""
+    def open(self) -> tuple[NDArray[np.uint8], list[tuple[str, str]]]:
+        """The memory-mapped images; and hashes of each file and of its pixels. The first is empty for no image."""
         index = self._sound_index()
         if index is None:
             with files.lock(self.file.with_name(self.place)):
                 index = self._sound_index() or self._build()  # another job may have built it meanwhile
-        digests = [digest for digest, _ in index["files"]]
-        self._report([problem for _, problem in index["files"]])
+        hashes = [(digest, content) for digest, content, _ in index["files"]]
+        self._report([problem for _, _, problem in index["files"]])
         shape = (len(self.paths), self.size, self.size, 3)
-        return np.memmap(self.file, np.uint8, "r", shape=shape), digests
+        return np.memmap(self.file, np.uint8, "r", shape=shape), hashes
 
     def missing_bytes(self) -> int:
         """How much more disk space `open` will take."""
@@ -106,12 +108,12 @@ class Cached:
         entries = []
         crc = 0
         blank = bytes(self.size**2 * 3)
-        with self.file.open("wb") as file, console.progress(f"decoding {self.folder.name}", len(self.paths)) as bar:
-            for image in images.decode(self.paths, self.size):
+        with self.file.open("wb") as file, console.progress(f"decoding {self.domain}", len(self.paths)) as bar:
+            for image in decoding.decode(self.paths, self.size):
                 pixels = blank if image.pixels is None else image.pixels.tobytes()
                 file.write(pixels)
                 crc = zlib.crc32(pixels, crc)
-                entries.append([image.digest, image.problem])
+                entries.append([image.digest, hashlib.sha256(pixels).hexdigest()[:24], image.problem])
                 bar.update()
             file.flush()
             os.fsync(file.fileno())

@@ -1,293 +1,269 @@
-"""Where images come from: the benchmarks in each of their layouts, downloads, and the user's own folders."""
+"""Reads a folder of images into a table.
 
-import gzip
-import os
+The rule: folders that are all named as splits (train, val, test) give the split. Of the other levels, the classes
+are the one whose names repeat from folder to folder, and the domains are the level above it. If more than one level
+fits, or none, the run stops and shows the --layout for each reading.
+"""
+
 import unicodedata
-import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
-import numpy as np
-from numpy.typing import NDArray
+from nanodg import Error, console
+from nanodg.sources import images, names
+from nanodg.sources.table import NO_DOMAIN, Row, Table
 
-from nanodg import Error, console, settings
-from nanodg.sources import archives, catalogue, download, images
-
-_SPLIT_FOLDERS = {"train", "val", "valid", "validation", "crossval", "test", "full"}
-
-
-class File(NamedTuple):
-    path: str  # under the domain's folder
-    label: str  # the name of its class
-    name: str  # under the class's folder, and so alike in every layout
-    official: str = ""  # "train" or "test", where the dataset has a split of its own
+ROLES = ("domain", "class", "split", "group", "skip")
+Parts = tuple[str, ...]  # a folder's path below the dataset's
+Layout = tuple[str, ...]  # the role of each level
 
 
 class Folder(NamedTuple):
-    path: Path
-    files: list[File]
+    """A folder that holds images."""
+
+    parts: Parts
+    files: list[str]
+    known_roles: tuple[str | None, ...]  # for each part: "split", "skip" for a repeated name, or None if it is open
+
+    @property
+    def open_parts(self) -> Parts:
+        return tuple(part for part, role in zip(self.parts, self.known_roles, strict=True) if role is None)
+
+    def roles(self, layout: Layout) -> Layout:
+        """The role of every part, if `layout` is that of the open parts. Deeper folders are groups."""
+        remaining = list(layout)
+        roles = []
+        for known in self.known_roles:
+            roles.append(known or (remaining.pop(0) if remaining else "group"))
+        return tuple(roles)
 
 
-def fold(name: str) -> str:
-    """Equal for names that differ only in letter case or Unicode form."""
-    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name).casefold())
+def read(
+    root: Path, layout: str | None = None, exclude: Collection[str] = (), known_classes: Collection[str] = ()
+) -> Table:
+    """`layout` is the value of --layout. `known_classes` are those of a trained model, and help to find their level."""
+    top_folders = [entry.name for entry in images.entries(root) if entry.is_dir()]
+    unread = {name: names.match(name, top_folders) for name in exclude}
+    listing = images.list_folder(root, skip=[folder for folder in unread.values() if folder])
+    listing.need_images()
+    folders = _find_split_folders(listing)
+    if layout is None:
+        chosen = _infer_layout(root, folders, known_classes)
+    else:
+        chosen = _parse_layout(layout)
+        folders = [folder._replace(known_roles=(None,) * len(folder.parts)) for folder in folders]
+    table = _make_table(root, folders, chosen)
+    table.empty_classes = _empty_classes(listing, folders, chosen)
+    table.exclude([name for name, folder in unread.items() if folder is None])
+    return table
 
 
-def plain(name: str) -> str:
-    """Also without punctuation. Sorting by it gives DomainNet's classes their official order."""
-    return "".join(c for c in fold(name) if c.isalnum())
+def _find_split_folders(listing: images.Listing) -> list[Folder]:
+    children = defaultdict(set)
+    for parts in listing.images:
+        for level, part in enumerate(parts):
+            children[parts[:level]].add(part)
 
+    def known_role(parent: Parts, name: str) -> str | None:
+        siblings = children[parent]
+        if parent and siblings == {parent[-1]}:  # unzipping often leaves a folder inside one of the same name
+            return "skip"
+        all_are_splits = all(names.split_of(sibling) for sibling in siblings)
+        may_be_a_class = len(siblings) == 1 and (*parent, name) not in children  # "train" is a vehicle too
+        return "split" if all_are_splits and not may_be_a_class else None
 
-def choose(flag: str, name: str, valid: Collection[str]) -> str:
-    """The domain that a flag names, in whichever spelling."""
-    for form in str, fold, plain:
-        if len(matches := [domain for domain in valid if form(domain) == form(name)]) == 1 and form(name):
-            return matches[0]
-    raise Error(f"unknown {flag} {name!r}; choose from {console.join(valid, 40)}")
-
-
-def kept(s: settings.Shared, domains: Collection[str]) -> list[str]:
-    excluded = {choose("--exclude", name, domains) for name in s.exclude}
-    if len(excluded) == len(domains):
-        raise Error("--exclude leaves no domain; name fewer")
-    return [domain for domain in domains if domain not in excluded]
-
-
-def _roots(s: settings.Shared) -> list[Path]:
-    return list(dict.fromkeys([settings.data_root(s), settings.cache_folder(s)]))
-
-
-def _fetch(s: settings.Shared, remote: catalogue.Remote) -> Path:
-    path = settings.data_root(s) / remote.name
-    try:  # Windows tells whether a folder is read-only only by refusing
-        path.parent.mkdir(parents=True, exist_ok=True)
-        (probe := path.with_name(f".{path.name}.probe")).touch()
-        probe.unlink(missing_ok=True)
-    except OSError:
-        path = settings.cache_folder(s) / remote.name
-    return download.fetch(remote.urls, path, remote.checksum)
-
-
-def _missing(s: settings.Shared, remedy: str, failures: Sequence[object] = ()) -> Error:
-    tried = "".join(f"\n  could not fetch {failure}" for failure in failures)
-    return Error(f"{s.dataset} is not in {' or '.join(map(str, _roots(s)))}{tried}\n{remedy}")
-
-
-def mnist(s: settings.Shared) -> list[NDArray[np.uint8]]:
-    """The training images and labels, then the test images and labels."""
-    places = [root / sub for root in _roots(s) for sub in ("MNIST/raw", "MNIST/MNIST/raw", "MNIST", "mnist", "")]
-    arrays, announced = [], False
-    for remote in catalogue.MNIST:
-        name = Path(remote.name).stem
-        forms = (name, f"{name}.gz", name.replace("-idx", ".idx"))
-        path = next((place / form for place in places for form in forms if (place / form).is_file()), None)
-        if path is None and not announced:
-            announced = True
-            console.say(f"fetching MNIST: {catalogue.MNIST_NOTICE}")
-        try:
-            path = path or _fetch(s, remote)
-        except Error as error:
-            remedy = f"Put {name}.gz and the other three files in {places[0]}, give --data-root, or use digits"
-            raise _missing(s, remedy, [error]) from error
-        try:
-            content = path.read_bytes()
-            content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
-            shape = (-1, 28, 28) if "images" in name else (-1,)
-            arrays.append(np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape)).reshape(shape))
-            counts = {int.from_bytes(content[4:8]), len(arrays[-1])}
-            if len(counts) > 1 or ("labels" in name and (len(arrays[-2]) not in counts or arrays[-1].max() > 9)):
-                raise ValueError
-        except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise Error(f"{path} is damaged; delete it to have it fetched again") from error
-    return arrays
-
-
-def _children(folder: Path) -> list[Path]:
-    found = images.entries(folder) if os.access(folder, os.R_OK) and folder.is_dir() else []
-    return [Path(e) for e in found if os.path.isdir(e) or archives.SUFFIX.search(e.name)]
-
-
-def _key(path: Path) -> str:
-    name = plain(archives.SUFFIX.sub("", path.name))
-    return catalogue.DOMAIN_ALIASES.get(name, name)
-
-
-def _domains_in(folder: Path, domains: Sequence[str]) -> dict[str, Path]:
-    children = {
-        _key(child): child for child in sorted(_children(folder), key=Path.is_dir)
-    }  # a folder beats its archive
-    return {domain: children[plain(domain)] for domain in domains if plain(domain) in children}
-
-
-def _places(tops: list[Path], cache: Path, depth: int = 3) -> Iterator[Path]:
-    """These folders and those below them. Archives come last, so that they are unpacked only if needed."""
-    for top in sorted(tops, key=Path.is_file):
-        top = archives.unpack(top, cache) if top.is_file() else top
-        yield top
-        # Look below only where no domains are: an archive there is one domain, and a folder holds its classes.
-        known = [domain for benchmark in catalogue.BENCHMARKS.values() for domain in benchmark.images]
-        if depth and not _domains_in(top, known):
-            yield from _places(_children(top), cache, depth - 1)
-
-
-def _locate(s: settings.Shared, domains: Sequence[str]) -> dict[str, Path]:
-    """The folder or archive of each domain that is there: DomainBed, Dassl and TLlib differ in what lies above."""
-    some: dict[str, Path] = {}
-    for root in _roots(s):
-        if len(found := _domains_in(root, domains)) == len(domains):
-            return found
-        names = catalogue.BENCHMARKS[s.dataset].folders
-        tops = [path for path in [*_children(root), root] if _key(path) in names and path.exists()]
-        for place in _places(tops, settings.cache_folder(s)):
-            found = _domains_in(place, domains)
-            some = found if len(found) == len(domains) else found | some
-            if len(some) == len(domains):
-                return {domain: some[domain] for domain in domains}
-    return some
-
-
-def _download_benchmark(s: settings.Shared, domains: Sequence[str]) -> dict[str, Path]:
-    benchmark, failures = catalogue.BENCHMARKS[s.dataset], []
-    if benchmark.copies:
-        console.say(f"fetching {s.dataset}: {benchmark.notice}")
-    for remote in benchmark.copies:
-        try:
-            _fetch(s, remote)
-        except Error as error:
-            failures.append(error)
-            continue
-        if len(found := _locate(s, domains)) == len(domains):
-            return found
-    folder = settings.data_root(s) / s.dataset
-    remedy = f"Put the archive at {folder}.zip or the images in {folder / '<domain>' / '<class>'}, or give --data-root"
-    if s.dataset == "domainnet":
-        remedy += f". To fetch it ({benchmark.notice}): python data.py --dataset domainnet"
-    raise _missing(s, f"{remedy}. The domains are {console.join(domains)}", failures)
-
-
-def _list(s: settings.Shared, domain: Path | None, name: str) -> Path | None:
-    """One of DomainNet's official lists: beside the domain, or where it is downloaded to."""
-    tops = [*(domain.parents[:2] if domain else []), *(root / "domainnet" for root in _roots(s))]
-    paths = (top / sub / name for top in tops for sub in ("", "splits", "image_list", "txt"))
-    return next((path for path in paths if path.is_file()), None)
-
-
-def download_domainnet(s: settings.Shared) -> None:
-    """Fetches the archives and lists that are missing."""
-    benchmark = catalogue.BENCHMARKS["domainnet"]
-    domains = kept(s, benchmark.images)
-    found = _locate(s, domains)
-    for remote in catalogue.DOMAINNET:
-        path = Path(remote.name)
-        domain = path.stem.partition("_")[0]
-        if domain in domains and not (
-            _list(s, found.get(domain), path.name) if path.suffix == ".txt" else domain in found
-        ):
-            console.say(f"fetching {path.name} of DomainNet: in all {benchmark.notice}")
-            try:
-                _fetch(s, remote)
-            except Error as error:
-                raise _missing(s, f"Put {path.name} at {settings.data_root(s) / path}", [error]) from error
-
-
-def _official(s: settings.Shared, domain: str, place: Path, files: list[File]) -> list[File]:
-    """Applies DomainNet's lists, which also leave out the duplicates that the archives still hold."""
-    split, absent = dict[str, str](), list[str]()
-    for part in "train", "test":
-        if path := _list(s, place, f"{domain}_{part}.txt"):
-            rows = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-            split |= {"/".join(row.strip().rpartition(" ")[0].split("/")[-2:]): part for row in rows}
-        else:
-            absent.append(part)
-    if absent:
-        console.say(
-            f"{domain}_{absent[0]}.txt is missing, so this is not DomainNet's official split; "
-            "python data.py --dataset domainnet fetches the lists"
-        )
-    if len(absent) == 2:
-        return files
-    marked = (f._replace(official=split.get(f"{f.label}/{f.name}", "".join(absent))) for f in files)
-    return [f for f in marked if f.official]
-
-
-def _files(folder: Path, found: list[tuple[str, ...]]) -> list[File]:
-    """One domain's <class>/<image>. Above the classes there may be folders such as train and val, which are pooled,
-    or the domain's name again, as unzipping leaves it."""
-    tops = {plain(parts[0]) for parts in found if len(parts) > 1}
-    deep = sum(len(parts) > 2 for parts in found) > len(found) / 2
-    skip = int(deep and (tops <= _SPLIT_FOLDERS or tops == {plain(folder.name)}))
-    if skip and {"full", "test"} <= tops:  # Dassl's VLCS: full repeats train and crossval
-        found = [parts for parts in found if parts[0].lower() in ("full", "test")]
-    if strays := [folder.joinpath(*parts) for parts in found if len(parts) < skip + 2]:
-        console.say(f"passed over, being in no class's folder: {console.join(strays)}")
-    return [File("/".join(p), p[skip], "/".join(p[skip + 1 :])) for p in found if len(p) >= skip + 2]
-
-
-def _walk(folder: Path) -> list[tuple[str, ...]]:
-    with console.progress(f"listing {folder.name}", None, unit="file") as bar:
-        return [parts for parts in images.walk(folder) if bar.update() or True]
-
-
-def _benchmark(s: settings.Shared) -> dict[str, Folder]:
-    domains, folders = kept(s, catalogue.BENCHMARKS[s.dataset].images), {}
-    found = _locate(s, domains) or _download_benchmark(s, domains)
-    if lacking := console.join(domain for domain in domains if domain not in found):
-        how = "fetch it with python data.py --dataset domainnet" if s.dataset == "domainnet" else "add what is missing"
-        raise Error(f"{next(iter(found.values())).parent} lacks {lacking}; {how}, or name it in --exclude")
-    for domain, place in found.items():
-        folder = archives.unpack(place, settings.cache_folder(s)) if place.is_file() else place
-        inner = _domains_in(folder, [domain]).get(domain, folder)  # as in clipart.zip/clipart/<class>
-        folder = inner if inner.is_dir() else folder
-        files = _files(folder, _walk(folder))
-        if s.dataset == "vlcs":
-            files = [f._replace(label=catalogue.VLCS_CLASSES.get(f.label, f.label)) for f in files]
-        if s.dataset == "domainnet":
-            files = _official(s, domain, place, files)
-        if not files:
-            raise Error(f"{folder} holds no <class>/<image>; get {domain} again, or name it in --exclude")
-        folders[domain] = Folder(folder, files)
+    roles = {(*parent, name): known_role(parent, name) for parent in list(children) for name in children[parent]}
+    folders = []
+    for parts, files in listing.images.items():
+        known_roles = tuple(roles[parts[: level + 1]] for level in range(len(parts)))
+        folders.append(Folder(parts, files, known_roles))
     return folders
 
 
-def _own(s: settings.Shared) -> dict[str, Folder]:
-    """<domain>/<class>/<image>, or a plain <class>/<image> as the one domain 'all'."""
-    root = Path(s.dataset).expanduser()
-    if not s.dataset or not root.is_dir():
-        names = ", ".join([*settings.DATASETS])
-        raise Error(f"unknown --dataset {s.dataset!r}; choose from {names}, or give the path of a folder")
-    tops = {unicodedata.normalize("NFC", e.name): Path(e) for e in images.entries(root) if os.path.isdir(e)}
-    found = {name: paths for name in (kept(s, tops) if tops else []) if (paths := _walk(tops[name]))}
-    depths = [len(parts) for paths in found.values() for parts in paths]
-    if not depths:
-        raise Error(f"{root} holds no <domain>/<class>/<image>; arrange the images so")
-    if depths.count(1) > len(depths) / 2:
-        return {"all": Folder(root, _files(root, [(tops[name].name, *p) for name in found for p in found[name]]))}
-    folders = {name: Folder(tops[name], files) for name in found if (files := _files(tops[name], found[name]))}
-    labels = {name: {fold(f.label) for f in folder.files} for name, folder in folders.items()}
-    shared = {label for found in labels.values() if len(found) > 1 for label in found}
-    wrapped = (len(folders) == 1 and not s.exclude) or {plain(name) for name in folders} <= _SPLIT_FOLDERS
-    for name, (path, files) in folders.items():
-        below = [f.name.partition("/")[0] for f in files if "/" in f.name]  # folders within what seem to be classes
-        if len(set(below)) < 2 or len(below) < len(files) / 2:
-            continue
-        if len(labels[name]) == 1 and not labels[name] & shared:
-            extra = path / files[0].label
-            raise Error(f"{extra} is an extra folder level, which leaves one class; move its folders up")
-        if wrapped:
-            raise Error(f"{root} has an extra folder level above its domains; give --dataset {path}")
-    if {plain(name) for name in folders} <= _SPLIT_FOLDERS:
-        console.say(f"{console.join(folders)} are taken for domains; to train on one alone, give it as --dataset")
-    return folders
+def _parse_layout(text: str) -> Layout:
+    layout = tuple(text.replace("\\", "/").strip("/").lower().split("/"))
+    counts = Counter(role for role in layout if role != "skip")
+    if not set(layout) <= set(ROLES) or counts["class"] != 1 or max(counts.values()) > 1:
+        raise Error(f"--layout {text}: name each folder level once, as in domain/split/class, from {', '.join(ROLES)}")
+    return layout
 
 
-def scan(s: settings.Shared) -> dict[str, Folder]:
-    """The files of each domain that is not excluded."""
-    folders = _benchmark(s) if s.dataset in catalogue.BENCHMARKS else _own(s)
-    first = next(iter(folders.values()))
-    if len({fold(f.label) for folder in folders.values() for f in folder.files}) < 2:
+# Finding the layout
+
+
+def _infer_layout(root: Path, folders: list[Folder], known_classes: Collection[str]) -> Layout:
+    """The one layout of the open parts that fits."""
+    depths = sorted(len(folder.open_parts) for folder in folders for _ in folder.files)
+    depth = depths[len(depths) // 2]  # that of most images
+    if depth == 0:
         raise Error(
-            f"there is only one class, {first.files[0].label!r}, as in {first.path / first.files[0].path}. The layout "
-            "is <domain>/<class>/<image>: remove the extra folder level if there is one, or add a class"
+            f"{root} has no class folders; arrange the images as <domain>/<class>/<image>, or list them in a CSV file"
         )
-    return folders
+    deep = [folder for folder in folders if len(folder.open_parts) >= depth]
+    known = {names.key(name) for name in known_classes}
+    levels = [level for level in range(depth) if _share(deep, level, known) > 0.5]
+    if not levels:
+        levels = [level for level in range(1, depth) if _names_repeat(deep, level)]
+    if not levels and depth == 1:
+        levels = [0]
+    layouts = [layout for level in levels for layout in _layouts_with_classes_at(level, deep)]
+    if not layouts:
+        guesses = [layout for level in range(depth) for layout in _layouts_with_classes_at(level, deep)]
+        _stop(root, "no level of folders has the same class names throughout", deep, guesses)
+    if len(layouts) > 1:
+        _stop(root, "its folders can be read in more than one way", deep, layouts)
+    _check_fit(root, folders, layouts[0], check_domains=not known)
+    return layouts[0]
+
+
+def _share(folders: list[Folder], level: int, keys: set[str]) -> float:
+    """The share of the images whose folder at this level has one of these names."""
+    matching = sum(len(folder.files) for folder in folders if names.key(folder.open_parts[level]) in keys)
+    return matching / sum(len(folder.files) for folder in folders)
+
+
+def _names_repeat(folders: list[Folder], level: int) -> bool:
+    """Whether this level could hold the classes: it has two names or more, and neighbouring folders share them."""
+    neighbours = defaultdict(set)  # the folders one level up, by their own parent
+    holders = defaultdict(set)  # those of them that hold a name
+    for folder in folders:
+        *above, parent, name = folder.open_parts[: level + 1]
+        neighbours[tuple(above)].add(parent)
+        holders[tuple(above), names.key(name)].add(parent)
+    if len({name for _, name in holders}) < 2:
+        return False
+    repeated = 0
+    for folder in folders:
+        *above, _, name = folder.open_parts[: level + 1]
+        has_no_neighbour = len(neighbours[tuple(above)]) == 1
+        if has_no_neighbour or len(holders[tuple(above), names.key(name)]) > 1:
+            repeated += len(folder.files)
+    return repeated > sum(len(folder.files) for folder in folders) / 4
+
+
+def _layouts_with_classes_at(level: int, folders: list[Folder]) -> list[Layout]:
+    """One for each level above the classes that could hold the domains."""
+    branching = []
+    for above in range(level):
+        parents = {folder.open_parts[:above] for folder in folders}
+        paths = {folder.open_parts[: above + 1] for folder in folders}
+        if len(paths) > len(parents):
+            branching.append(above)
+    layouts = []
+    for domain_level in branching or [level - 1]:
+        above_classes = ["domain" if k == domain_level else "skip" for k in range(level)]
+        if len(branching) == 2:
+            above_classes[sum(branching) - domain_level] = "split"  # the other of the two
+        layouts.append((*above_classes, "class"))
+    return layouts
+
+
+def _check_fit(root: Path, folders: list[Folder], layout: Layout, check_domains: bool) -> None:
+    """Stops if the layout that fits most images is wrong for the rest."""
+    level = layout.index("class")
+    deep = [folder for folder in folders if len(folder.open_parts) > level]
+    classes = {names.key(folder.open_parts[level]) for folder in deep}
+    for folder in folders:
+        parts = folder.open_parts
+        too_deep = any(names.key(part) in classes for part in parts[level + 1 :] if part != parts[level])
+        too_shallow = 0 < len(parts) <= level and names.key(parts[-1]) in classes
+        if too_deep or too_shallow:
+            _stop(root, f"{Path(*folder.parts)} is a class at another depth than most; move it", deep, [layout])
+    for k in range(level + 1):
+        kinds = {names.split_of(folder.open_parts[k]) for folder in deep}
+        if len(kinds - {None}) > 1:
+            as_split = tuple("split" if other == k else role for other, role in enumerate(layout))
+            _stop(root, "some folders are named as splits, and others beside them are not", deep, [layout, as_split])
+    if level == 0 and any(folder.known_roles[0] is None and "split" in folder.known_roles for folder in deep):
+        _stop(root, "the folders above its splits may be classes or domains", deep, [layout])
+    if check_domains and "domain" in layout:
+        domains_of = defaultdict(set)
+        for folder in deep:
+            domains_of[names.key(folder.open_parts[level])].add(folder.open_parts[layout.index("domain")])
+        domains = set().union(*domains_of.values())
+        sharing = {domain for holders in domains_of.values() if len(holders) > 1 for domain in holders}
+        if len(domains) > 1 and domains != sharing:
+            odd = min(domains - sharing)
+            _stop(
+                root,
+                f"{odd} shares no class with another domain; if it is not one, give --exclude {odd}",
+                deep,
+                [layout],
+            )
+
+
+def _stop(root: Path, problem: str, folders: list[Folder], layouts: list[Layout]) -> NoReturn:
+    lines = [f"cannot tell the layout of {root}: {problem}. List the images in a CSV file, or say what each level is:"]
+    example = max(folders, key=lambda folder: len(folder.files))
+    for layout in layouts:
+        if "class" not in layout:
+            continue
+        found = defaultdict(set)
+        for folder in folders:
+            for part, role in zip(folder.parts, folder.roles(layout), strict=True):
+                found[role].add(part)
+        text = f"classes {console.join(sorted(found['class']), 4)}"
+        if found["domain"]:
+            text += f"; domains {console.join(sorted(found['domain']), 4)}"
+        roles = list(example.roles(layout))
+        while roles.count("group") > 1:  # the first group level takes in those below it
+            del roles[len(roles) - 1 - roles[::-1].index("group")]
+        lines.append(f"  --layout {'/'.join(roles)}   ({text})")
+    raise Error("\n".join(lines))
+
+
+# Applying the layout
+
+
+def _make_table(root: Path, folders: list[Folder], layout: Layout) -> Table:
+    subfolders = Counter(parts[:-1] for parts in {_up_to_group(folder, layout) for folder in folders} if parts)
+    rows = []
+    left_out = []
+    other_splits = set()
+    for folder in folders:
+        roles = folder.roles(layout)
+        if "class" not in roles or ("domain" in layout and "domain" not in roles):
+            left_out += [Path(root, *folder.parts, file) for file in folder.files]
+            continue
+        domain = folder.parts[roles.index("domain")] if "domain" in roles else NO_DOMAIN
+        label = folder.parts[roles.index("class")]
+        split = ""
+        if "split" in roles:
+            split = names.split_of(folder.parts[roles.index("split")]) or ""
+            if not split:
+                other_splits.add(folder.parts[roles.index("split")])
+        group_folder = _up_to_group(folder, layout)
+        # A lone subfolder of a class, such as `images`, groups nothing.
+        is_group = bool(group_folder) and ("group" in layout or subfolders[group_folder[:-1]] > 1)
+        group = names.key(group_folder[-1]) if is_group else ""
+        below_class = folder.parts[roles.index("class") + 1 :]
+        for file in folder.files:
+            path = "/".join((*folder.parts, file))
+            name = "/".join((*below_class, file))
+            rows.append(Row(path, unicodedata.normalize("NFC", domain), label, name, split, group))
+    if not rows:
+        raise Error(f"no image in {root} lies as deep as --layout {'/'.join(layout)}; name fewer levels")
+    if left_out:
+        console.say(f"skipped {len(left_out):,} images that are not inside a class folder: {console.join(left_out)}")
+    if other_splits:
+        listing = console.join(sorted(other_splits))
+        console.say(f"{listing} are not named train, val or test, so their images are pooled and split anew")
+    rows.sort(key=lambda row: row.domain)
+    return Table(root.resolve().name, root, root, rows)
+
+
+def _up_to_group(folder: Folder, layout: Layout) -> Parts:
+    roles = folder.roles(layout)
+    return folder.parts[: roles.index("group") + 1] if "group" in roles else ()
+
+
+def _empty_classes(listing: images.Listing, folders: list[Folder], layout: Layout) -> list[str]:
+    """The names of all folders that stand beside a class's folder. Those with images somewhere are not empty."""
+    parents = set()
+    for folder in folders:
+        roles = folder.roles(layout)
+        if "class" in roles:
+            parents.add(folder.parts[: roles.index("class")])
+    return [parts[-1] for parts in listing.folders if parts[:-1] in parents]

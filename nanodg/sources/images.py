@@ -1,113 +1,83 @@
-"""Image files: finding them and decoding them."""
+"""Finding the image files in a folder."""
 
-import errno
-import hashlib
 import os
-import re
-import warnings
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
-from io import BytesIO
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from nanodg import Error, console
+from nanodg.sources import decoding
 
-from nanodg import Error
+# What systems and tools leave in folders. Nothing in these is worth a note.
+JUNK = {"__macosx", "thumbs.db", "@eadir", "$recycle.bin", "system volume information", ".ipynb_checkpoints", ".git"}
+Parts = tuple[str, ...]
 
-MAX_PIXELS = 178_956_970  # Pillow's own limit
-MAX_BYTES = 2**31
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")  # not EPS, which runs a program
-_SUFFIX = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|tiff?|gif|p[bgp]m|jp2|avif|hei[cf])$", re.IGNORECASE)
-_SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0", re.DOTALL)
-_JUNK = {"__macosx", "thumbs.db", "@eadir", "$recycle.bin", "system volume information"}
+
+@dataclass
+class Listing:
+    root: Path
+    images: dict[Parts, list[str]] = field(default_factory=dict)  # the files of each folder that has any
+    folders: list[Parts] = field(default_factory=list)  # all of them
+    other_files: Counter[str] = field(default_factory=Counter)  # by suffix
+    hidden_folders: list[str] = field(default_factory=list)  # that hold images
+
+    def paths(self) -> list[str]:
+        return sorted(os.path.join(self.root, *parts, file) for parts, files in self.images.items() for file in files)
+
+    def need_images(self) -> None:
+        if self.images:
+            return
+        if self.other_files:
+            found = console.join(suffix for suffix, _ in self.other_files.most_common())
+            raise Error(
+                f"{self.root} holds no image: {found} files are not read; convert them to {decoding.FORMAT_NAMES}"
+            )
+        raise Error(f"{self.root} holds no image; check the path")
 
 
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    """What is in a folder, by name, without what systems and file managers leave there."""
+    """What is in a folder, sorted by name, without junk and hidden files."""
+    return [entry for entry in _all_entries(folder) if not entry.name.startswith(".")]
+
+
+def _all_entries(folder: str | Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as found:
-        return sorted((e for e in found if e.name[0] != "." and e.name.lower() not in _JUNK), key=lambda e: e.name)
+        return sorted((entry for entry in found if entry.name.lower() not in JUNK), key=lambda entry: entry.name)
 
 
-def _is_image(entry: os.DirEntry[str]) -> bool:
-    if _SUFFIX.search(entry.name):
-        return entry.is_file() or not os.path.exists(entry)  # a broken link is kept, to be named as unreadable
-    with suppress(OSError):
-        if entry.is_file():
-            with open(entry, "rb") as file:
-                return bool(_SIGNATURE.match(file.read(12)))
-    return False
+def list_folder(root: Path, skip: Collection[str] = ()) -> Listing:
+    """The images at any depth, except in the top folders `skip`. It says what it leaves out."""
+    listing = Listing(root)
+    with console.progress(f"listing {root.name}", None, unit="file") as bar:
+
+        def visit(folder: str, parts: Parts, ancestors: set[str]) -> None:
+            real_path = os.path.realpath(folder)
+            if real_path in ancestors:  # links are followed, but not in circles
+                return
+            for entry in _all_entries(folder):
+                is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+                if entry.name.startswith("."):
+                    if is_folder and _holds_an_image(entry.path):
+                        listing.hidden_folders.append(entry.path)
+                elif is_folder:
+                    if parts or entry.name not in skip:
+                        listing.folders.append((*parts, entry.name))
+                        visit(entry.path, (*parts, entry.name), ancestors | {real_path})
+                elif decoding.is_image(entry):
+                    listing.images.setdefault(parts, []).append(entry.name)
+                    bar.update()
+                else:
+                    listing.other_files[os.path.splitext(entry.name)[1].lower() or "extensionless"] += 1
+
+        visit(str(root), (), set())
+    if listing.hidden_folders:
+        console.say(f"skipped hidden folders that hold images: {console.join(listing.hidden_folders)}")
+    if listing.other_files and listing.images:
+        counts = console.join(f"{count:,} {suffix}" for suffix, count in listing.other_files.most_common())
+        console.say(f"skipped files in {root} that are not {decoding.FORMAT_NAMES}: {counts}")
+    return listing
 
 
-def walk(folder: str | Path, above: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
-    """The path of each image under a folder, as its parts. Links are followed, but not in circles."""
-    real = os.path.realpath(folder)
-    for entry in entries(folder) if real not in above else []:
-        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-            yield from ((entry.name, *parts) for parts in walk(entry.path, (*above, real)))
-        elif _is_image(entry):
-            yield (entry.name,)
-
-
-def _pixels(content: bytes, size: int) -> NDArray[np.uint8]:
-    Image.init()
-    image: Image.Image = Image.open(BytesIO(content), formats=[f for f in _FORMATS if f in Image.OPEN])
-    if image.width * image.height > MAX_PIXELS:
-        raise Image.DecompressionBombError
-    image.draft(None, (2 * size, 2 * size))  # a large JPEG decodes several times faster at a reduced scale
-    image.load()
-    with suppress(Exception):  # damaged metadata is no reason to lose the pixels
-        ImageOps.exif_transpose(image, in_place=True)
-    if image.mode[0] in "IF":  # Pillow would clip these at 255
-        values = np.asarray(image, dtype=np.float32)
-        top = 65535 if image.mode.startswith("I;16") or values.max() > 255 else 255 if values.max() > 1 else 1
-        image = Image.fromarray((values * (255 / top)).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR))
-
-
-class Decoded(NamedTuple):
-    pixels: NDArray[np.uint8] | None  # (size, size, 3), or None if there is no image
-    digest: str = ""  # of the file
-    problem: str = ""
-
-
-def _decode(path: str, size: int) -> Decoded:
-    too_large = f"{path} is past the limit of {MAX_PIXELS:,} pixels or 2 GB; shrink or move it"
-    try:
-        if os.path.getsize(path) > MAX_BYTES:
-            raise Error(too_large)
-        content = Path(path).read_bytes()
-    except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ELOOP, errno.EACCES):  # it may pass, so the cache must not keep it
-            raise Error(f"cannot read {path}: {error.strerror}; check its disk, and run again") from error
-        return Decoded(None, problem="unreadable, skipped")
-    digest = hashlib.sha256(content).hexdigest()[:24]
-    try:
-        try:
-            return Decoded(_pixels(content, size), digest) if content else Decoded(None, problem="empty, skipped")
-        except OSError as error:
-            if "truncated" not in str(error) or not content.startswith(b"\xff\xd8"):
-                raise
-            # An end marker does for one file what LOAD_TRUNCATED_IMAGES does for the whole process.
-            return Decoded(_pixels(content + b"\xff\xd9", size), digest, "truncated, used as far as it decodes")
-    except Image.DecompressionBombError:
-        raise Error(too_large) from None
-    except MemoryError:
-        raise
-    except Exception:  # each decoder has its own errors
-        return Decoded(None, problem="unreadable, skipped")
-
-
-def decode(paths: Sequence[str], size: int) -> Iterator[Decoded]:
-    """Each file in turn, as an upright RGB square on white. Pillow frees the interpreter, so threads run at once."""
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        for start in range(0, len(paths), 256):
-            with warnings.catch_warnings(action="ignore"):
-                chunk = list(pool.map(partial(_decode, size=size), paths[start : start + 256]))
-            yield from chunk
+def _holds_an_image(folder: str) -> bool:
+    return any(decoding.has_image_suffix(name) for _, _, files in os.walk(folder) for name in files)

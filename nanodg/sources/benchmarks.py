@@ -1,0 +1,268 @@
+"""Finds MNIST and the four benchmarks in each of their usual layouts, or downloads them."""
+
+import gzip
+import os
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nanodg import Error, console, settings
+from nanodg.sources import archives, catalogue, download, images, names
+from nanodg.sources.table import Row, Table
+
+FETCH_DOMAINNET = "python data.py --dataset domainnet"
+
+
+def _roots(s: settings.Shared) -> list[Path]:
+    return list(dict.fromkeys([settings.data_root(s), settings.cache_folder(s)]))
+
+
+def _fetch(s: settings.Shared, remote: catalogue.Remote) -> Path:
+    """Downloads into the data root, or into the cache if the data root is read-only."""
+    path = settings.data_root(s) / remote.name
+    probe = path.with_name(f".{path.name}.probe")
+    try:  # on Windows, trying is the only way to find out
+        path.parent.mkdir(parents=True, exist_ok=True)
+        probe.touch()
+        probe.unlink(missing_ok=True)
+    except OSError:
+        path = settings.cache_folder(s) / remote.name
+    return download.fetch(remote.urls, path, remote.checksum)
+
+
+def _missing(s: settings.Shared, remedy: str, failures: Sequence[object] = ()) -> Error:
+    places = " or ".join(str(root) for root in _roots(s))
+    tried = "".join(f"\n  could not fetch {failure}" for failure in failures)
+    return Error(f"{s.dataset} is not in {places}{tried}\n{remedy}")
+
+
+# MNIST
+
+
+def mnist(s: settings.Shared) -> list[NDArray[np.uint8]]:
+    """The training images and labels, then the test images and labels."""
+    if not all(_find_mnist_file(s, remote) for remote in catalogue.MNIST):
+        console.say(f"fetching MNIST: {catalogue.MNIST_NOTICE}")
+    arrays: list[NDArray[np.uint8]] = []
+    for remote in catalogue.MNIST:
+        try:
+            path = _find_mnist_file(s, remote) or _fetch(s, remote)
+        except Error as error:
+            wanted = settings.data_root(s) / remote.name
+            remedy = f"Put {wanted.name} and the other three files in {wanted.parent}, give --data-root, or use digits"
+            raise _missing(s, remedy, [error]) from error
+        is_labels = "labels" in remote.name
+        try:
+            array = _read_idx(path, (-1,) if is_labels else (-1, 28, 28))
+            if is_labels and (len(array) != len(arrays[-1]) or array.max() > 9):
+                raise ValueError("the labels do not fit the images")
+        except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise Error(f"{path} is damaged; delete it to have it fetched again") from error
+        arrays.append(array)
+    return arrays
+
+
+def _find_mnist_file(s: settings.Shared, remote: catalogue.Remote) -> Path | None:
+    name = Path(remote.name).stem
+    for root in _roots(s):
+        for folder in "MNIST/raw", "MNIST/MNIST/raw", "MNIST", "mnist", "":
+            for spelling in name, f"{name}.gz", name.replace("-idx", ".idx"):
+                if (root / folder / spelling).is_file():
+                    return root / folder / spelling
+    return None
+
+
+def _read_idx(path: Path, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    """MNIST's format: four bytes of type, four for the length of each dimension, and then the values."""
+    content = path.read_bytes()
+    if content.startswith(b"\x1f\x8b"):
+        content = gzip.decompress(content)
+    array = np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape)).reshape(shape)
+    if len(array) != int.from_bytes(content[4:8]):
+        raise ValueError("the file is cut short")
+    return array
+
+
+# PACS, VLCS, OfficeHome and DomainNet
+
+
+def read(s: settings.Shared) -> Table:
+    domains = names.without(catalogue.BENCHMARKS[s.dataset].images, s.exclude)
+    places = _locate(s, domains) or _download(s, domains)
+    some_folder = next(iter(places.values())).parent
+    lacking = [domain for domain in domains if domain not in places]
+    if lacking:
+        remedy = f"fetch it with {FETCH_DOMAINNET}" if s.dataset == "domainnet" else "add what is missing"
+        raise Error(f"{some_folder} lacks {console.join(lacking)}; {remedy}, or name it in --exclude")
+    table = Table(s.dataset, some_folder, some_folder, [])
+    for domain, place in places.items():
+        folder = archives.unpack(place, settings.cache_folder(s)) if place.is_file() else place
+        rows = _domain_rows(s, domain, folder, table.root)
+        if s.dataset == "domainnet":
+            rows = _with_official_split(s, domain, place, rows, table)
+        if not rows:
+            raise Error(f"{folder} holds no <class>/<image>; get {domain} again, or name it in --exclude")
+        table.rows += rows
+    return table
+
+
+def _domain_rows(s: settings.Shared, domain: str, folder: Path, root: Path) -> list[Row]:
+    """Labels come from the folders' names, and split folders are pooled. So every layout gives the same table."""
+    inner = _domains_in(folder, [domain]).get(domain)
+    if inner and inner.is_dir():  # as in clipart.zip/clipart/<class>
+        folder = inner
+    found = images.list_folder(folder).images
+    tops = {parts[0].lower() for parts in found if parts}
+    has_splits = len(tops) > 1 and all(names.split_of(top) or top == "full" for top in tops)
+    level = 1 if has_splits else 0  # of the classes
+    if s.dataset == "vlcs" and {"full", "test"} <= tops:  # in Dassl's copy, full repeats train and crossval
+        found = {parts: files for parts, files in found.items() if parts and parts[0].lower() in ("full", "test")}
+    prefix = folder.relative_to(root) if folder.is_relative_to(root) else folder.absolute()
+    rows = []
+    left_out = []
+    for parts, files in found.items():
+        if len(parts) <= level:
+            left_out += [Path(folder, *parts, file) for file in files]
+            continue
+        label = parts[level]
+        if s.dataset == "vlcs":
+            label = catalogue.VLCS_CLASSES.get(label, label)
+        place = prefix.joinpath(*parts).as_posix()
+        rows += [Row(f"{place}/{file}", domain, label, "/".join((*parts[level + 1 :], file))) for file in files]
+    if left_out:
+        console.say(f"skipped {len(left_out):,} images that are not inside a class folder: {console.join(left_out)}")
+    return rows
+
+
+def report_differences(dataset: str, rows: list[Row], classes: int) -> None:
+    """Says where a copy differs from the benchmark."""
+    benchmark = catalogue.BENCHMARKS[dataset]
+    for domain, count in Counter(row.domain for row in rows).items():
+        if count != benchmark.images[domain]:
+            console.say(f"{domain} has {count:,} images; the benchmark has {benchmark.images[domain]:,}")
+    if classes != benchmark.classes:
+        console.say(f"{dataset} has {classes} classes; the benchmark has {benchmark.classes}")
+
+
+def _locate(s: settings.Shared, domains: Sequence[str]) -> dict[str, Path]:
+    """The folder or archive of each domain that is there. DomainBed, Dassl and TLlib differ in what lies above."""
+    found: dict[str, Path] = {}
+    for root in _roots(s):
+        in_root = _domains_in(root, domains)
+        if len(in_root) == len(domains):
+            return in_root
+        usual_names = catalogue.BENCHMARKS[s.dataset].folders
+        tops = [path for path in [*_children(root), root] if _simple_name(path) in usual_names and path.exists()]
+        for place in _places(tops, settings.cache_folder(s)):
+            here = _domains_in(place, domains)
+            if len(here) == len(domains):
+                return here
+            found = here | found  # DomainNet may be partly in the user's folder, and partly downloaded
+            if len(found) == len(domains):
+                return {domain: found[domain] for domain in domains}
+    return found
+
+
+def _children(folder: Path) -> list[Path]:
+    """The folders and archives in a folder."""
+    if not folder.is_dir() or not os.access(folder, os.R_OK):
+        return []
+    return [
+        Path(entry) for entry in images.entries(folder) if os.path.isdir(entry) or archives.SUFFIX.search(entry.name)
+    ]
+
+
+def _simple_name(path: Path) -> str:
+    name = names.plain(archives.SUFFIX.sub("", path.name))
+    return catalogue.DOMAIN_ALIASES.get(name, name)
+
+
+def _domains_in(folder: Path, domains: Sequence[str]) -> dict[str, Path]:
+    archives_first = sorted(_children(folder), key=Path.is_dir)  # so that a folder overrides its archive
+    children = {_simple_name(child): child for child in archives_first}
+    return {domain: children[names.plain(domain)] for domain in domains if names.plain(domain) in children}
+
+
+def _places(tops: list[Path], cache: Path, depth: int = 3) -> Iterator[Path]:
+    """These folders and those below them. Archives come last, so that they are unpacked only if needed."""
+    all_domains = [domain for benchmark in catalogue.BENCHMARKS.values() for domain in benchmark.images]
+    for top in sorted(tops, key=Path.is_file):
+        folder = archives.unpack(top, cache) if top.is_file() else top
+        yield folder
+        if depth > 0 and not _domains_in(folder, all_domains):  # below the domains there are only classes
+            yield from _places(_children(folder), cache, depth - 1)
+
+
+def _download(s: settings.Shared, domains: Sequence[str]) -> dict[str, Path]:
+    benchmark = catalogue.BENCHMARKS[s.dataset]
+    if benchmark.copies:
+        console.say(f"fetching {s.dataset}: {benchmark.notice}")
+    failures = []
+    for remote in benchmark.copies:
+        try:
+            _fetch(s, remote)
+        except Error as error:
+            failures.append(error)
+            continue
+        found = _locate(s, domains)
+        if len(found) == len(domains):
+            return found
+    folder = settings.data_root(s) / s.dataset
+    remedy = f"Put the archive at {folder}.zip or the images in {folder / '<domain>' / '<class>'}, or give --data-root"
+    if s.dataset == "domainnet":
+        remedy += f". To fetch it ({benchmark.notice}): {FETCH_DOMAINNET}"
+    raise _missing(s, f"{remedy}. The domains are {console.join(domains)}", failures)
+
+
+# DomainNet's official lists
+
+
+def _find_list(s: settings.Shared, domain_folder: Path | None, name: str) -> Path | None:
+    """It is beside the domain's folder, or where it is downloaded to."""
+    tops = [root / "domainnet" for root in _roots(s)]
+    if domain_folder:
+        tops = [*domain_folder.parents[:2], *tops]
+    for top in tops:
+        for folder in "", "splits", "image_list", "txt":
+            if (top / folder / name).is_file():
+                return top / folder / name
+    return None
+
+
+def _with_official_split(s: settings.Shared, domain: str, place: Path, rows: list[Row], table: Table) -> list[Row]:
+    """The lists also leave out the duplicates that the archives still hold. Without them, the table is renamed."""
+    listed = {}
+    for split in "train", "test":
+        path = _find_list(s, place, f"{domain}_{split}.txt")
+        if path is None:
+            table.name = "domainnet-unofficial"
+            console.say(
+                f"{domain}_{split}.txt is missing, so this is not DomainNet's official split. "
+                f"It runs as {table.name}; {FETCH_DOMAINNET} fetches the lists"
+            )
+            return rows
+        for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines():
+            file = line.strip().rpartition(" ")[0]  # a line is <domain>/<class>/<file> <class number>
+            listed[tuple(file.split("/")[-2:])] = split
+    return [row._replace(split=listed[row.label, row.name]) for row in rows if (row.label, row.name) in listed]
+
+
+def download_domainnet(s: settings.Shared) -> None:
+    """Fetches the archives and lists that are missing."""
+    benchmark = catalogue.BENCHMARKS["domainnet"]
+    domains = names.without(benchmark.images, s.exclude)
+    found = _locate(s, domains)
+    for remote in catalogue.DOMAINNET:
+        path = Path(remote.name)
+        domain = path.stem.partition("_")[0]
+        present = _find_list(s, found.get(domain), path.name) if path.suffix == ".txt" else found.get(domain)
+        if domain in domains and not present:
+            console.say(f"fetching {path.name} of DomainNet: in all {benchmark.notice}")
+            try:
+                _fetch(s, remote)
+            except Error as error:
+                raise _missing(s, f"Put {path.name} at {settings.data_root(s) / path}", [error]) from error

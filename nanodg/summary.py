@@ -1,0 +1,60 @@
+"""What a run says about its data: a table before training, and split.csv."""
+
+import numpy as np
+
+from nanodg import console, tables
+from nanodg.batches import Splits
+
+TINY = 5  # training images of a class
+
+
+def before_training(splits: Splits, images_drawn: int | None) -> str:
+    """Each domain's role and size, the classes, and the classes that need attention."""
+    rows = [["domain", "role", "training", "validation", "test"]]
+    for name, role, counts in splits.sizes:
+        rows.append([name, role, *(f"{count:,}" for count in counts)])
+    lines = [tables.grid(rows), f"{len(splits.classes)} classes: {console.join(splits.classes, 20)}"]
+    if images_drawn is not None:
+        passes = images_drawn / len(splits.train)
+        lines.append(f"the run draws {images_drawn:,} images, which is {passes:.3g} passes over the training images")
+    return "\n".join(lines + _class_notes(splits))
+
+
+def _class_notes(splits: Splits) -> list[str]:
+    def names(chosen: np.ndarray) -> str:
+        return console.join(splits.classes[j] for j in np.flatnonzero(chosen))
+
+    in_sources = np.zeros((len(splits.domains) + 1, len(splits.classes)), int)  # the last row is for d = -1
+    for part in splits.train, splits.validation, splits.test:
+        np.add.at(in_sources, (part.d, part.y), 1)
+    trained = splits.counts.numpy().sum(0)
+    held_out_only = (trained == 0) & (in_sources.sum(0) > 0)
+    target_only = in_sources.sum(0) == 0
+    tiny = (trained > 0) & (trained < TINY)
+
+    notes = []
+    if splits.empty_classes:
+        notes.append(f"empty classes, left out: {console.join(splits.empty_classes)}")
+    if tiny.any():
+        notes.append(f"tiny classes, with fewer than {TINY} training images: {names(tiny)}")
+    if held_out_only.any():
+        notes.append(f"the given split has no training image of these classes: {names(held_out_only)}")
+    if target_only.any():
+        notes.append(
+            f"only the target {splits.held_out} has these classes, so they count as errors: {names(target_only)}"
+        )
+    lacking = []
+    for m, domain in enumerate(splits.domains):
+        missing = (in_sources[m] == 0) & (trained > 0)
+        if missing.any():
+            lacking.append(f"{domain} has no {names(missing)}")
+    return notes + lacking[:20]
+
+
+def split_csv(splits: Splits) -> bytes:
+    """Every image and its side of the split. Paths are relative to the dataset's folder, or to the CSV file."""
+    lines = ["path,domain,class,split"]
+    for row, side in splits.assignments:
+        cells = [tables.escape_path(row.path), tables.escape_csv(row.domain), tables.escape_csv(row.label), side]
+        lines.append(tables.csv_line(cells))
+    return "".join(line + "\n" for line in lines).encode(errors="backslashreplace")

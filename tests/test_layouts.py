@@ -1,0 +1,176 @@
+"""Which level of a user's folders is which, and CSV files as spreadsheets save them."""
+
+import re
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+from nanodg import Error, data
+
+WORDS = dict(
+    D=["day", "dusk", "night"],
+    C=["cat", "dog"],
+    S=["Training", "dev", "test_set"],
+    X=["Lernen", "Prüfen"],
+    N=["1", "2"],
+)
+
+
+def plant(*patterns):
+    """A pattern such as D/S/C. U is a name that no other folder has. The files are empty."""
+    for pattern in patterns:
+        for parts in product(
+            *(WORDS.get(word, [word]) if word != "U" else ["U1", "U2"] for word in pattern.split("/"))
+        ):
+            parts = [f"{part}-{'-'.join(parts[:k])}" if part in ("U1", "U2") else part for k, part in enumerate(parts)]
+            Path("set", *parts).mkdir(parents=True, exist_ok=True)
+            for name in "0.png", "1.png":
+                Path("set", *parts, name).touch()
+
+
+def read(layout=None, path="set", **options):
+    rows = data.read_table(path, layout, **options).rows
+    return [sorted({getattr(row, field) for row in rows}) for field in ("domain", "label", "split")]
+
+
+THREE = ["test", "train", "validation"]
+
+
+@pytest.mark.parametrize(
+    "patterns, domains, splits",
+    [
+        ("C", ["all"], [""]),
+        ("D/C", WORDS["D"], [""]),
+        ("S/C", ["all"], THREE),
+        ("D/S/C", WORDS["D"], THREE),
+        ("S/D/C", WORDS["D"], THREE),
+        ("D/C/S", WORDS["D"], THREE),
+        ("D/train/C", WORDS["D"], ["train"]),
+        ("D/images/C", WORDS["D"], [""]),
+        ("D/C/U", WORDS["D"], [""]),
+        ("D/C/images", WORDS["D"], [""]),
+        ("day/S/C dusk/dusk/C night/C", WORDS["D"], ["", *THREE]),
+    ],
+)
+def test_one_reading_fits(patterns, domains, splits):
+    plant(*patterns.split())
+    assert read() == [domains, ["cat", "dog"], splits]
+
+
+@pytest.mark.parametrize(
+    "patterns, right",
+    [
+        ("D/X/C", "domain/split/class"),
+        ("X/D/C", "split/domain/class"),
+        ("D/C/N", "domain/class/group"),
+        ("unzipped/D/C", "skip/domain/class"),
+        ("D/train/C D/test/C D/full/C", "domain/split/class"),
+        ("C/U", "class/group"),
+        ("C/S", "class/split"),
+        ("train/C test/C extra/C", "split/class"),
+    ],
+)
+def test_several_readings_stop_and_show_a_flag_for_each(patterns, right):
+    plant(*patterns.split())
+    with pytest.raises(Error, match="cannot tell the layout") as error:
+        read()
+    offered = re.findall(r"--layout (\S+)", str(error.value))
+    assert right in offered and read(right)[1] == ["cat", "dog"] and all(read(layout) for layout in offered)
+    assert len(data.read_table("set", right).rows) == len(list(Path("set").rglob("*.png")))
+
+
+@pytest.mark.parametrize(
+    "patterns, message",
+    [
+        ("D/C extra/batch/C", "another depth"),
+        ("D/X/C extra/C", "more than one way"),
+        ("D/C docs/figures", "docs shares no class.*--exclude docs"),
+        (".", "no class folders"),
+    ],
+)
+def test_a_folder_that_fits_no_one_layout_is_refused(patterns, message):
+    plant(*patterns.split())
+    with pytest.raises(Error, match=message):
+        read()
+
+
+def test_train_can_be_a_class():
+    plant("D/C", "D/train", "station/train")
+    assert read()[1:] == [["cat", "dog", "train"], [""]]
+
+
+def test_subfolders_of_a_class_are_groups():
+    plant("D/C/U")
+    assert len({row.group for row in data.read_table("set", None).rows}) == 12
+
+
+def test_a_models_classes_decide_the_level():
+    plant("C/N")
+    assert read(classes=["Cat", "Dog", "Eel"])[:2] == [["all"], ["cat", "dog"]]
+
+
+@pytest.mark.parametrize("layout", ["domain", "class/class", "site/class", "skip/skip/skip/class"])
+def test_a_bad_layout_flag(layout):
+    plant("D/C")
+    with pytest.raises(Error, match=f"--layout {layout}"):
+        read(layout)
+
+
+CSV = """path,class,domain,split,group
+day/cat/0.png,café,day,train,p1
+day/dog/0.png,dog,day,test,p2
+dusk/cat/1.png,café,dusk,,
+"""
+SAVED_AS = {
+    "semicolons": CSV.replace(",", ";").encode(),
+    "tabs in UTF-16": CSV.replace(",", "\t").encode("utf-16"),
+    "a byte-order mark": CSV.encode("utf-8-sig"),
+    "Windows": CSV.replace("/", "\\").replace("\n", "\r\n").encode("cp1252"),
+    "an old Mac": CSV.replace("\n", "\r").encode(),
+    "letter case": CSV.replace("path,class", "Path,LABEL")
+    .replace("day/dog/0.png", "Day/DOG/0.PNG")
+    .replace("train", "Train")
+    .encode(),
+    "a title and empty rows": f"sep=,\nMy photos, 2024\n,,,,\n\n{CSV}\n\n".replace("p1", "p1\n,,,,").encode(),
+    "spaces and quotes": CSV.replace(",", " , ").replace(" dog ", ' "dog"').encode(),
+    "an index column": "".join(f"{k or ''},{line},\n" for k, line in enumerate(CSV.splitlines())).encode(),
+    "a full stop and wide letters": CSV.replace("dog,day", "dog,ｄａｙ.").encode(),
+    "twice over": (CSV + CSV).encode(),
+    "another spelling of a domain": CSV.replace("dog,day", "dog,Day").encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_csv_file_as_it_is_really_saved(form):
+    plant("D/C")
+    Path("set/labels.csv").write_bytes(SAVED_AS[form])
+    assert [
+        (row.path, row.label, row.domain, row.split, row.group) for row in data.read_table("set/labels.csv", None).rows
+    ] == [
+        ("day/cat/0.png", "café", "day", "train", "p1"),
+        ("day/dog/0.png", "dog", "day", "test", "p2"),
+        ("dusk/cat/1.png", "café", "dusk", "", ""),
+    ]
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("Title\n\n" + CSV + "night/cat/9.png,cat,night", "line 7: there is no file 'night/cat/9.png'"),
+        (CSV + "night/cat/0.png,,night", "line 5: the class is empty"),
+        (CSV + "night/cat/0.png,cat", "line 5: the domain is empty"),
+        (CSV + "night/cat/0.png,cat,night,fold1", "line 5: unknown split 'fold1'"),
+        (CSV + "night/cat/0.png,cat,night,,,x", "line 5: more cells"),
+        (CSV + "day/cat/0.png,dog,day", "line 5: day/cat/0.png is on line 2 too"),
+        ("file,species\nx.png,cat", "needs a header .*'file,species'"),
+        ("path,class,label\n", "two columns for the class"),
+        ("path,class\n", "no rows"),
+        ("", "needs a header"),
+    ],
+)
+def test_a_bad_csv_file_is_named_with_its_line(text, message):
+    plant("D/C")
+    Path("set/labels.csv").write_text(text, "utf-8")
+    with pytest.raises(Error, match=f"labels.csv.*{message}"):
+        read(path="set/labels.csv")
