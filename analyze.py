@@ -27,6 +27,7 @@ from nanodg import (
     figures,
     files,
     film,
+    inference,
     networks,
     registry,
     runs,
@@ -161,7 +162,7 @@ class Analysis:
         rows = rows[:MAX_IMAGES]
         outputs = defaultdict(list)
         with console.progress("reading", len(rows)) as bar:
-            for batch, out in evaluate.outputs(self.model, split, rows, self.device):
+            for batch, out in inference.outputs(self.model, split, rows, self.device):
                 for name, value in out._asdict().items():
                     if isinstance(value, Tensor):
                         outputs[name].append(value.cpu().numpy())

@@ -7,32 +7,29 @@ python evaluate.py RUN --on new-site/
 import argparse
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from nanodg import (
     Error,
     batches,
     console,
-    data,
     devices,
     distributed,
-    networks,
+    inference,
+    new_data,
     registry,
-    report,
     results,
     runs,
-    settings,
     tables,
 )
 from nanodg.results import Result
-from nanodg.sources import names, table
 
 # Scoring one model
 
@@ -42,38 +39,6 @@ class Score(NamedTuple):
     loss: float | None = None  # the mean cross-entropy
     balanced_accuracy: float | None = None  # the mean over the classes of each one's accuracy
     domain_accuracy: float | None = None  # if the model predicts the source domain
-
-
-def contexts(model: Any, split: batches.Split, device: torch.device) -> dict[int, Tensor]:
-    """For a model that uses context: each domain's mean z over all of its images in the split."""
-    means = {}
-    for m in np.unique(split.d).tolist():
-        images = batches.for_scoring(split, np.flatnonzero(split.d == m), device)
-        means[m] = mean_z(model, (batch.x for batch in images))
-    return means
-
-
-def mean_z(model: Any, images: Iterable[Tensor]) -> Tensor:
-    """It adds in double precision, so the order of the images does not matter."""
-    total = torch.zeros((), dtype=torch.float64)
-    count = 0
-    for x in images:
-        total = total + model.own_z(x).cpu().double().sum(0)
-        count += len(x)
-    return (total / max(count, 1)).float()
-
-
-def outputs(
-    model: nn.Module, split: batches.Split, rows: batches.Index, device: torch.device
-) -> Iterator[tuple[batches.Batch, networks.Output]]:
-    """Runs the model on these images of the split, a batch at a time."""
-    means = contexts(model, split, device) if getattr(model, "uses_context", False) else None
-    for batch in batches.for_scoring(split, rows, device):
-        if means is None:
-            yield batch, model(batch.x, batch.d)
-        else:
-            z = torch.stack([means[m] for m in batch.d.tolist()])
-            yield batch, model(batch.x, z=z.to(device))
 
 
 @torch.no_grad()
@@ -89,7 +54,7 @@ def score(model: nn.Module, split: batches.Split | None, device: torch.device, d
     correct = torch.zeros(split.y.max() + 1, device=device)  # in each class
     sums = torch.zeros(3, device=device)
     with devices.autocast(device, dtype):
-        for (_, y, d), out in outputs(model, split, rows, device):
+        for (_, y, d), out in inference.outputs(model, split, rows, device):
             correct.index_add_(0, y, (out.logits.argmax(1) == y).float())
             sums[0] += F.cross_entropy(out.logits.float(), y, reduction="sum")
             if out.domain_logits is not None:
@@ -105,43 +70,6 @@ def score(model: nn.Module, split: batches.Split | None, device: torch.device, d
         balanced_accuracy=100 * float(np.mean(correct_by_class[sizes > 0] / sizes[sizes > 0])),
         domain_accuracy=100 * domains_correct / domains_predicted if domains_predicted else None,
     )
-
-
-@torch.no_grad()
-def score_on(
-    run: runs.FinishedRun, path: str, layout: str | None, device_name: str, cache_dir: str | None
-) -> report.Tally:
-    """Counts a finished run's right answers on a labelled folder or CSV file, by domain and class."""
-    device = devices.pick(device_name)
-    devices.move(run.model, device)
-    size = run.settings.image_size
-    known = run.config["classes"]
-    listed = data.read_table(path, layout, classes=known)
-    images = table.decode(listed, size, settings.cache_folder(settings.Shared(cache_dir=cache_dir)))
-    # The model's output for each class of the new data. A class that the model lacks has -1, and is never right.
-    spellings = [names.same_class(label, known) for label in images.classes]
-    output_of = np.array([known.index(name) if name else -1 for name in spellings])
-    if output_of.max() < 0:
-        raise Error(f"{path} has the classes {console.join(images.classes)}, but the run knows {console.join(known)}")
-
-    tally = report.Tally(
-        path, images.classes, unknown=[label for j, label in enumerate(images.classes) if output_of[j] < 0]
-    )
-    sources = run.config["domains"]
-    for name, domain in data.image_domains(images, ["test"] * len(images.rows)).items():
-        if name not in sources and getattr(run.model, "needs_domain", False):
-            raise Error(f"an embedding model can score only its sources, {console.join(sources)}, and not {name}")
-        number = sources.index(name) if name in sources else -1
-        split = batches.Split([domain], [np.flatnonzero(domain.labels >= 0)], size, [number])
-        with devices.tf32(False):
-            answers = [out.logits.argmax(1) for _, out in outputs(run.model, split, np.arange(len(split)), device)]
-        is_right = torch.cat(answers).cpu().numpy() == output_of[split.y]
-        tally.correct[name] = np.bincount(split.y[is_right], minlength=len(images.classes))
-        tally.totals[name] = np.bincount(split.y, minlength=len(images.classes))
-    trained_on = runs.training_files(run)
-    tally.trained_on.update(row.domain for row in images.rows if (listed.root / row.path).resolve() in trained_on)
-    tally.sees_images = getattr(run.model, "uses_context", False)
-    return tally
 
 
 # Selecting a checkpoint
@@ -332,7 +260,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if len(args.runs) > 1 or args.format == "latex" or args.baseline or args.choose or args.selection == "oracle":
         raise Error("--on scores one finished run, as markdown or csv; give one RUN, and no flag that compares runs")
     run = runs.load(args.runs[0], args.method)
-    print(report.on_new_data(score_on(run, args.on, args.layout, args.device, args.cache_dir), args.format))
+    tally = new_data.score(run, args.on, args.layout, args.device, args.cache_dir)
+    print(new_data.as_tables(tally, args.format))
 
 
 def _print_tables(args: argparse.Namespace) -> None:

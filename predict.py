@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from nanodg import Error, batches, console, devices, evaluate, files, registry, runs, tables
+from nanodg import Error, batches, console, devices, files, inference, registry, runs, tables
 from nanodg.sources import decoding, images, names
 
 Item = str | Image.Image  # one image: a file's path, or its pixels
@@ -61,7 +61,7 @@ class Predictor:
         context = None
         if items and getattr(self.model, "uses_context", False):
             with torch.no_grad(), devices.tf32(False):
-                context = evaluate.mean_z(self.model, (x for _, x in self._batches(items, problems)))
+                context = inference.mean_z(self.model, (x for _, x in self._batches(items, problems)))
         for paths, x in self._batches(items, problems):
             yield from self._label(paths, x, number, context)
         # A bad file inside a folder is skipped, as in training. One that was asked for by name is an error.
@@ -197,8 +197,8 @@ def _from_array(array: np.ndarray) -> Image.Image:
         raise Error("an RGB array has negative values; give it in [0, 1], since the model does its own normalisation")
     if array.dtype == bool:
         array = array.astype(np.float32)
-    if array.dtype.kind == "f" and np.nanmin(array) >= 0 and np.nanmax(array) <= 1:
-        array = (np.nan_to_num(array) * 255).round().astype(np.uint8)
+    if array.dtype.kind == "f" and np.nanmin(array) >= -0.1 and np.nanmax(array) <= 1.25:  # resizing overshoots
+        array = (np.nan_to_num(array).clip(0, 1) * 255).round().astype(np.uint8)
     return Image.fromarray(array if array.dtype == np.uint8 else decoding.to_bytes(array))
 
 

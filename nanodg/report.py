@@ -1,17 +1,14 @@
-"""What is shown of one run: its closing table, its scores on new data, and curves.png."""
+"""What is shown of one run: its closing table, and curves.png."""
 
 import statistics
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from nanodg import console, plots, published, runs, tables
+from nanodg import plots, published, runs, tables
 
 Rows = Sequence[dict[str, Any]]
 
@@ -64,67 +61,6 @@ def summary(folders: Sequence[Path]) -> str:
 
 def _percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
-
-
-@dataclass
-class Tally:
-    """A run's answers on new data. `correct` and `totals` have, for each domain, a count for each class."""
-
-    name: str
-    classes: list[str]
-    unknown: list[str]  # classes that the model does not have
-    correct: dict[str, NDArray[Any]] = field(default_factory=dict)
-    totals: dict[str, NDArray[Any]] = field(default_factory=dict)
-    trained_on: Counter[str] = field(default_factory=Counter)  # images in each domain
-    sees_images: bool = False
-
-
-def on_new_data(tally: Tally, form: str) -> str:
-    """A table by domain and one by class, as "markdown" or "csv"."""
-    correct = np.stack(list(tally.correct.values()))  # (domains, classes)
-    totals = np.stack(list(tally.totals.values()))
-    domains = list(tally.totals)
-    by_domain = [["domain", "images", "accuracy", "balanced accuracy", "trained on"]]
-    for m, name in enumerate(domains):
-        by_domain.append([name, *_figures(correct[m], totals[m]), str(tally.trained_on[name])])
-    by_class = [["class", "images", "accuracy", *(domains if len(domains) > 1 else [])]]
-    for j, name in enumerate(tally.classes):
-        row = [name, str(totals[:, j].sum()), _share(correct[:, j].sum(), totals[:, j].sum())]
-        if len(domains) > 1:
-            row += [_share(correct[m, j], totals[m, j]) for m in range(len(domains))]
-        by_class.append(row)
-
-    notes = []
-    if len(domains) > 1:
-        worst = min(by_domain[1:], key=lambda row: float(row[3]))
-        notes.append(f"worst domain: {worst[0]}, with a balanced accuracy of {worst[3]}")
-        by_domain.append(["all domains", *_figures(correct.sum(0), totals.sum(0)), str(tally.trained_on.total())])
-    if tally.trained_on:
-        notes.append("trained on: images that this run trained on, which inflate their domain's figures")
-    else:
-        by_domain = [row[:-1] for row in by_domain]
-    if tally.unknown:
-        notes.append(f"the model lacks these classes, so they count as errors: {console.join(tally.unknown)}")
-    if tally.sees_images:
-        notes.append("this method saw all of each domain's images, without labels, as its context")
-    if form == "markdown":
-        return "\n\n".join(
-            [f"{tally.name}: accuracy (%)", tables.grid(by_domain), tables.grid(by_class), "\n".join(notes)]
-        ).strip()
-    for note in notes:
-        console.say(note)
-    rows = [[tables.escape_csv(cell) if cell != "-" else "" for cell in row] for row in [*by_domain, [], *by_class]]
-    return "\n".join(tables.csv_line(row) for row in rows)
-
-
-def _figures(correct: NDArray[Any], totals: NDArray[Any]) -> list[str]:
-    """From counts by class: the number of images, the accuracy and the balanced accuracy."""
-    balanced = np.mean(correct[totals > 0] / totals[totals > 0])
-    return [str(totals.sum()), _share(correct.sum(), totals.sum()), _percent(100 * balanced)]
-
-
-def _share(correct: int, total: int) -> str:
-    return _percent(100 * correct / total if total else None)
 
 
 def curves(result: dict[str, Any], rows: Rows) -> bytes:

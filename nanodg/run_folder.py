@@ -192,6 +192,8 @@ class RunFolder:
         files.write_json(self.work / "config.json", config)
         if self.splits.assignments:
             files.write(self.work / "split.csv", summary.split_csv(self.splits))
+            hashes = sorted({row.content for row, side in self.splits.assignments if side == "train"})
+            files.write(self.work / "trained-on.txt", "\n".join(hashes).encode())
 
     def save(self, state: checkpoint.State) -> None:
         if self.writes:

@@ -132,6 +132,9 @@ class Run(Generic[S]):
             raise Error(f"raise --batch-size: each of the {distributed.world_size()} processes needs an image")
         if balanced and s.batch_size < 2 * self.domains:
             raise Error(f"raise --batch-size: {s.method} needs two images from each of {self.domains} sources")
+        if balanced:  # a pass over the largest source then takes as many images from each of the others
+            largest = int(self.counts.sum(1).max())
+            self.steps = max(self.steps, math.ceil(s.min_epochs * largest * self.domains / s.batch_size))
         self.balanced = balanced
         self._adapt = adapt
         pretrained, self._weights_record = weights.load(model, str(s.weights))

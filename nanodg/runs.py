@@ -1,6 +1,5 @@
 """Reading run folders. It reads JSON and safetensors only, so nothing in a run folder is ever executed."""
 
-import csv
 import json
 import re
 from collections.abc import Iterator
@@ -143,16 +142,6 @@ def reference_logits(model: nn.Module, image_size: int, device: torch.device) ->
     d = torch.zeros(2, dtype=torch.int64)
     with devices.tf32(False):
         return model.eval()(x.to(device), d.to(device)).logits[:, :10].float().cpu()
-
-
-def training_files(run: FinishedRun) -> set[Path]:
-    """The user's files that a run trained on, where they were at that time."""
-    if not run.settings.own_data or not (run.folder / "split.csv").exists():
-        return set()
-    dataset = Path(run.settings.dataset)
-    root = dataset.parent if dataset.is_file() else dataset
-    with reading(run.folder / "split.csv"), (run.folder / "split.csv").open(encoding="utf-8", newline="") as file:
-        return {(root / row["path"]).resolve() for row in csv.DictReader(file) if row["split"] == "train"}
 
 
 def code_that_ran(config: dict[str, Any]) -> str:

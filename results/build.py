@@ -1,4 +1,4 @@
-"""Rewrites the tables and the plot of docs/results.md from the runs in this folder.
+"""Rewrites the tables and the figure of docs/results.md from the runs in this folder.
 
     python results/build.py
 
@@ -10,17 +10,15 @@ import statistics
 from collections.abc import Callable, Sequence
 
 import claims
+import crossover
 import records
 from records import Record, by_seed, find, text
 
-from nanodg import evaluate, plots, published, registry, tables
+from nanodg import evaluate, published, registry, tables
 
 PAGE = records.HERE.parent / "docs" / "results.md"
 PACS = list(published.TARGET_SIZES["pacs"])
 ANGLES = ["0", "30", "60", "90"]
-LI_METHODS = [*registry.method_files()["ciddg"], *registry.method_files()["shallow"]]
-PRIOR_SHIFT_METHODS = ["deep-all", "deep-domain", "ciddg"]
-PRIOR_SHIFTS = [0, 0.6, 0.9]
 Rows = list[list[str]]
 
 
@@ -28,6 +26,11 @@ def _by_target(found: list[Record], targets: Sequence[str]) -> list[str]:
     """A cell for each target, then their mean, then the in-domain accuracy."""
     cells = [text(by_seed([record for record in found if record["target"] == target])) for target in targets]
     return [*cells, text(by_seed(found)), text(by_seed(found, "in_domain_accuracy"))]
+
+
+def _label(method: str) -> str:
+    sees_target = any(record["sees_target"] for record in records.everything() if record["method"] == method)
+    return f"{method} (sees unlabelled target)" if sees_target else method
 
 
 def _probe(found: list[Record], question: str) -> str:
@@ -112,31 +115,58 @@ def domain_nets() -> Rows:
     return rows
 
 
+def _beside(experiment: str, methods: Sequence[str], baseline: str, **wanted: object) -> list[str]:
+    """For each method: its target accuracy, and its paired difference from the baseline."""
+    base = by_seed(find(experiment, baseline, **wanted))
+    cells = []
+    for method in methods:
+        own = by_seed(find(experiment, method, **wanted))
+        difference = {} if method == baseline else evaluate.paired_difference(own, base)
+        cells += [text(own), text(difference, signed=True)]
+    return cells
+
+
+def shifts() -> Rows:
+    rows = [["method", "circle-mnist", "− plain", "painted-mnist", "− plain", "circle-digits", "painted-digits"]]
+    for method in "unconditional", "wide", "conditional", "context", "ciddg":
+        row = [_label(method)]
+        for dataset in "circle-mnist", "painted-mnist":
+            row += _beside("crossover", [method], "unconditional", dataset=dataset)
+        for dataset in "circle-digits", "painted-digits":
+            row.append(text(by_seed(find("crossover", method, dataset=dataset))))
+        rows.append(row)
+    return rows
+
+
+def invariance() -> Rows:
+    runs = {
+        method: find("crossover", method, dataset="painted-mnist", seed=0)[0] for method in ("unconditional", "ciddg")
+    }
+    runs["ciddg, one step"] = find("single-step", "ciddg")[0]
+    rows = [["features of", "target", "all classes", *"0123456789"]]
+    for label, record in runs.items():
+        probe = record["probes"]["features"]
+        by_class = [f"{mean:.0f}" for mean, _, _ in probe["domain_by_class"].values()]
+        rows.append([label, f"{record['target_accuracy']:.1f}", f"{probe['domain'][0]:.0f}", *by_class])
+    return rows
+
+
 def rotated() -> Rows:
     li = next(table for table in published.TABLES if table.dataset == "rotated-mnist")
-    rows = [["method", *ANGLES, "mean", "in-domain", "probe, 90", "published, 90"]]
-    for method in LI_METHODS:
-        probe = _probe(find("rotated-mnist", method, target="90"), "domain")
-        rows.append([method, *_by_target(find("rotated-mnist", method), ANGLES), probe, f"{li.rows[method][0]:.2f}"])
+    rows = [["method", *ANGLES, "mean", "published, 90"]]
+    for experiment, stem in ("adversaries", "ciddg"), ("rotated-mnist", "shallow"):
+        for method in registry.method_files()[stem]:
+            found = find(experiment, method)
+            *cells, mean, _ = _by_target(found, ANGLES)
+            rows.append([method, *cells, "-" if "-" in cells else mean, f"{li.rows[method][0]:.2f}"])
     return rows
 
 
-def strengths() -> Rows:
-    plain = by_seed(find("rotated-mnist", "deep-all"))
-    rows = [["ciddg's strength", "source validation", "target", "target − deep-all"]]
-    for strength in 0.5, 2, 8:
-        found = find("rotated-mnist ciddg-strength", "ciddg", strength=strength)
-        gain = evaluate.paired_difference(by_seed(found), plain)
-        cells = [text(by_seed(found, "validation_accuracy")), text(by_seed(found)), text(gain, signed=True)]
-        rows.append([f"{strength:g}", *cells])
-    return rows
-
-
-def prior_shift() -> Rows:
-    rows = [["prior shift", *(f"{shift:g}" for shift in PRIOR_SHIFTS)]]
-    for method in PRIOR_SHIFT_METHODS:
-        cells = [text(by_seed(find("prior-shift", method, prior_shift=shift))) for shift in PRIOR_SHIFTS]
-        rows.append([method, *cells])
+def priors() -> Rows:
+    rows = [["ciddg minus", "no shift, mean of four angles", "prior shift 0.6, at 90"]]
+    for rival in "deep-all", "deep-domain":
+        level = _beside("adversaries", ["ciddg"], rival)[1] if rival == "deep-all" else "-"
+        rows.append([rival, level, _beside("prior-shift", ["ciddg"], rival)[1]])
     return rows
 
 
@@ -146,15 +176,13 @@ def baselines() -> Rows:
         digits = find("methods", method)
         cartoon = find("pacs pacs-ablations pacs-cartoon", method, target="cartoon")
         if digits or cartoon:
-            sees_target = (digits + cartoon)[0]["sees_target"]
-            label = f"{method} (sees unlabelled target)" if sees_target else method
-            rows.append([label, text(by_seed(digits)), text(by_seed(cartoon))])
+            rows.append([_label(method), text(by_seed(digits)), text(by_seed(cartoon))])
     return rows
 
 
 def page() -> str:
     builders: list[Callable[[], Rows]] = [mnist, pacs, selection, probes, domain_nets]
-    builders += [rotated, strengths, prior_shift, baselines]
+    builders += [shifts, invariance, rotated, priors, baselines]
     made = {builder.__name__: tables.grid(builder()) for builder in builders}
     made["claims"] = claims.table()
 
@@ -164,21 +192,16 @@ def page() -> str:
     return re.sub(r"<!-- (\w+) -->.*?<!-- end -->", fill, PAGE.read_text("utf-8"), flags=re.DOTALL)
 
 
-def plot_prior_shift() -> None:
-    with plots.figure(PAGE.with_name("prior-shift.png"), 6, 3.6, "Rotated MNIST, 90 degrees held out") as figure:
-        axes = figure.subplots()
-        for k, method in enumerate(PRIOR_SHIFT_METHODS):
-            style = {"color": plots.colour(k), "marker": plots.marker(k)}
-            means = []
-            for shift in PRIOR_SHIFTS:
-                seeds = list(by_seed(find("prior-shift", method, prior_shift=shift)).values())
-                axes.scatter([shift] * len(seeds), seeds, s=10, alpha=0.4, **style)
-                means.append(statistics.fmean(seeds))
-            axes.plot(PRIOR_SHIFTS, means, label=method, **style)
-        axes.set(xlabel="share of each class moved to one source", ylabel="target accuracy (%)")
-        axes.legend(title="mean; faint marks are seeds")
+def draw_crossover() -> None:
+    accuracies: crossover.Accuracies = {}
+    for family in crossover.TITLES:
+        accuracies[family] = {}
+        for method in crossover.METHODS:
+            seeds = by_seed(find("crossover", method, dataset=f"{family}-mnist"))
+            accuracies[family][method] = list(seeds.values())
+    crossover.draw(accuracies, PAGE.with_name("crossover.png"))
 
 
 if __name__ == "__main__":
     PAGE.write_text(page(), "utf-8")
-    plot_prior_shift()
+    draw_crossover()

@@ -214,8 +214,7 @@ def test_quick_takes_turns_and_paper_takes_one_step(train, monkeypatch):
 
 
 def test_taking_turns_sees_through_the_paint(train):
-    flags = dict(
-        dataset="painted-digits", target=None, backbone="digits-dense", image_size=12, steps=700, batch_size=48
-    )
-    plain = result(train("unconditional", **flags))["target_accuracy"]
-    assert result(train("ciddg", strength=1, head_width=32, **flags))["target_accuracy"] > plain + 20
+    flags = dict(dataset="painted-digits", target=None, backbone="digits-dense", batch_size=96, evaluations=1)
+    plain = result(train("unconditional", steps=200, **flags))
+    assert plain["in_domain_accuracy"] > 90 and plain["target_accuracy"] < 50
+    assert result(train("ciddg", steps=700, **flags))["target_accuracy"] > 55

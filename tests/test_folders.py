@@ -226,12 +226,13 @@ def test_one_odd_pixel_never_rescales_the_rest():
         assert (np.diff(row) > 0).all() and row[0] < 10 and row[-1] > 127
 
 
-def test_twelve_bits_in_a_48_bit_colour_png():
+@pytest.mark.parametrize("mode, kind", [("RGB", 2), ("RGBA", 6)])
+def test_twelve_bits_in_a_16_bit_colour_png(mode, kind):
     def chunk(kind, content):
         return len(content).to_bytes(4) + kind + content + zlib.crc32(kind + content).to_bytes(4)
 
-    values = (np.asarray(COLOUR).astype(np.uint16) * 16).astype(">u2")
-    header = chunk(b"IHDR", (48).to_bytes(4) + (32).to_bytes(4) + bytes([16, 2, 0, 0, 0]))
+    values = (np.asarray(COLOUR.convert(mode)).astype(np.uint16) * 16).astype(">u2")
+    header = chunk(b"IHDR", (48).to_bytes(4) + (32).to_bytes(4) + bytes([16, kind, 0, 0, 0]))
     rows = chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row.tobytes() for row in values)))
     with open("x.png", "wb") as file:
         file.write(b"\x89PNG\r\n\x1a\n" + header + rows + chunk(b"IEND", b""))
@@ -278,3 +279,12 @@ def test_the_summary_before_training(train, tmp_path, capsys):
         assert text in said
     train("conditional", target="30")
     assert re.search(r"\| 30 +\| target \| +0 \| +0 \| +360 \|", capsys.readouterr().err)
+
+
+def test_many_copies_of_a_few_images_still_train(train, tmp_path, capsys):
+    root = tree(tmp_path / "set", classes=("cat", "dog", "fox"), n=1)
+    for path in list(root.rglob("*.png")):
+        for k in range(20):
+            shutil.copy(path, path.with_name(f"copy{k}.png"))
+    assert result(train("unconditional", **own(root)))["n_target"] == 63
+    assert re.search(r"(?s)MB of cache in .*passes", capsys.readouterr().err)

@@ -12,13 +12,16 @@ from helpers import ROOT
 from nanodg import baselines, ciddg, conditional, film
 
 LAYERS = [  # a module may import from its own layer and from those before it; the rest of nanodg/ comes first
-    {"film", "data", "evaluate"},
+    {"film", "data"},
+    {"new_data"},
+    {"evaluate"},
     {"run_folder"},
     {"runner"},
     {"adversary"},
     {"conditional", "ciddg", "baselines", "adaptation", "shallow"},
     {"sweep", "predict", "analyze"},
 ]
+SCRIPTS = "film conditional ciddg baselines data evaluate adaptation shallow sweep predict analyze"
 MODULES = {path.stem: path for path in [*ROOT.glob("*.py"), *ROOT.glob("nanodg/**/[a-z]*.py")]}
 SOURCES = [
     *MODULES.values(),
@@ -58,11 +61,7 @@ def layer(module):
 
 
 def test_the_root_holds_the_scripts_and_nothing_else():
-    assert {path.stem for path in ROOT.glob("*.py")} == set().union(*LAYERS) - {
-        "runner",
-        "run_folder",
-        "adversary",
-    }
+    assert {path.stem for path in ROOT.glob("*.py")} == set(SCRIPTS.split())
 
 
 def test_imports_point_one_way():

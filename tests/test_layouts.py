@@ -67,6 +67,8 @@ def test_one_reading_fits(patterns, domains, splits):
         ("unzipped/D/C", "skip/domain/class"),
         ("D/train/C D/test/C D/full/C", "domain/split/class"),
         ("C/U", "class/group"),
+        ("D/U/C", "domain/group/class"),
+        ("seg_train/C test1/C", "split/class"),
         ("C/S", "class/split"),
         ("train/C test/C extra/C", "split/class"),
     ],
@@ -105,6 +107,25 @@ def test_subfolders_of_a_class_are_groups():
     assert len({row.group for row in data.read_table("set", None).rows}) == 12
 
 
+def test_a_video_that_is_alone_in_its_class_is_a_group_too():
+    plant("day/C/U", "night/cat/video", "night/dog/clip")
+    assert all(row.group for row in data.read_table("set", None).rows)
+    assert not any(row.group for row in data.read_table("set", "domain/class").rows)
+
+
+def test_a_loosely_named_split_is_kept_when_the_flag_says_so():
+    plant("D/train_v2/C", "D/test_v2/C")
+    assert read("domain/split/class")[2] == ["test", "train"]
+
+
+def test_loose_images_never_turn_domains_into_classes():
+    plant("D/C", "unsorted")
+    for k in range(50):
+        Path("set", "unsorted", f"x{k}.png").touch()
+    with pytest.raises(Error, match="--layout domain/class "):
+        read()
+
+
 def test_a_models_classes_decide_the_level():
     plant("C/N")
     assert read(classes=["Cat", "Dog", "Eel"])[:2] == [["all"], ["cat", "dog"]]
@@ -136,6 +157,7 @@ SAVED_AS = {
     "spaces and quotes": CSV.replace(",", " , ").replace(" dog ", ' "dog"').encode(),
     "an index column": "".join(f"{k or ''},{line},\n" for k, line in enumerate(CSV.splitlines())).encode(),
     "a full stop and wide letters": CSV.replace("dog,day", "dog,ｄａｙ.").encode(),
+    "no group, in words": CSV.replace("dusk,,", "dusk,,N/A").encode(),
     "twice over": (CSV + CSV).encode(),
     "another spelling of a domain": CSV.replace("dog,day", "dog,Day").encode(),
 }
@@ -163,6 +185,7 @@ def test_a_csv_file_as_it_is_really_saved(form):
         (CSV + "night/cat/0.png,cat,night,fold1", "line 5: unknown split 'fold1'"),
         (CSV + "night/cat/0.png,cat,night,,,x", "line 5: more cells"),
         (CSV + "day/cat/0.png,dog,day", "line 5: day/cat/0.png is on line 2 too"),
+        (CSV.replace("p1", '"p1'), "line 2: a cell runs on"),
         ("file,species\nx.png,cat", "needs a header .*'file,species'"),
         ("path,class,label\n", "two columns for the class"),
         ("path,class\n", "no rows"),

@@ -153,6 +153,9 @@ def test_quick_makes_a_whole_pass_over_own_data(train, tmp_path, monkeypatch):
     root = tree(tmp_path / "set")
     assert runs.load(train("unconditional", **own(root, steps=None, batch_size=5))).config["steps"] == 7  # 32 images
     assert runs.load(train("unconditional", **own(root, steps=3, batch_size=5))).config["steps"] == 3
+    tree(root, "a", n=60)
+    run = runs.load(train("rex", **own(root, steps=None, batch_size=8, validation=0, test=0)))
+    assert run.config["steps"] == 120 / 4  # half of each batch comes from the large source
 
 
 def table_rows(text):
@@ -178,7 +181,7 @@ def test_scoring_a_run_on_new_data(train, tmp_path, capsys):
     Path("new/list.csv").write_text("path,class\ngood/dog/1-0.png,dog\n")
     evaluate.main([str(folder), "--on", "new/list.csv", "--format", "csv"])
     assert "all,1,100.00,100.00" in capsys.readouterr().out
-    evaluate.main([str(folder), "--on", "set"])
+    evaluate.main([str(folder), "--on", shutil.copytree("set", "a copy")])
     rows = table_rows(capsys.readouterr().out)
     assert rows["all domains"][-1] == "32" and rows["c"][-1] == "0"
     with pytest.raises(Error, match="has the classes x, y, but the run knows cat, dog"):

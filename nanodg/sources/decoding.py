@@ -4,6 +4,7 @@ import errno
 import hashlib
 import math
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -113,7 +114,7 @@ def _load(content: bytes, size: int) -> Image.Image:
     image = _open(BytesIO(content))
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
-    if image.mode == "RGB" and any(";16" in str(tile.args) for tile in image.tile) and image.format in ("PNG", "TIFF"):
+    if any(re.search("RGBA?;16[BLN]", str(tile.args)) for tile in image.tile):
         return _load_16_bit_colour(content)
     image.draft(None, (2 * size, 2 * size))  # a large JPEG decodes several times faster at a reduced scale
     image.load()
@@ -122,14 +123,20 @@ def _load(content: bytes, size: int) -> Image.Image:
 
 def _load_16_bit_colour(content: bytes) -> Image.Image:
     """Pillow keeps only each value's high byte. Told that the bytes are in the other order, it gives the low one."""
-    native = "RGB;16B" if sys.byteorder == "little" else "RGB;16L"
-    swapped = {"RGB;16B": "RGB;16L", "RGB;16L": "RGB;16B", "RGB;16N": native}
+    other_order = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+
+    def swapped(mode: str) -> str:
+        return mode[:-1] + other_order[mode[-1]]
+
     high = _open(BytesIO(content))
     low = _open(BytesIO(content))
     for k, tile in enumerate(low.tile):
         args: Any = tile.args
-        low.tile[k] = tile._replace(args=swapped[args] if isinstance(args, str) else (swapped[args[0]], *args[1:]))
-    image = Image.fromarray(to_bytes(256 * np.asarray(high, np.int32) + np.asarray(low)))
+        low.tile[k] = tile._replace(args=swapped(args) if isinstance(args, str) else (swapped(args[0]), *args[1:]))
+    values = 256 * np.asarray(high, np.int32) + np.asarray(low)
+    image = Image.fromarray(to_bytes(values[:, :, :3]))
+    if high.mode == "RGBA":
+        image.putalpha(Image.fromarray(to_bytes(values[:, :, 3])))
     image.info = high.info  # it has the orientation
     return image
 
@@ -161,7 +168,7 @@ def to_bytes(values: NDArray[Any]) -> Pixels:
         top = 2.0**bits - 1
     elif 16 < highest <= 255:
         top = 255.0
-    elif 1 / 16 < highest <= 1 or highest <= 0:
+    elif 1 / 16 < highest <= 1.25 or highest <= 0:  # resizing can overshoot 1
         top = 1.0
     else:
         top = _power_of_two(highest)

@@ -51,10 +51,13 @@ def read(
     folders = _find_split_folders(listing)
     if layout is None:
         chosen = _infer_layout(root, folders, known_classes)
+        subfolders = {folder.open_parts[len(chosen)] for folder in folders if len(folder.open_parts) > len(chosen)}
+        has_groups = len(subfolders) > 1  # one name throughout, such as `images`, groups nothing
     else:
         chosen = _parse_layout(layout)
+        has_groups = "group" in chosen
         folders = [folder._replace(known_roles=(None,) * len(folder.parts)) for folder in folders]
-    table = _make_table(root, folders, chosen)
+    table = _make_table(root, folders, chosen, has_groups)
     table.empty_classes = _empty_classes(listing, folders, chosen)
     table.exclude([name for name, folder in unread.items() if folder is None])
     return table
@@ -106,8 +109,11 @@ def _infer_layout(root: Path, folders: list[Folder], known_classes: Collection[s
     levels = [level for level in range(depth) if _share(deep, level, known) > 0.5]
     if not levels:
         levels = [level for level in range(1, depth) if _names_repeat(deep, level)]
-    if not levels and depth == 1:
-        levels = [0]
+        if depth == 1:
+            levels.append(0)
+        deeper = [folder for folder in folders if len(folder.open_parts) > depth]
+        if _names_repeat(deeper, depth, alone_counts=False):  # then most images may be strays, above the classes
+            levels.append(depth)
     layouts = [layout for level in levels for layout in _layouts_with_classes_at(level, deep)]
     if not layouts:
         guesses = [layout for level in range(depth) for layout in _layouts_with_classes_at(level, deep)]
@@ -124,8 +130,11 @@ def _share(folders: list[Folder], level: int, keys: set[str]) -> float:
     return matching / sum(len(folder.files) for folder in folders)
 
 
-def _names_repeat(folders: list[Folder], level: int) -> bool:
-    """Whether this level could hold the classes: it has two names or more, and neighbouring folders share them."""
+def _names_repeat(folders: list[Folder], level: int, alone_counts: bool = True) -> bool:
+    """Whether this level could hold the classes: it has two names or more, and neighbouring folders share them.
+
+    With `alone_counts`, so does a folder that has no neighbour to share them with.
+    """
     neighbours = defaultdict(set)  # the folders one level up, by their own parent
     holders = defaultdict(set)  # those of them that hold a name
     for folder in folders:
@@ -138,13 +147,14 @@ def _names_repeat(folders: list[Folder], level: int) -> bool:
     for folder in folders:
         *above, _, name = folder.open_parts[: level + 1]
         has_no_neighbour = len(neighbours[tuple(above)]) == 1
-        if has_no_neighbour or len(holders[tuple(above), names.key(name)]) > 1:
+        if (alone_counts and has_no_neighbour) or len(holders[tuple(above), names.key(name)]) > 1:
             repeated += len(folder.files)
     return repeated > sum(len(folder.files) for folder in folders) / 4
 
 
 def _layouts_with_classes_at(level: int, folders: list[Folder]) -> list[Layout]:
     """One for each level above the classes that could hold the domains."""
+    folders = [folder for folder in folders if len(folder.open_parts) > level]
     branching = []
     for above in range(level):
         parents = {folder.open_parts[:above] for folder in folders}
@@ -154,9 +164,13 @@ def _layouts_with_classes_at(level: int, folders: list[Folder]) -> list[Layout]:
     layouts = []
     for domain_level in branching or [level - 1]:
         above_classes = ["domain" if k == domain_level else "skip" for k in range(level)]
-        if len(branching) == 2:
-            above_classes[sum(branching) - domain_level] = "split"  # the other of the two
-        layouts.append((*above_classes, "class"))
+        if len(branching) != 2:
+            layouts.append((*above_classes, "class"))
+            continue
+        other = branching[0] if domain_level == branching[1] else branching[1]
+        for role in ["split", "group"] if other > domain_level else ["split"]:
+            above_classes[other] = role
+            layouts.append((*above_classes, "class"))
     return layouts
 
 
@@ -173,9 +187,10 @@ def _check_fit(root: Path, folders: list[Folder], layout: Layout, check_domains:
             _stop(root, f"{Path(*folder.parts)} is a class at another depth than most; move it", deep, [layout])
     for k in range(level + 1):
         kinds = {names.split_of(folder.open_parts[k]) for folder in deep}
-        if len(kinds - {None}) > 1:
+        loose_kinds = {names.split_of(folder.open_parts[k], loosely=True) for folder in deep}
+        if len(kinds - {None}) > 1 or (len(loose_kinds) > 1 and None not in loose_kinds):
             as_split = tuple("split" if other == k else role for other, role in enumerate(layout))
-            _stop(root, "some folders are named as splits, and others beside them are not", deep, [layout, as_split])
+            _stop(root, "some of its folders may be splits", deep, [layout, as_split])
     if level == 0 and any(folder.known_roles[0] is None and "split" in folder.known_roles for folder in deep):
         _stop(root, "the folders above its splits may be classes or domains", deep, [layout])
     if check_domains and "domain" in layout:
@@ -196,7 +211,6 @@ def _check_fit(root: Path, folders: list[Folder], layout: Layout, check_domains:
 
 def _stop(root: Path, problem: str, folders: list[Folder], layouts: list[Layout]) -> NoReturn:
     lines = [f"cannot tell the layout of {root}: {problem}. List the images in a CSV file, or say what each level is:"]
-    example = max(folders, key=lambda folder: len(folder.files))
     for layout in layouts:
         if "class" not in layout:
             continue
@@ -207,9 +221,12 @@ def _stop(root: Path, problem: str, folders: list[Folder], layouts: list[Layout]
         text = f"classes {console.join(sorted(found['class']), 4)}"
         if found["domain"]:
             text += f"; domains {console.join(sorted(found['domain']), 4)}"
+        example = max(folders, key=lambda folder: (len(folder.open_parts) >= len(layout), len(folder.files)))
         roles = list(example.roles(layout))
         while roles.count("group") > 1:  # the first group level takes in those below it
             del roles[len(roles) - 1 - roles[::-1].index("group")]
+        if roles[-1] == "group":
+            text += "; without /group, the subfolders of a class are pooled"
         lines.append(f"  --layout {'/'.join(roles)}   ({text})")
     raise Error("\n".join(lines))
 
@@ -217,8 +234,7 @@ def _stop(root: Path, problem: str, folders: list[Folder], layouts: list[Layout]
 # Applying the layout
 
 
-def _make_table(root: Path, folders: list[Folder], layout: Layout) -> Table:
-    subfolders = Counter(parts[:-1] for parts in {_up_to_group(folder, layout) for folder in folders} if parts)
+def _make_table(root: Path, folders: list[Folder], layout: Layout, has_groups: bool) -> Table:
     rows = []
     left_out = []
     other_splits = set()
@@ -231,13 +247,12 @@ def _make_table(root: Path, folders: list[Folder], layout: Layout) -> Table:
         label = folder.parts[roles.index("class")]
         split = ""
         if "split" in roles:
-            split = names.split_of(folder.parts[roles.index("split")]) or ""
+            split = names.split_of(folder.parts[roles.index("split")], loosely=True) or ""
             if not split:
                 other_splits.add(folder.parts[roles.index("split")])
-        group_folder = _up_to_group(folder, layout)
-        # A lone subfolder of a class, such as `images`, groups nothing.
-        is_group = bool(group_folder) and ("group" in layout or subfolders[group_folder[:-1]] > 1)
-        group = names.key(group_folder[-1]) if is_group else ""
+        group = ""
+        if has_groups and "group" in roles:
+            group = names.key(folder.parts[roles.index("group")])
         below_class = folder.parts[roles.index("class") + 1 :]
         for file in folder.files:
             path = "/".join((*folder.parts, file))
@@ -252,11 +267,6 @@ def _make_table(root: Path, folders: list[Folder], layout: Layout) -> Table:
         console.say(f"{listing} are not named train, val or test, so their images are pooled and split anew")
     rows.sort(key=lambda row: row.domain)
     return Table(root.resolve().name, root, root, rows)
-
-
-def _up_to_group(folder: Folder, layout: Layout) -> Parts:
-    roles = folder.roles(layout)
-    return folder.parts[: roles.index("group") + 1] if "group" in roles else ()
 
 
 def _empty_classes(listing: images.Listing, folders: list[Folder], layout: Layout) -> list[str]:

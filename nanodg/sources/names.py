@@ -40,10 +40,15 @@ def plain(name: str) -> str:
     return "".join(character for character in fold(name) if character.isalnum())
 
 
-def split_of(name: str) -> str | None:
-    """Whether a name such as `Training`, `val` or `test_set` means "train", "validation" or "test"."""
-    word = re.sub("(set|data|images|split)$", "", plain(name))
-    return SPLIT_WORDS.get(word)
+def split_of(name: str, loosely: bool = False) -> str | None:
+    """Whether a name such as `Training`, `val` or `test_set` means "train", "validation" or "test".
+
+    `loosely` also accepts a name that only contains such a word, as `seg_train` and `test2` do.
+    """
+    words = [re.sub("(set|data|images|split)$", "", plain(name))]
+    if loosely:
+        words += re.findall("[a-z]+", fold(name))
+    return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), None)
 
 
 def match(name: str, valid: Collection[str]) -> str | None:

@@ -63,7 +63,10 @@ def _drop_what_the_target_has(rows: list[Row], sides: list[str], target: str | N
         )
         relatives = []
     if relatives:
-        console.say(f"dropped {len(relatives):,} source images whose group is in the target {target} too")
+        console.say(
+            f"dropped {len(relatives):,} source images whose group is in the target {target} too; "
+            "if each domain numbers its own groups, put the domain in their names"
+        )
     for i in copies + relatives:
         sides[i] = "dropped"
 

@@ -16,6 +16,7 @@ from nanodg.sources.table import NO_DOMAIN, Row, Table
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 COLUMNS = {"path": "path", "class": "class", "label": "class", "domain": "domain", "split": "split", "group": "group"}
+NO_GROUP = {"-", "?", "na", "n/a", "#n/a", "nan", "none", "null", "unknown"}
 SEPARATORS = ",;\t|"
 MAX_BYTES = 2**30
 MAX_TITLE_ROWS = 100
@@ -49,14 +50,10 @@ def read(file: Path) -> Table:
             raise Error(f"{where}: unknown split {split!r}; give train, validation or test, or leave it empty")
         domain = unicodedata.normalize("NFC", values.get("domain", NO_DOMAIN))
         spellings[names.key(domain)][domain] += 1
-        row = Row(
-            path,
-            names.key(domain),
-            values["class"],
-            path,
-            names.split_of(split) or "",
-            names.key(values.get("group", "")),
-        )
+        group = names.key(values.get("group", ""))
+        if group in NO_GROUP:
+            group = ""
+        row = Row(path, names.key(domain), values["class"], path, names.split_of(split) or "", group)
         first_line, first = rows.setdefault(path, (line, row))
         if first != row:
             raise Error(f"{where}: {path} is on line {first_line} too, with other values; delete one of the two rows")
@@ -84,11 +81,14 @@ def _text(file: Path) -> str:
     return str(decoded)
 
 
-def _records(file: Path, text: str, separator: str) -> Iterator[Record]:
+def _records(file: Path, text: str, separator: str, check_quotes: bool) -> Iterator[Record]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     line = 1
     try:
         for cells in reader:
+            later_lines = [part for cell in cells for part in cell.splitlines()[1:]]
+            if check_quotes and any(part.count(separator) >= max(len(cells) - 1, 1) for part in later_lines):
+                raise csv.Error("a cell runs on into the rows below")
             yield line, [cell.strip("\0").strip() for cell in cells]
             line = reader.line_num + 1  # a quoted cell may span lines
     except csv.Error as error:
@@ -98,9 +98,9 @@ def _records(file: Path, text: str, separator: str) -> Iterator[Record]:
 def _records_from_header(file: Path, text: str) -> Iterator[Record]:
     """The header is the first row that names the path and the class. The separator is the one that reveals it."""
     for separator in SEPARATORS:
-        for count, (_, cells) in enumerate(islice(_records(file, text[: 2**16], separator), MAX_TITLE_ROWS)):
+        for count, (_, cells) in enumerate(islice(_records(file, text[: 2**16], separator, False), MAX_TITLE_ROWS)):
             if {"path", "class"} <= {COLUMNS.get(names.plain(cell)) for cell in cells}:
-                return islice(_records(file, text, separator), count, None)
+                return islice(_records(file, text, separator, True), count, None)
     first_line = text.strip().partition("\n")[0].strip()[:100]
     raise Error(f"{file} needs a header with the columns path, class (or label) and domain; it starts {first_line!r}")
 
