@@ -218,7 +218,7 @@ def _reverse(ciddg: Any) -> None:
     "objective",
     "Li's Eq. 15 to 17. Return a loss whose gradient gives all four updates, and a dict to log, which may be empty. "
     "The check has both discriminators. lambda_for(s, counts) is lambda, and ramp(progress) the reversal's factor.",
-    "model(x) has .logits and .features. Pass the features through reverse once, and give the losses to total_loss.",
+    "model(x) has .logits and .features. Reverse the features once. domain_losses and total_loss do the rest.",
 )
 def _game(ciddg: Any) -> None:
     s = ciddg.Settings(method="ciddg", backbone="digits-small", image_size=8, strength=2.0, head_width=8)  # lambda 1/4

@@ -90,7 +90,7 @@ def main() -> None:
             todo.append((exercise, path))
     print(f"\n{len(checks.EXERCISES) - len(todo)} of {len(checks.EXERCISES)} done.")
     if not todo:
-        flags = "--dataset rotated-digits --target 90 --out lab/mine"
+        flags = "--dataset rotated-digits --target 90 --discriminator-steps 0 --out lab/mine"
         print(f"Train with your own code: python {args.folder / 'ciddg.py'} {flags}")
         return
     exercise, path = todo[0]

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanodg import runner
+from nanodg import distributed, runner
 
 HELP = "extra steps of the discriminators on recent batches; 0 is the single step of the method's paper"
 RECENT_BATCHES = 4
@@ -69,6 +69,7 @@ class Adversary:
         features = normalise(features)
         recent = self.memory.add(run.done, run.whole(features.detach()), run.whole(y), run.whole(d))
         for _ in range(self.steps):
-            loss = self.loss(*recent)
+            with distributed.already_gathered():
+                loss = self.loss(*recent)
             run.step(loss, self.optimiser, on_recent_batches=loss)
         return features

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 T = TypeVar("T")
+_IS_GATHERED = ContextVar("is_gathered", default=False)
 
 
 def launched() -> bool:
@@ -126,8 +128,18 @@ def on_whole_batch(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     return function(*(all_gather(x, sizes) for x in tensors)).split(sizes)[rank()]
 
 
+@contextmanager
+def already_gathered() -> Iterator[None]:
+    """In this block every process has the whole batch, so batch norm and dropout must not gather it again."""
+    token = _IS_GATHERED.set(True)
+    try:
+        yield
+    finally:
+        _IS_GATHERED.reset(token)
+
+
 def _forward_on_whole_batch(layer: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    if not layer.training:
+    if not layer.training or _IS_GATHERED.get():
         return forward(x)
     # Dropout draws its mask in the order of memory, so the layout must be that of a single process.
     layout = torch.channels_last if x.dim() == 4 else torch.contiguous_format

@@ -18,7 +18,7 @@ MISTAKES = {  # what students write, in place of what the source has
     "ciddg.marginal_loss": ("/ domain_sizes[d]", "/ domain_sizes.float().mean()"),
     "ciddg.Heads.forward": ("if k > 0:", "if True:"),
     "ciddg.GradientReversal.backward": ("-factor * gradient", "factor * gradient"),
-    "ciddg.objective": ("total_loss(l_cla, l_con,", "total_loss(l_cla, -l_con,"),
+    "ciddg.objective": ("return total_loss(l_cla, l_con,", "return total_loss(l_cla, -l_con,"),
 }
 
 
