@@ -8,7 +8,6 @@ It uses the `quick` preset with random weights, and needs 6 GB of temporary disk
 import argparse
 import json
 import tempfile
-from io import BytesIO
 from pathlib import Path
 
 import harness
@@ -20,23 +19,22 @@ from nanodg.sources import catalogue
 
 
 def generate(root: Path, files: int) -> None:
-    """Small JPEGs, each with different bytes, shared among the domains as DomainNet's are; and each domain's lists."""
+    """Small JPEGs that all differ, shared among the domains as DomainNet's are; its lists; and a CSV file of them."""
     rng = np.random.default_rng(0)
-    jpegs = []
-    for _ in range(100):
-        jpeg = BytesIO()
-        Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype=np.uint8)).resize((64, 64)).save(jpeg, "JPEG")
-        jpegs.append(jpeg.getvalue())
     sizes = catalogue.BENCHMARKS["domainnet"].images
+    csv_rows = ["path,class,domain\n"]
     for domain, size in sizes.items():
         count = round(files * size / sum(sizes.values()))
-        names = [f"{domain}/class{k % 345:03}/{k}.jpg" for k in range(count)]
-        for k, name in enumerate(names):
+        lines = []
+        for k in range(count):
+            name = f"{domain}/class{k % 345:03}/{k}.jpg"
             (root / name).parent.mkdir(parents=True, exist_ok=True)
-            (root / name).write_bytes(jpegs[k % 100] + name.encode())
-        lines = [f"{name} 0\n" for name in names]
+            Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype=np.uint8)).resize((64, 64)).save(root / name)
+            lines.append(f"{name} 0\n")
+            csv_rows.append(f"{name},class{k % 345:03},{domain}\n")
         (root / f"{domain}_train.txt").write_text("".join(lines[: count * 7 // 10]))
         (root / f"{domain}_test.txt").write_text("".join(lines[count * 7 // 10 :]))
+    (root / "labels.csv").write_text("".join(csv_rows))
 
 
 def main() -> None:
@@ -54,10 +52,18 @@ def main() -> None:
             generate(Path(scratch, "domainnet"), files)
             task = dict(dataset="domainnet", target="sketch", data_root=scratch, cache_dir=scratch, out=scratch)
             task |= dict(weights="none", device=args.device)
-            for start, method in ("first", "conditional"), ("second", "conditional"), ("second", "ciddg"):
-                figures = harness.measure(__file__, task | dict(method=method, warm=2, steps=8, score=False))
+            folder = str(Path(scratch, "domainnet"))
+            starts = {
+                "first": dict(method="conditional"),
+                "second": dict(method="conditional"),
+                "second, ciddg": dict(method="ciddg"),
+                "second, as a user's folder": dict(method="conditional", dataset=folder),
+                "second, as a CSV file": dict(method="conditional", dataset=str(Path(folder, "labels.csv"))),
+            }
+            for start, flags in starts.items():
+                figures = harness.measure(__file__, {**task, **flags, "warm": 2, "steps": 8, "score": False})
                 keys = "first_output", "first_step", "train", "memory"
-                rows.append([f"{files:,}", f"{start}, {method}", *(f"{figures[key]:.1f}" for key in keys)])
+                rows.append([f"{files:,}", start, *(f"{figures[key]:.1f}" for key in keys)])
     print(f"{harness.machine(devices.pick(args.device))}\n\n{tables.grid(rows)}")
 
 

@@ -1,5 +1,9 @@
 """What a run says about its data: a table before training, and split.csv."""
 
+import csv
+import io
+from functools import cache
+
 import numpy as np
 
 from nanodg import console, tables
@@ -53,8 +57,10 @@ def _class_notes(splits: Splits) -> list[str]:
 
 def split_csv(splits: Splits) -> bytes:
     """Every image and its side of the split. Paths are relative to the dataset's folder, or to the CSV file."""
-    lines = ["path,domain,class,split"]
+    escape = cache(tables.escape_csv)  # the names repeat
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(["path", "domain", "class", "split"])
     for row, side in splits.assignments:
-        cells = [tables.escape_path(row.path), tables.escape_csv(row.domain), tables.escape_csv(row.label), side]
-        lines.append(tables.csv_line(cells))
-    return "".join(line + "\n" for line in lines).encode(errors="backslashreplace")
+        writer.writerow([tables.escape_path(row.path), escape(row.domain), escape(row.label), side])
+    return text.getvalue().encode(errors="backslashreplace")

@@ -46,12 +46,12 @@ def _read_index(file: Path) -> Index:
 class Cached:
     """One domain's images at one size: a file of raw pixels, and an index that is written last."""
 
-    def __init__(self, source: Path, domain: str, paths: Sequence[str], size: int, cache: Path) -> None:
+    def __init__(self, root: Path, domain: str, paths: Sequence[str], size: int, cache: Path) -> None:
         self.domain = domain
         self.size = size
         self.paths = paths
         self.bytes = len(paths) * size * size * 3
-        self.place = hashlib.sha256(ascii((str(source.resolve()), domain, size)).encode()).hexdigest()[:12]
+        self.place = hashlib.sha256(ascii((str(root.resolve()), domain, size)).encode()).hexdigest()[:12]
         stamps = hashlib.sha256()
         for path in paths:
             stamps.update(ascii((os.path.basename(path), _stamp(path))).encode())

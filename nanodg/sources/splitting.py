@@ -100,7 +100,7 @@ def _rank(row: Row) -> bytes:
 def _hold_out(rows: list[Row], sides: list[str], free: list[Unit], s: settings.Shared) -> None:
     """Moves units from training to validation and test, as far as the data's own split leaves that open.
 
-    A benchmark gives a share of each domain. Own data gives a share of each class, so that rare classes are scored.
+    They are a share of each domain, or with --balance-classes of each class, so that rare classes are scored.
     """
     given = {(row.domain, row.split) for row, side in zip(rows, sides, strict=True) if side != "target"}
     has_validation = any(side == "validation" for _, side in given)
@@ -110,11 +110,11 @@ def _hold_out(rows: list[Row], sides: list[str], free: list[Unit], s: settings.S
             return side == "validation" and not has_validation
         return (row.domain, side) not in given
 
-    cell_of = [row.label if s.own_data else row.domain for row in rows]
+    cell_of = [row.label if s.balance_classes else row.domain for row in rows]
     class_sizes = Counter(rows[i].label for unit in free for i in unit)
     domain_sizes = Counter(rows[i].domain for unit in free for i in unit)
     shares = {"test": s.test, "validation": s.validation}
-    for side in reversed(shares) if s.own_data else shares:  # a tiny class serves validation first
+    for side in reversed(shares) if s.balance_classes else shares:  # a tiny class serves validation first
         candidates = [unit for unit in free if all(may_move(rows[i], side) for i in unit)]
         sizes = Counter(cell_of[i] for unit in candidates for i in unit)
         taken: Counter[str] = Counter()

@@ -79,7 +79,7 @@ def decode(table: Table, size: int, cache_folder: Path) -> Decoded:
     caches = {}
     for domain, rows in by_domain.items():
         paths = [os.path.join(table.root, row.path) for row in rows]
-        caches[domain] = Cached(table.source, domain, paths, size, cache_folder)
+        caches[domain] = Cached(table.root, domain, paths, size, cache_folder)
     cache_folder.mkdir(parents=True, exist_ok=True)
     needed = sum(cache.missing_bytes() for cache in caches.values())
     files.need_space(cache_folder, needed, "decoding the images")
