@@ -19,8 +19,11 @@ ADAM = {"lr": 3e-3, "betas": (0.5, 0.99), "weight_decay": 0.0, "scheduled": Fals
 
 
 def normalise(features: Tensor) -> Tensor:
-    """Otherwise the features could raise the discriminator's loss just by growing."""
-    return F.layer_norm(features.float(), features.shape[1:])
+    """Otherwise the features could raise the discriminator's loss just by growing.
+
+    With eps = 1, small features are never magnified. Early on, that would let the adversary drown out the task.
+    """
+    return F.layer_norm(features.float(), features.shape[1:], eps=1.0)
 
 
 class Memory(nn.Module):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import build, load, own, resolve, result, tree, weights
 
-from nanodg import Error, adversary, ciddg, runner, runs
+from nanodg import adversary, Error, adversary, ciddg, runner, runs
 
 C, L = 3, 4
 
@@ -218,3 +218,11 @@ def test_taking_turns_sees_through_the_paint(train):
     plain = result(train("unconditional", steps=200, **flags))
     assert plain["in_domain_accuracy"] > 90 and plain["target_accuracy"] < 50
     assert result(train("ciddg", steps=700, **flags))["target_accuracy"] > 55
+
+
+def test_the_adversary_bounds_large_features_and_never_magnifies_small_ones():
+    x = torch.randn(4, 64, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(adversary.normalise(1e4 * x).std(1, correction=0), torch.ones(4))
+    small = (1e-3 * x).requires_grad_()
+    (gradient,) = torch.autograd.grad(adversary.normalise(small), small, x.flip(0))
+    assert gradient.norm() <= x.norm()
