@@ -73,6 +73,33 @@ def grad_cam(network: networks.Network, logits: Callable[[Tensor], Tensor], x: T
     After average pooling that changes nothing, and without pooling it loses the evidence, so it is left out.
     Returns (B, H, W) in [0, 1].
     """
+    body = getattr(network, "body", None)
+    if body is not None and hasattr(body, "patch_grid"):
+        evidence = _evidence_in_tokens(body, logits, x)
+    else:
+        evidence = _evidence_in_last_map(network, logits, x)
+    heat = evidence.sum(1, keepdim=True).relu()
+    heat = F.interpolate(heat, x.shape[2:], mode="bilinear")[:, 0]
+    return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-12)
+
+
+def _value_times_gradient(seen: list[Tensor], logits: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Runs the model, which fills `seen`. Returns the last of those tensors, times the largest logit's gradient."""
+    with torch.enable_grad():
+        winners = logits(x.clone().requires_grad_()).amax(1)
+        gradient = torch.autograd.grad(winners.sum(), seen[-1])[0]
+    return gradient * seen[-1].detach()
+
+
+def _evidence_in_tokens(transformer: Any, logits: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """After the last attention layer, only the class token matters. So the map is that layer's input."""
+    seen: list[Tensor] = []
+    attention = transformer.stages[-1][-1].attn
+    with attention.register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0])):
+        return transformer.patch_grid(_value_times_gradient(seen, logits, x))
+
+
+def _evidence_in_last_map(network: networks.Network, logits: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     feature_maps: list[Tensor] = []
     stages = network.stages()
     pool = network.pool
@@ -88,14 +115,9 @@ def grad_cam(network: networks.Network, logits: Callable[[Tensor], Tensor], x: T
     network.stages = lambda: [remembering(stage) for stage in stages]  # type: ignore[method-assign]
     network.pool = remembering(pool)  # type: ignore[method-assign, assignment]
     try:
-        with torch.enable_grad():
-            winners = logits(x.clone().requires_grad_()).amax(1)
-            gradient = torch.autograd.grad(winners.sum(), feature_maps[-1])[0]
+        return _value_times_gradient(feature_maps, logits, x)
     finally:
         del network.stages, network.pool  # the class's own methods show again
-    heat = (gradient * feature_maps[-1].detach()).sum(1, keepdim=True).relu()
-    heat = F.interpolate(heat, x.shape[2:], mode="bilinear")[:, 0]
-    return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-12)
 
 
 def project(x: Array, method: str) -> Array:

@@ -333,6 +333,7 @@ def build(s: Settings, classes: int, domains: int) -> nn.Module:
         twin = conditional.Settings(
             method="self-modulated",
             backbone=s.backbone,
+            weights=s.weights,
             image_size=s.image_size,
             domain_net=s.film_domain_net,
             per_element=s.film_per_element,
@@ -401,13 +402,13 @@ def preset(s: Settings) -> dict[str, Any]:
             recipe["anneal"] = 0.5
         if s.method in ("dann", "g2dm", "entropy"):  # otherwise the features evade the discriminator
             recipe["discriminator_steps"] = 2
-        if s.method == "deep" and s.backbone in networks.NEXT_RESNET:
-            recipe["weights"] = f"timm/{networks.NEXT_RESNET[s.backbone]}.a1_in1k"
     elif s.family == "transformed":
         if s.method == "adversarial":  # half of the batches go to the domain head, so there are twice as many
             recipe.update(alternate=True, epochs=20.0)
     else:  # Monteiro et al., section 6.3.1
         recipe["film"] = s.method in ("adversarial", "irm")
+    if s.method == "deep" and s.backbone in networks.NEXT_LARGER:
+        recipe["weights"] = settings.default_weights(networks.NEXT_LARGER[s.backbone], s.preset)
     if s.film:
         if s.method in ("wide", "deep"):
             raise Error(f"{s.method} adds capacity without FiLM, to compare with it; leave --film out")

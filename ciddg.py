@@ -7,7 +7,7 @@ features learn to defeat them, so that P(T(X)|Y) becomes the same in every sourc
 
 That default run is made for two CPU cores, and departs from the paper. `--preset paper` has the paper's networks.
 - On rotated digits, the features come from a far smaller, globally pooled network. On images they come from
-  ResNet-18, where the paper has AlexNet.
+  DINOv2's small vision transformer, which was pretrained on web images, where the paper has AlexNet.
 - The discriminators are 64 or 128 wide, not 1,024.
 - The discriminators have their own optimiser, and take two steps on recent features before each step of the
   network. The paper has one step for all (Eq. 17).

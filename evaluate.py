@@ -99,6 +99,8 @@ def target_accuracy(run: Result, rule: str) -> float | None:
     """A finished run's accuracy on its target, at the checkpoint that the rule picks."""
     if rule == "validation-accuracy":
         return run["target_accuracy"]
+    if rule == "oracle":  # there is none after --no-oracle
+        return run["oracle_target_accuracy"]
     with runs.reading(run["folder"] / "log.jsonl"):
         return select(runs.read_log(run["folder"]), rule)["target_accuracy"]
 
@@ -175,6 +177,8 @@ def _tables_of_one_dataset(found: list[Result], rule: str, baseline: str | None,
         found = chosen
     rows = results.by_label(found, show_settings=not choose)
     notes += results.notes(rows)
+    if rule != "validation-accuracy" and not all(run["settings"].get("oracle", True) for run in found):
+        notes.append("Some runs scored their target only once. For this rule, run them again with --oracle.")
     targets = results.targets(found)
     name = results.dataset_name(found[0])
     selection = results.selection_text(found, rule)

@@ -2,7 +2,7 @@
 
     python benchmarks/scale.py
 
-It uses the `quick` preset with random weights, and needs 6 GB of temporary disk space.
+It uses `quick` on a ResNet-18 with random weights, and needs 6 GB of temporary disk space.
 """
 
 import argparse

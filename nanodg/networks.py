@@ -1,6 +1,7 @@
 """The backbones. Each is a list of stages, so that a method can put its own layers between them.
 
 Every network takes RGB images in [0, 1]. ResNet and AlexNet keep torchvision's names and shapes for their weights.
+Any other pretrained backbone comes from timm_models.py.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +15,13 @@ from torch import Tensor, nn
 
 from nanodg import Error, settings
 
-NEXT_RESNET = {"resnet18": "resnet50", "resnet50": "resnet101", "resnet101": "resnet152"}
+NEXT_LARGER = {
+    "resnet18": "resnet50",
+    "resnet50": "resnet101",
+    "resnet101": "resnet152",
+    settings.DINOV2_SMALL: "vit_base_patch14_dinov2.lvd142m",
+    settings.CLIP_BASE: "vit_large_patch14_clip_quickgelu_224.openai",
+}
 MAX_PARAMETERS = 2_000_000_000
 Stage = Callable[[Tensor], Tensor]
 
@@ -35,7 +42,7 @@ class Network(nn.Module):
     shapes: list[tuple[int, ...]]  # (C, H, W) after each stage
     width: int  # of the features
     name = ""  # of the backbone, if --weights can fill this network
-    last_layer = "fc"  # it is never pretrained
+    last_layer_name = "fc"  # it is never pretrained
 
     def stages(self) -> Sequence[Stage]:
         raise NotImplementedError
@@ -45,6 +52,21 @@ class Network(nn.Module):
 
     def classify(self, features: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def blocks(self) -> list[nn.Module]:
+        """The units that --freeze counts, from first to last."""
+        weighted = [layer for layer in self.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+        return [layer for layer in weighted if layer is not self.get_submodule(self.last_layer_name)]
+
+    def freeze(self, share: float) -> None:
+        """Leaves this share of the blocks untrained, and all that comes before them."""
+        frozen_blocks = nn.ModuleList(self.blocks()[: round(share * len(self.blocks()))])
+        remaining = set(frozen_blocks.parameters())
+        for parameter in self.parameters():  # they are listed from the input to the output
+            if not remaining:
+                break
+            parameter.requires_grad_(False)
+            remaining.discard(parameter)
 
     def embed(self, x: Tensor) -> Tensor:
         for stage in self.stages():
@@ -74,16 +96,18 @@ class Network(nn.Module):
 def build(s: settings.Shared, classes: int, deeper: bool = False) -> Network:
     """`s.backbone` with random weights. If `classes` is 0, it has no last layer.
 
-    `deeper` gives the next ResNet, or a digit net with one more convolution in each stage.
+    `deeper` gives the next larger model, or a digit net with one more convolution in each stage.
     """
-    if s.backbone.startswith("resnet"):
-        name = NEXT_RESNET[s.backbone] if deeper else s.backbone
+    if s.backbone in settings.DIGIT_NETS:
+        return _digit_net(s.backbone, s.image_size, classes, deeper)
+    if deeper and s.backbone not in NEXT_LARGER:
+        raise Error(f"nanoDG knows no deeper version of {s.backbone}; run unconditional with a larger --backbone")
+    name = NEXT_LARGER[s.backbone] if deeper else s.backbone
+    if s.backbone in settings.RESNETS:
         return ResNet(name, s.image_size, classes)
-    if s.backbone.startswith("alexnet"):
-        if deeper:
-            raise Error("AlexNet has no deeper version; give another --backbone")
-        return AlexNet(s.backbone.endswith("fc6"), s.image_size, classes)
-    return _digit_net(s.backbone, s.image_size, classes, deeper)
+    if s.backbone in settings.ALEXNETS:
+        return AlexNet(name == "alexnet-fc6", s.image_size, classes)
+    return TimmNetwork(name, s.image_size, classes, pretrained=s.weights != "none")
 
 
 def domain_net(s: settings.Shared, domains: int, small: bool) -> Network:
@@ -125,7 +149,49 @@ def check_size(parameters: int, remedy: str) -> None:
         raise Error(f"the model would have {parameters:,} parameters, past {MAX_PARAMETERS:,}; {remedy}")
 
 
-# Networks that are pretrained on ImageNet
+# Pretrained networks
+
+
+class TimmNetwork(Network):
+    """One of timm's models, and a new last layer. If it is pretrained, batch norm's statistics are frozen."""
+
+    def __init__(self, name: str, size: int, classes: int, pretrained: bool) -> None:
+        from nanodg import timm_models
+
+        super().__init__()
+        check_size(sum(p.numel() for p in timm_models.outline(name).parameters()), "give a smaller --backbone")
+        self.name = name
+        self.pretrained = pretrained
+        self.body = timm_models.build(name, size)
+        self._measure(size)
+        self.fc = _last_layer(self.width, classes)
+        if pretrained:  # a random classifier's first gradients would disturb the features
+            for parameter in self.fc.parameters():
+                nn.init.zeros_(parameter)
+
+    def stages(self) -> Sequence[Stage]:
+        return [partial(self.body.stage, k) for k in range(len(self.body.stages))]
+
+    def blocks(self) -> list[nn.Module]:
+        return [block for stage in self.body.stages for block in stage]
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.pretrained:
+            _freeze_statistics(self)
+        return self
+
+    def pool(self, x: Tensor) -> Tensor:
+        return self.body.pool(x)
+
+    def classify(self, features: Tensor) -> Tensor:
+        return self.fc(features)
+
+
+def _freeze_statistics(network: nn.Module) -> None:
+    for layer in network.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.eval()
 
 
 class ImageNetModel(Network):
@@ -163,6 +229,9 @@ class ResNet(ImageNetModel):
     def stages(self) -> Sequence[Stage]:
         return [partial(self._stage, number) for number in (1, 2, 3, 4)]
 
+    def blocks(self) -> list[nn.Module]:
+        return [block for number in (1, 2, 3, 4) for block in getattr(self, f"layer{number}")]
+
     def _stage(self, number: int, x: Tensor) -> Tensor:
         layer = getattr(self, f"layer{number}")
         if self._has_hooks():  # a hook fires only if its layer is called, so take torchvision's slower path
@@ -185,9 +254,7 @@ class ResNet(ImageNetModel):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for layer in self.modules():
-            if isinstance(layer, nn.BatchNorm2d):
-                layer.eval()  # which freezes its statistics
+        _freeze_statistics(self)
         return self
 
     def pool(self, x: Tensor) -> Tensor:
@@ -221,7 +288,7 @@ class AlexNet(ImageNetModel):
 
     features: nn.Sequential
     classifier: nn.Sequential
-    last_layer = "classifier.6"
+    last_layer_name = "classifier.6"
 
     def __init__(self, fc6: bool, size: int, classes: int) -> None:
         super().__init__("alexnet")

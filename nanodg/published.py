@@ -1,5 +1,6 @@
 """The two papers' accuracies on the held-out domain. None of these was measured here."""
 
+import re
 from typing import Any, NamedTuple
 
 # The number of images that each target is scored on. DomainNet's are those of its official test lists.
@@ -129,12 +130,29 @@ TABLES = [
 ]
 
 
+WEB_NOTE = (
+    "The backbone was pretrained on web images, which may be like the target's. The target is new only to the "
+    "fine-tuning, so these figures do not compare with those of ImageNet backbones."
+)
+
+
+def is_web_pretrained(result: dict[str, Any]) -> bool:
+    """Whether the weights have seen more than ImageNet. After the dot, timm's names say what they were trained on."""
+    weights = result["settings"].get("weights", "none")
+    name = weights if weights.startswith("timm/") else result["backbone"]
+    if weights == "none" or "." not in name:
+        return False
+    is_imagenet = re.search(r"in\d+k|\.(dino|mae|fcmae)$", name)
+    began_elsewhere = re.search("clip|laion|openai|ig1b|jft|yfcc|lvd|webli", name)
+    return not is_imagenet or bool(began_elsewhere)
+
+
 def comparable(result: dict[str, Any]) -> list[Table]:
     """The tables that may stand beside a run: those with its method, its target images and its selection rule.
 
     Every run has an oracle figure too, so an oracle's table is always among them.
     """
-    if "exclude" in result["settings"] or "prior_shift" in result["settings"]:
+    if "exclude" in result["settings"] or "prior_shift" in result["settings"] or is_web_pretrained(result):
         return []
     if TARGET_SIZES.get(result["dataset"], {}).get(result["target"]) != result["n_target"]:
         return []

@@ -19,6 +19,8 @@ def summary(folders: Sequence[Path]) -> str:
     first = results[0]
     own_data = first.get("own_data")
     keys = {"in-domain": "in_domain_accuracy", "target": "target_accuracy", "oracle": "oracle_target_accuracy"}
+    if not first["settings"].get("oracle", True):
+        del keys["oracle"]
     if own_data:
         keys = {
             "in-domain": "in_domain_accuracy",
@@ -36,8 +38,10 @@ def summary(folders: Sequence[Path]) -> str:
     notes = [f"target: {rule}"]
     if own_data:
         notes.append("balanced: the mean over the classes of each one's accuracy")
-    else:
+    if "oracle" in keys:
         notes.append("oracle: the best over training, selected on the target, so not a fair result")
+    if published.is_web_pretrained(first):
+        notes.append(published.WEB_NOTE)
     for k, result in enumerate(results):
         for table in published.comparable(result):
             heading = "published oracle" if table.selection == "oracle" else "published"

@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nanodg import Error, console, runs, settings
+from nanodg import Error, console, published, runs, settings
 
 Result = dict[str, Any]  # result.json, with the run's "folder", "config", "code" and "origin"
 T = TypeVar("T")
@@ -69,7 +69,7 @@ def data_key(run: Result) -> tuple[object, ...]:
     """Equal for runs that may share a table. Image files are identified by their fingerprint, whatever their path."""
     digit_set = run["dataset"] if run["dataset"] in settings.DIGIT_SETS else None
     excluded = tuple(run["settings"].get("exclude", ()))
-    return digit_set, run["fingerprint"], excluded, run["target"] is None
+    return digit_set, run["fingerprint"], excluded, run["target"] is None, published.is_web_pretrained(run)
 
 
 def recipe(run: Result) -> str:
@@ -150,7 +150,8 @@ def find_baseline(rows: dict[str, list[Result]], baseline: str | None) -> str | 
 
 def dataset_name(run: Result) -> str:
     excluded = run["settings"].get("exclude")
-    return f"{run['dataset']} without {', '.join(excluded)}" if excluded else run["dataset"]
+    name = f"{run['dataset']} without {', '.join(excluded)}" if excluded else run["dataset"]
+    return f"{name}, with a web-pretrained backbone" if published.is_web_pretrained(run) else name
 
 
 def selection_text(found: list[Result], rule: str) -> str:
@@ -178,7 +179,7 @@ def choice_notes(found: list[Result], chosen: list[Result]) -> list[str]:
 def notes(rows: dict[str, list[Result]]) -> list[str]:
     """What a reader must know before comparing the rows."""
     found = [run for members in rows.values() for run in members]
-    lines = []
+    lines = [published.WEB_NOTE] if published.is_web_pretrained(found[0]) else []
     differing = _differing_settings(found)
     shared = [f.name for f in fields(settings.Shared) if f.name in differing and f.name != "method"]
     if shared:

@@ -84,7 +84,7 @@ def _commit() -> str | None:
 
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for library in "torch", "torchvision", "numpy", "pillow":
+    for library in "torch", "torchvision", "timm", "numpy", "pillow":
         versions[library] = importlib.metadata.version(library)
     return versions
 
@@ -240,6 +240,7 @@ class RunFolder:
         record = state.record
         selected = evaluate.select(record.rows)
         backbones = weights.backbones(state.model)
+        oracle = evaluate.select(record.rows, "oracle")["target_accuracy"] if s.oracle else None
         speed = None
         if record.timed_steps and state.optimisers:
             speed = record.timed_steps * s.batch_size / record.timed_seconds
@@ -258,7 +259,7 @@ class RunFolder:
             "balanced_validation_accuracy": selected.get("balanced_validation_accuracy"),
             "balanced_in_domain_accuracy": in_domain.balanced_accuracy,
             "balanced_target_accuracy": target.balanced_accuracy,
-            "oracle_target_accuracy": evaluate.select(record.rows, "oracle")["target_accuracy"],
+            "oracle_target_accuracy": oracle,
             "domain_accuracy": in_domain.domain_accuracy,
             "n_target": len(self.splits.target or []),
             "seconds": round(time.monotonic() - self.start_time, 2),

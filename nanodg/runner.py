@@ -139,6 +139,8 @@ class Run(Generic[S]):
         self._adapt = adapt
         pretrained, self._weights_record = weights.load(model, str(s.weights))
         self._backbone_parameters = pretrained or weights.backbone_parameters(model)
+        for backbone in weights.backbones(model):
+            backbone.freeze(s.freeze)
         devices.move(model, self.device)
         scaler = torch.amp.GradScaler(self.device.type, init_scale=2.0**12, enabled=self.dtype == torch.float16)
         self.state = checkpoint.State(model, s.average > 0, scaler)
@@ -164,6 +166,8 @@ class Run(Generic[S]):
                 groups.append({"lr": s.lr, "weight_decay": s.l2, **group, "params": backbone})
             if added:
                 groups.append({"lr": s.lr * s.head_lr, "weight_decay": s.l2, **group, "params": added})
+        if not groups:
+            raise Error(f"--freeze {s.freeze:g} leaves a part of {s.method} nothing to train; lower it")
         for group in groups:
             group["initial_lr"] = group["lr"]
         optimiser: torch.optim.Optimizer
@@ -351,7 +355,7 @@ class Run(Generic[S]):
             raise meter.diverged(self.done, math.nan)
         if validation.loss is not None and self.state.optimisers:  # without an optimiser, scores need not be logits
             meter.check_loss(validation.loss, self.done, record)
-        target = self._score(self.splits.target, self.dtype)
+        target = self._score(self.splits.target if self.settings.oracle else None, self.dtype)
         row = {
             "step": self.done,
             "validation_accuracy": validation.accuracy,

@@ -9,7 +9,7 @@ import math
 import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
@@ -31,7 +31,11 @@ DIGIT_SETS = {  # and the family of each. A set with "digits" in its name needs 
 }
 DATASETS = (*DIGIT_SETS, *catalogue.BENCHMARKS)
 DIGIT_NETS = ("digits-small", "digits-dense", "digits-pooled", "digits-monteiro", "digits-li")
-BACKBONES = ("resnet18", "resnet50", "resnet101", "alexnet", "alexnet-fc6", *DIGIT_NETS)
+RESNETS = ("resnet18", "resnet50", "resnet101")
+ALEXNETS = ("alexnet", "alexnet-fc6")
+OWN_BACKBONES = (*RESNETS, *ALEXNETS, *DIGIT_NETS)  # any other is timm's
+DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
+CLIP_BASE = "vit_base_patch32_clip_quickgelu_224.openai"
 AUGMENTATIONS = ("none", "crop", "flip", "colour", "grey", "shift", "jitter", "texture")
 SPELLINGS = {"color": "colour", "gray": "grey"}
 MAX_BATCH_SIZE = 2**16
@@ -59,8 +63,9 @@ class Shared:
     exclude: tuple[str, ...] = option((), "domains that are never loaded")
     preset: str = option("quick", "the recipe that the other flags start from", ("quick", "paper", "best"))
     seed: int = option(0, "seeds the weights, the batches and the draw of the MNIST sets", high=2**32 - 1)
-    backbone: str = option("resnet18", "the feature network", BACKBONES)
+    backbone: str = option("resnet18", f"the feature network: a model's name in timm, or {', '.join(OWN_BACKBONES)}")
     weights: str | None = option(None, "pretrained weights: torchvision, a Hugging Face name, a file, or none")
+    freeze: float = option(0.0, "share of the backbone's blocks, from the first on, that is not trained", high=1)
     image_size: int = option(28, "images are resized to this square", low=8, high=2048)
     augment: tuple[str, ...] = option((), "augmentations of the training images", AUGMENTATIONS)
     validation: float = option(0.1, "share of each source that selects a checkpoint; 0 takes the last", high=0.5)
@@ -84,6 +89,7 @@ class Shared:
     clip: float = option(0.0, "largest global norm of the gradient; 0 is no limit")
     average: float = option(0.0, "score the mean of the weights over this last share of training", high=1)
     evaluations: int = option(10, "how often to score, evenly spread over training", low=1)
+    oracle: bool = option(True, "score the target at every evaluation, and not only with the selected weights")
     precision: str = option("auto", "auto is 16 bits where they are faster", ("auto", "float32", "bfloat16", "float16"))
     compile: str = option("auto", "torch.compile; auto is on for long CUDA runs", ("auto", "on", "off"))
     device: str = option("auto", devices.HELP)
@@ -142,8 +148,33 @@ def preset(s: Shared) -> dict[str, Any]:
             "warmup": 0.1,
             "schedule": "cosine",
         }
+    if s.backbone.startswith(("vit", "deit", "flexivit", "convnext")) and s.weights != "none":
+        return _transformer_recipe(s)
+    return _resnet_recipe(s)
+
+
+def _transformer_recipe(s: Shared) -> dict[str, Any]:
+    """These models need few steps, at a low rate. Scoring the target again and again would cost more than those."""
     recipe: dict[str, Any] = {
-        "backbone": "resnet18",
+        "backbone": s.backbone,
+        "image_size": 126,
+        "augment": ("crop", "flip", "colour", "grey"),
+        "steps": 150,
+        "lr": 3e-5,
+        "head_lr": 30.0,
+        "warmup": 0.15,
+        "average": 2 / 3,
+        "evaluations": 3,
+        "oracle": False,
+    }
+    if s.preset == "best":
+        recipe.update(image_size=224, freeze=2 / 3, steps=100, lr=1e-5, head_lr=100.0, evaluations=2)
+    return recipe
+
+
+def _resnet_recipe(s: Shared) -> dict[str, Any]:
+    recipe: dict[str, Any] = {
+        "backbone": s.backbone,
         "image_size": 128,
         "augment": ("crop", "flip", "colour", "grey"),
         "steps": 400,
@@ -153,7 +184,7 @@ def preset(s: Shared) -> dict[str, Any]:
         "average": 2 / 3,
     }
     if s.preset == "best":
-        recipe.update(backbone="resnet50", image_size=192, steps=700, evaluations=2)
+        recipe.update(image_size=192, steps=700, evaluations=2)
         recipe["augment"] += ("texture",)
     return recipe
 
@@ -260,8 +291,10 @@ def resolve(module: ModuleType, flags: Mapping[str, Any]) -> Any:
         raise Error(f"{module.__file__} has no method {flags['method']!r}; choose from {', '.join(module.METHODS)}")
     if "steps" in flags and "epochs" in flags:
         raise Error("give --steps or --epochs, not both")
+    flags |= _backbone_and_weights(flags.get("backbone"), flags.get("weights"))
     # The preset is asked twice. Some of its values depend on the backbone, which it may have chosen itself.
-    values = module.preset(from_dict(module.Settings, flags))
+    values: dict[str, Any] = {"backbone": _default_backbone(from_dict(module.Settings, flags))}
+    values = module.preset(from_dict(module.Settings, values | flags))
     values = dict(module.preset(from_dict(module.Settings, values | flags)))
     if from_dict(module.Settings, flags).own_data:  # its size and its class priors may be anything
         values.update(min_epochs=1.0, balance_classes=True)
@@ -273,21 +306,50 @@ def resolve(module: ModuleType, flags: Mapping[str, Any]) -> Any:
     check(from_dict(module.Settings, values | {"augment": asked}))
     values["augment"] = [name for name in AUGMENTATIONS if name in asked and name != "none"]
     values["exclude"] = sorted(set(values.get("exclude", ())))
-    if values.get("weights") is None:
-        values["weights"] = _default_weights(from_dict(module.Settings, values))
     s = from_dict(module.Settings, values)
+    if s.weights is None:
+        s = replace(s, weights=default_weights(s.backbone, s.preset))
     if s.batch_size > MAX_BATCH_SIZE or s.batch_size * s.image_size**2 > MAX_BATCH_PIXELS:
         largest = min(MAX_BATCH_SIZE, MAX_BATCH_PIXELS // s.image_size**2)
         raise Error(f"--batch-size is {s.batch_size:,}; at --image-size {s.image_size}, give {largest:,} at most")
     return s
 
 
-def _default_weights(s: Shared) -> str:
-    if s.backbone in DIGIT_NETS:
+def _backbone_and_weights(backbone: str | None, weights: str | None) -> dict[str, str]:
+    """timm's full name of a model is <architecture>.<weights>. Given to either flag, it decides both."""
+    name = backbone and backbone.removeprefix("timm/")
+    if weights and weights.startswith("timm/") and not Path(weights).is_file():
+        named = weights.removeprefix("timm/")
+        if name is None or name == named.partition(".")[0]:
+            name = named
+    if name is None:
+        return {}
+    architecture, _, tag = name.partition(".")
+    if architecture in RESNETS and tag:
+        return {"backbone": architecture, "weights": weights or f"timm/{name}"}
+    if name in OWN_BACKBONES:
+        return {"backbone": name}
+    from nanodg import timm_models
+
+    timm_models.outline(name)  # so that a model that cannot be used is refused before the data is read
+    return {"backbone": timm_models.full_name(name)}
+
+
+def _default_backbone(s: Shared) -> str:
+    """Weights that name no model, such as a file, are taken for a ResNet's."""
+    if s.family != "images" or s.preset == "paper" or s.weights is not None:
+        return "resnet50" if s.preset == "best" else "resnet18"
+    return CLIP_BASE if s.preset == "best" else DINOV2_SMALL
+
+
+def default_weights(backbone: str, preset: str) -> str:
+    if backbone in DIGIT_NETS:
         return "none"
-    if s.backbone.startswith("resnet") and s.preset != "paper":
-        return f"timm/{s.backbone}.a1_in1k"
-    return "torchvision"
+    if backbone in ALEXNETS:
+        return "torchvision"
+    if backbone in (*RESNETS, "resnet152"):  # tv_in1k are torchvision's weights, which the papers used
+        return f"timm/{backbone}.tv_in1k" if preset == "paper" else f"timm/{backbone}.a1_in1k"
+    return f"timm/{backbone}"
 
 
 def check(s: Shared) -> None:

@@ -2,6 +2,8 @@
 
 import argparse
 import re
+import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from nanodg import Error, console, files, networks
+from nanodg import Error, console, files, networks, settings
 from nanodg.sources import download
 
 FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
@@ -38,18 +40,39 @@ def load(model: nn.Module, source: str) -> tuple[set[Tensor], dict[str, str] | N
         return filled, record
     for network in backbones(model):
         path = locate(source, network.name)
-        skipped = re.compile(rf"{network.last_layer}\.|.*num_batches_tracked")
-        wanted = {key: value for key, value in network.state_dict(keep_vars=True).items() if not skipped.match(key)}
-        state = _without_prefix(path, _read(path, network.name), list(wanted))
-        misfits = [key for key in wanted if key not in state or state[key].shape != wanted[key].shape]
-        # A deeper ResNet has all the layers of a shallower one, so extra layers count too.
-        misfits += [key for key in state if key.startswith("layer") and key not in wanted and not skipped.match(key)]
-        if misfits:
-            raise Error(f"the weights {source} do not fit {network.name} at {misfits[0]}; {_remedy(network.name)}")
-        network.load_state_dict({key: state[key] for key in wanted}, strict=False)
-        filled.update(wanted.values())
+        tensors = _read(path, network.name)
+        try:
+            if isinstance(network, networks.TimmNetwork):
+                filled.update(_fill_with_timm(network, path, tensors))
+            else:
+                filled.update(_fill(network, path, tensors))
+        except (KeyError, RuntimeError, ValueError) as error:
+            problem = textwrap.shorten(str(error), 120)
+            raise Error(
+                f"the weights {source} do not fit {network.name}: {problem}\n"
+                f"Give their --backbone. Otherwise {_remedy(network.name)}"
+            ) from error
         record = {"name": source, "backbone": network.name, "sha256": files.checksum(path)}
     return filled, record
+
+
+def _fill(network: networks.Network, path: Path, tensors: dict[str, Tensor]) -> Iterable[Tensor]:
+    skipped = re.compile(rf"{network.last_layer_name}\.|.*num_batches_tracked")
+    wanted = {key: value for key, value in network.state_dict(keep_vars=True).items() if not skipped.match(key)}
+    state = _without_prefix(path, tensors, list(wanted))
+    misfits = [key for key in wanted if key not in state or state[key].shape != wanted[key].shape]
+    # A deeper ResNet has all the layers of a shallower one, so extra layers count too.
+    misfits += [key for key in state if key.startswith("layer") and key not in wanted and not skipped.match(key)]
+    if misfits:
+        raise ValueError(f"they differ at {misfits[0]}")
+    network.load_state_dict({key: state[key] for key in wanted}, strict=False)
+    return wanted.values()
+
+
+def _fill_with_timm(network: networks.TimmNetwork, path: Path, tensors: dict[str, Tensor]) -> Iterable[Tensor]:
+    state = _without_prefix(path, tensors, list(network.body.model.state_dict()))
+    network.body.fill(state)
+    return network.body.parameters()
 
 
 def locate(source: str, backbone: str) -> Path:
@@ -80,10 +103,15 @@ def _from_torchvision(backbone: str) -> Path:
 def _from_hub(name: str) -> Path:
     import huggingface_hub
 
-    cached = huggingface_hub.try_to_load_from_cache(name, "model.safetensors")
+    repository, file = name, "model.safetensors"
+    if name.startswith("timm/") and name.removeprefix("timm/").partition(".")[0] not in settings.RESNETS:
+        from nanodg import timm_models
+
+        repository, file = timm_models.hub_file(name.removeprefix("timm/"))
+    cached = huggingface_hub.try_to_load_from_cache(repository, file)
     if isinstance(cached, str):
         return Path(cached)
-    return Path(huggingface_hub.hf_hub_download(name, "model.safetensors"))
+    return Path(huggingface_hub.hf_hub_download(repository, file))
 
 
 def _read(path: Path, backbone: str) -> dict[str, Tensor]:
@@ -129,9 +157,9 @@ def _without_prefix(path: Path, tensors: dict[str, Tensor], wanted: list[str]) -
 
 def _remedy(backbone: str) -> str:
     choices = []
-    if not backbone.startswith("digits"):
+    if backbone in (*settings.RESNETS, *settings.ALEXNETS):
         choices.append("torchvision")
-    if backbone.startswith("resnet"):
-        choices.append(f"timm/{backbone}.a1_in1k")
+    if backbone not in (*settings.DIGIT_NETS, *settings.ALEXNETS):
+        choices.append(settings.default_weights(backbone, "quick"))
     choices.append(f"a file of {backbone} weights")
     return f"--weights takes {', '.join(choices)}, or none to start at random"

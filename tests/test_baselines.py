@@ -62,7 +62,7 @@ def risks(logits):
 
 
 def test_wide_is_two_backbones_and_deep_the_next_one():
-    flags = dict(dataset="pacs", image_size=32)
+    flags = dict(dataset="pacs", backbone="resnet18", image_size=32)
     wide, x = build("wide", **flags), torch.rand(2, 3, 32, 32)
     torch.testing.assert_close(wide(x).logits, wide.fc(torch.cat([wide.task.embed(x), wide.twin.embed(x)], 1)))
     with torch.device("meta"):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import build, load, own, resolve, result, tree, weights
 
-from nanodg import adversary, Error, adversary, ciddg, runner, runs
+from nanodg import Error, adversary, ciddg, runner, runs
 
 C, L = 3, 4
 

@@ -44,7 +44,10 @@ def test_objective_is_equation_8_and_smooths_only_the_task():
 
 @pytest.mark.parametrize("net", ["full", "small", "shared"])
 def test_a_new_conditional_resnet_is_its_backbone(net):
-    model, x = build("conditional", dataset="pacs", domain_net=net, image_size=32), torch.rand(2, 3, 32, 32)
+    model, x = (
+        build("conditional", dataset="pacs", backbone="resnet18", domain_net=net, image_size=32),
+        torch.rand(2, 3, 32, 32),
+    )
     out = model(x)
     assert torch.equal(out.logits, model.task(x).logits) and film.penalty(out.pairs) == 0
     assert out.domain_logits.shape == (2, 3) and len(out.pairs) == 4

@@ -27,7 +27,7 @@ SOURCES = [
     *MODULES.values(),
     *(p for top in ("benchmarks", "exercises", "results", "docs") for p in ROOT.glob(f"{top}/*.py")),
 ]
-FOREIGN = {"_replace", "_asdict", "_foreach_lerp_"}  # NamedTuple's and torch's
+FOREIGN = {"_replace", "_asdict", "_foreach_lerp_", "_pos_embed"}  # NamedTuple's, torch's and timm's
 FOREIGN |= {"_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"}
 
 

@@ -42,7 +42,7 @@ def test_the_fast_path_has_torchvisions_outputs_and_gradients(name, size):
 
 
 def test_bfloat16_is_float32_to_rounding():
-    model, x = build("unconditional", dataset="pacs", image_size=32), torch.rand(4, 3, 32, 32)
+    model, x = build("unconditional", dataset="pacs", backbone="resnet18", image_size=32), torch.rand(4, 3, 32, 32)
     model.load_state_dict(reference("resnet18", 10).state_dict())
     outcomes = []
     for enabled in False, True:
@@ -74,7 +74,7 @@ def test_both_resnets_get_the_weights_in_any_usual_file():
     safetensors.torch.save_file(start, "plain.safetensors")
     torch.save({"state_dict": {f"module.{k}": v for k, v in start.items()}, "epoch": 3}, "wrapped.ckpt")
     for file in "plain.safetensors", "wrapped.ckpt":
-        model = build("conditional", dataset="pacs", domain_net="full", image_size=32)
+        model = build("conditional", dataset="pacs", backbone="resnet18", domain_net="full", image_size=32)
         filled, _ = nanodg.weights.load(model, file)
         assert all(torch.equal(net.conv1.weight, start["conv1.weight"]) for net in (model.task, model.domain))
         assert model.task.fc.weight not in filled and model.task.bn1.bias in filled
@@ -105,7 +105,7 @@ def test_weights_that_cannot_be_had_stop_the_run(source, monkeypatch, tmp_path):
     torch.save({"conv1.weight": torch.zeros(3)}, "other.pth")
     (tmp_path / "text.pth").write_text("<html>")
     with pytest.raises(Error, match=f"(?s){source}.*torchvision, timm/resnet18.a1_in1k, a file .* or none"):
-        nanodg.weights.load(build("unconditional", dataset="pacs", image_size=32), source)
+        nanodg.weights.load(build("unconditional", dataset="pacs", backbone="resnet18", image_size=32), source)
     assert not os.path.exists("exploded")
 
 
@@ -118,7 +118,10 @@ def test_sizes_that_cannot_work_are_refused():
 
 @pytest.mark.parametrize("name", ["conv1", "relu", "layer4", "layer4.1", "layer4.1.conv2", "layer2.0.bn1", "avgpool"])
 def test_hooks_fire_and_change_nothing(name):
-    model, x = build("conditional", dataset="pacs", image_size=32).train(), torch.rand(2, 3, 32, 32)
+    model, x = (
+        build("conditional", dataset="pacs", backbone="resnet18", image_size=32).train(),
+        torch.rand(2, 3, 32, 32),
+    )
     model.task.load_state_dict(reference("resnet18", 10).state_dict())
     expected, seen = model(x).logits, []
     model.task.get_submodule(name).register_forward_hook(lambda layer, inputs, output: seen.append(output))

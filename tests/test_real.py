@@ -4,9 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import load, result
+import torch
+from helpers import build, load, resolve, result
 
-from nanodg import predict, runs
+from nanodg import predict, runs, weights
 
 
 def test_mnist(real, train):
@@ -35,3 +36,17 @@ def test_pacs_with_hub_weights(real, train, capsys):
     assert len(splits.train) / (2048 + 2344 + 3929) == pytest.approx(0.8, abs=1e-3)
     labelled = predict.Predictor(folder)(next(real.glob("[Pp][Aa][Cc][Ss]/**/photo")))
     assert 100 * sum(p.label == Path(p.path).parent.name for p in labelled) / 1670 == result(folder)["target_accuracy"]
+
+
+@pytest.mark.parametrize("preset", ["quick", "best", "paper"])
+def test_each_presets_weights_tell_the_classes_of_photos_apart(real, preset):
+    s = resolve("unconditional", dataset="pacs", preset=preset)
+    network = build("unconditional", dataset="pacs", preset=preset, image_size=112).eval()
+    weights.load(network, s.weights)
+    target = load("pacs", "photo", data_root=str(real), image_size=48).target
+    rows = np.concatenate([np.flatnonzero(target.y == j)[:6] for j in range(7)])
+    x = torch.nn.functional.interpolate(target.read(rows).permute(0, 3, 1, 2) / 255, 112, mode="bilinear")
+    with torch.no_grad():
+        features = torch.nn.functional.normalize(network.embed(x))
+    nearest = (features @ features.T).fill_diagonal_(-1).argmax(1)
+    assert np.mean(target.y[rows][nearest] == target.y[rows]) > 0.6  # chance is 0.12

@@ -1,0 +1,212 @@
+"""timm's models as backbones. The weights here are random, and the hub is a stand-in."""
+
+import json
+
+import huggingface_hub
+import pytest
+import safetensors.torch
+import timm
+import torch
+import torch.nn.functional as F
+from helpers import DEEP, ROOT, build, own, resolve, result, tree, weights
+
+from nanodg import Error, analyze, evaluate, networks, predict, published, report, results, settings
+from nanodg import weights as pretrained
+
+VIT = "test_vit.r160_in1k"  # timm's own tiny models: six blocks, and patches of 16 pixels
+FAMILIES = [VIT, "test_convnext.r160_in1k", "test_efficientnet.r160_in1k", "test_resnet.r160_in1k"]
+
+
+def reference(name, **options):
+    torch.manual_seed(1)
+    model = timm.create_model(name, **options).eval()
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point() and tensor.ndim == 1:  # so that no norm or residual branch is trivial
+            torch.nn.init.uniform_(tensor, 0.2, 1)
+    return model
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Returns the list of what was asked for."""
+    asked = []
+
+    def download(repository, file):
+        asked.append((repository, file))
+        safetensors.torch.save_file(reference(repository.removeprefix("timm/")).state_dict(), tmp_path / file)
+        return tmp_path / file
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    return asked
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_stages_compute_timms_model_with_its_normalisation(name, hub):
+    model = build("conditional", dataset="pacs", backbone=name, image_size=160).train()
+    filled, record = pretrained.load(model, f"timm/{name}")
+    assert hub == [(f"timm/{name}", "model.safetensors")] and model.task.fc.weight not in filled
+    plain, x = reference(name), torch.rand(2, 3, 160, 160)
+    mean, std = (torch.tensor(plain.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    expected = plain.forward_head(plain.forward_features((x - mean) / std), pre_logits=True)
+    out = model(x)
+    torch.testing.assert_close(out.features, expected, atol=1e-4, rtol=1e-4)
+    (out.features.square().sum() + expected.square().sum()).backward()
+    ours, theirs = (next(net.parameters()).grad.flatten() for net in (model.task, plain))
+    assert F.cosine_similarity(ours, theirs, 0) > 0.999
+    assert [layer.shape for layer in model.films] == [(before.shape[1], 1, 1) for before, _ in out.pairs]
+
+
+def test_film_follows_each_quarter_of_dinov2():
+    with torch.device("meta"):
+        model = build("conditional", dataset="pacs")
+    assert [len(stage) for stage in model.task.body.stages] == [3, 3, 3, 3]
+    assert [layer.shape for layer in model.films] == [(384, 1, 1)] * 4 and model.task.shapes[0] == (384, 82, 1)
+
+
+@pytest.mark.parametrize("size", [8, 23, 40])
+def test_any_image_size_works(size, hub):
+    model = build("unconditional", dataset="pacs", backbone=VIT, image_size=size)
+    pretrained.load(model, f"timm/{VIT}")
+    assert model(torch.rand(2, 3, size, size)).features.isfinite().all()
+
+
+@pytest.mark.parametrize("method", [*DEEP, "svm"])
+def test_every_method_trains_a_transformer(method, train, hub, tmp_path, monkeypatch):
+    monkeypatch.setitem(networks.NEXT_LARGER, VIT, VIT)
+    flags = own(tree(tmp_path / "set"), backbone=VIT, image_size=32, steps=4, freeze=0.5)
+    folder = train(method, **flags | ({"rounds": 1} if method == "dctn" else {}))
+    start = reference(result(folder)["backbone"]).state_dict()
+    saved = {key.partition("body.model.")[2]: value for key, value in weights(folder).items() if "twin" not in key}
+    for key in "cls_token", "patch_embed.proj.weight", "blocks.2.mlp.fc2.weight":
+        assert torch.equal(saved[key], start[key])
+    assert torch.equal(saved["blocks.5.mlp.fc2.weight"], start["blocks.5.mlp.fc2.weight"]) == (method == "svm")
+
+
+def test_a_run_predicts_exports_and_is_analysed_without_a_download(train, hub, tmp_path):
+    root = tree(tmp_path / "set")
+    folder = train("conditional", **own(root, backbone=VIT, image_size=40, test=0.4))
+    hub.clear()
+    predictor = predict.Predictor(folder)
+    labelled = predictor(root / "c")
+    assert 100 * sum(f"{p.label}" in p.path[-12:] for p in labelled) / 20 == result(folder)["target_accuracy"]
+    predictor.export("model.pt2")
+    x = torch.rand(3, 3, 40, 40)
+    torch.testing.assert_close(torch.export.load("model.pt2").module()(x), predictor.model(x).logits)
+    model = predictor.model
+    heat = sum(analyze.grad_cam(model.task, lambda x, j=j: model(x).logits[:, j : j + 1], x) for j in (0, 1))
+    assert heat.shape == (3, 40, 40) and heat.max() >= 1 and heat.std() > 0.01
+    body, small = model.task.body, x[:, :, :32, :32]
+    tokens = torch.cat([torch.zeros(3, 1, 64), body.model.patch_embed(small).reshape(3, 4, 64)], 1)
+    torch.testing.assert_close(body.patch_grid(tokens), body.model.patch_embed.proj(small))
+    analyze.main([str(folder)])
+    assert (folder / "swap.png").exists() and hub == []
+    again = build("unconditional", dataset="pacs", backbone=VIT, image_size=40)
+    pretrained.load(again, str(folder / "model.safetensors"))  # a run's weights can start another
+    torch.testing.assert_close(again.body.state_dict(), predictor.model.task.body.state_dict())
+
+
+def test_freeze_counts_a_resnets_blocks(train, tmp_path):
+    model = build("unconditional", dataset="pacs", backbone="resnet18", image_size=32)
+    model.freeze(0.5)
+    trained = {name.partition(".")[0] for name, p in model.named_parameters() if p.requires_grad}
+    assert trained == {"layer3", "layer4", "fc"}
+    with pytest.raises(Error, match="--freeze 1 leaves"):
+        train("mcd", freeze=1)
+
+
+def test_the_target_is_scored_once_without_the_oracle(train, monkeypatch):
+    with_oracle, score, sizes = result(train("unconditional")), evaluate.score, []
+    monkeypatch.setattr(
+        evaluate, "score", lambda m, split, *rest: sizes.append(len(split or [])) or score(m, split, *rest)
+    )
+    folder = train("unconditional", oracle=False)
+    assert sizes.count(with_oracle["n_target"]) - (sizes[-2] == sizes[-1]) == 1
+    assert result(folder)["target_accuracy"] == with_oracle["target_accuracy"]
+    assert (
+        result(folder)["oracle_target_accuracy"] is None and "oracle" not in report.summary([folder]).split("curves")[0]
+    )
+    (table,) = evaluate.make_tables(results.read([folder]), "oracle")
+    assert table.rows == {"unconditional": [None]} and "--oracle" in "".join(table.notes)
+
+
+@pytest.mark.parametrize(
+    "flags, backbone, source, size",
+    [
+        ({}, settings.DINOV2_SMALL, None, 126),
+        (dict(backbone="vit_small_patch14_dinov2"), settings.DINOV2_SMALL, None, 126),
+        (dict(preset="best"), settings.CLIP_BASE, None, 224),
+        (dict(backbone="resnet18"), "resnet18", "timm/resnet18.a1_in1k", 128),
+        (dict(preset="best", backbone="resnet50"), "resnet50", "timm/resnet50.a1_in1k", 192),
+        (dict(preset="paper"), "resnet50", "timm/resnet50.tv_in1k", 224),
+        (dict(preset="paper", method="deep"), "resnet50", "timm/resnet101.tv_in1k", 224),
+        (dict(method="deep"), settings.DINOV2_SMALL, "timm/vit_base_patch14_dinov2.lvd142m", 126),
+        (dict(weights="timm/resnet50.tv_in1k"), "resnet50", "timm/resnet50.tv_in1k", 128),
+        (dict(backbone="resnet50.tv_in1k"), "resnet50", "timm/resnet50.tv_in1k", 128),
+        (dict(weights="timm/convnext_tiny.fb_in1k"), "convnext_tiny.fb_in1k", None, 126),
+        (
+            dict(backbone="vit_small_patch16_224", weights="timm/vit_small_patch16_224.dino"),
+            "vit_small_patch16_224.dino",
+            None,
+            126,
+        ),
+        (dict(weights="mine.pth"), "resnet18", "mine.pth", 128),
+        (dict(weights="torchvision", preset="best"), "resnet50", "torchvision", 192),
+        (dict(weights="none"), "resnet18", "none", 128),
+    ],
+)
+def test_what_the_flags_choose(flags, backbone, source, size):
+    s = resolve(dataset="pacs", **flags)
+    assert (s.backbone, s.weights, s.image_size) == (backbone, source or f"timm/{backbone}", size)
+
+
+@pytest.mark.parametrize("name, flags", [("pacs", {}), ("best", dict(preset="best"))])
+def test_the_resnet_recipes_are_those_of_the_recorded_runs(name, flags):
+
+    lines = [json.loads(line) for line in (ROOT / "results" / "pacs.jsonl").read_text("utf-8").splitlines()]
+    then = next(r for r in lines if (r["experiment"], r["method"], r["seed"]) == (name, "conditional", 0))["settings"]
+    now = settings.identity(resolve(dataset="pacs", backbone=then.get("backbone", "resnet18"), **flags))
+    assert json.loads(json.dumps(now)) | {"evaluations": 0} == then | {"evaluations": 0}
+
+
+def test_timms_weights_for_our_resnets_all_have_imagenets_normalisation():
+    records = [timm.get_pretrained_cfg(name) for name in timm.list_pretrained([f"{r}.*" for r in settings.RESNETS])]
+    assert len(records) > 30 and {tuple(record.mean) for record in records} == {(0.485, 0.456, 0.406)}
+
+
+def test_what_cannot_work_is_refused_at_once():
+    for name, message in (
+        ("vit_smal_patch14_dinov2", "did you mean vit_small_patch14"),
+        ("swin_tiny_patch4_window7_224", "cannot cut"),
+    ):
+        with pytest.raises(Error, match=message):
+            resolve(dataset="pacs", backbone=name)
+    torch.save(reference("test_resnet").state_dict(), "other.pth")
+    with pytest.raises(Error, match="(?s)do not fit test_vit.*--backbone"):
+        pretrained.load(build("unconditional", dataset="pacs", backbone=VIT), "other.pth")
+
+
+@pytest.mark.parametrize(
+    "name, is_web",
+    [
+        (settings.DINOV2_SMALL, True),
+        (settings.CLIP_BASE, True),
+        ("convnext_base.clip_laion2b_augreg_ft_in1k", True),
+        ("resnet50.fb_swsl_ig1b_ft_in1k", True),
+        ("resnet50.a1_in1k", False),
+        ("vit_small_patch16_224.dino", False),
+        ("convnext_tiny.fb_in22k_ft_in1k", False),
+    ],
+)
+def test_web_pretraining_is_told_from_imagenet(name, is_web):
+    s = resolve(dataset="pacs", backbone=name)
+    assert published.is_web_pretrained({"settings": settings.identity(s), "backbone": s.backbone}) == is_web
+
+
+def test_web_pretrained_rows_are_marked_and_never_ranked_with_others(train):
+    (plain,) = results.read([train("conditional")])
+    plain |= dict(dataset="pacs", target="sketch", n_target=3929)
+    web = plain | {"settings": plain["settings"] | {"weights": f"timm/{settings.DINOV2_SMALL}"}}
+    first, second = evaluate.make_tables([plain, web])
+    assert "web" not in first.title and "web-pretrained" in second.title and published.WEB_NOTE in second.notes
+    assert published.comparable(plain) and not published.comparable(web)
