@@ -137,7 +137,7 @@ def work(job: Job, device: str, sender: multiprocessing.connection.Connection) -
 def device_slots(device: str) -> list[str]:
     """The devices that each take one job at a time: every GPU, unless --device names one."""
     if devices.pick(device).type == "cuda" and ":" not in device:
-        return [f"cuda:{number}" for number in range(devices.gpus())]
+        return [f"cuda:{number}" for number in devices.gpus()]
     return [device]
 
 

@@ -29,7 +29,7 @@ class _Finished(Exception):
 
 
 def ours(method: str, warm: int, steps: int, score: bool, **flags: Any) -> dict[str, float]:
-    """Times `steps` steps of a long run, after `warm` steps. Then it scores the target twice, and times the second."""
+    """Times `steps` steps after `warm` steps, uncompiled as in `quick`. Then it times a second pass over the target."""
     figures: dict[str, float] = {}
 
     class TimedRun(runner.Run[Any]):
@@ -51,7 +51,7 @@ def ours(method: str, warm: int, steps: int, score: bool, **flags: Any) -> dict[
             raise _Finished
 
     module, _ = registry.find(method)
-    s = settings.resolve(module, {"method": method, "steps": 10**6, "average": 0, **flags})
+    s = settings.resolve(module, {"method": method, "steps": warm + steps + 1, "evaluations": 1, "average": 0, **flags})
     device = devices.pick(s.device)
     runner.CHECKPOINT_SECONDS = float("inf")  # the plain recipe writes none either
     with devices.prepared(device), suppress(_Finished):

@@ -17,6 +17,7 @@ from typing import Any
 
 import harness
 import numpy as np
+import operations
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -163,6 +164,7 @@ def report(runs: Runs, device: torch.device) -> None:
     print(f"{harness.machine(device)}; {SIZE} pixels, batch {BATCH}; median (least to most)\n")
     print(figures_table(runs) + "\n")
     print(ratios_table(runs) + "\n")
+    print(operations.table() + "\n")
     if "ResNet-50, unconditional float32" in runs:
         print(flops_table(runs, device))
 

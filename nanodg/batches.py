@@ -161,7 +161,7 @@ def to_images(pixels: Tensor, size: int, transform: Transform | None = None) -> 
         x = F.interpolate(x, size=size, mode="bilinear", antialias=size < x.shape[3])
     if transform:
         x = transform(x)
-    return x.expand(-1, 3, -1, -1).contiguous(memory_format=torch.channels_last)
+    return x.expand(-1, 3, -1, -1).contiguous(memory_format=devices.layout(x.device))
 
 
 def repeats(split: Split, s: settings.Shared) -> Index:

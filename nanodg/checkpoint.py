@@ -26,6 +26,8 @@ class Record:
 
     done: int = 0  # batches
     rows: list[dict[str, Any]] = field(default_factory=list)  # the log
+    selected: int = 0  # the row with the best source validation accuracy; of equals, the last
+    best_figure: float = 0.0  # that accuracy
     sums: dict[str, list[Any]] = field(default_factory=dict)  # of the logged terms, since the last row
     first_loss: float = 1.0  # at least 1; a loss far above this means that training has diverged
     averaged: int = 0  # steps in the average of the weights
@@ -159,7 +161,7 @@ def read(folder: Path) -> Checkpoint | None:
             continue
         if damaged:
             console.say(f"{damaged[0]} is damaged; resuming from the checkpoint before it")
-            damaged[0].unlink()
+            files.delete(damaged[0])
         tensors = safetensors.torch.load(content)
         rest = json.loads(tensors.pop("record").numpy().tobytes())
         return tensors, rest

@@ -9,40 +9,87 @@ import shutil
 import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nanodg import Error, distributed
+from nanodg import Error, console, distributed
 
 HELP = "cuda, cuda:N, mps or cpu (default: the first of these that is available)"
 
 
-def gpus() -> int:
-    """The number of usable CUDA devices. device_count alone also counts those that an old driver cannot start."""
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+def gpus() -> list[int]:
+    """The numbers of the CUDA devices that this build of torch can use."""
+    if not torch.cuda.is_available():
+        return []
+    return [number for number in range(torch.cuda.device_count()) if _has_kernels(number)]
+
+
+def _has_kernels(number: int) -> bool:
+    """Code for sm_80 runs on 8.0 to 8.9, and code for compute_80 on 8.0 and all that came later."""
+    if torch.version.cuda is None:  # AMD's cards have other names
+        return True
+    major, minor = torch.cuda.get_device_capability(number)
+    for kind, built_for in re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list())):
+        is_old_enough = int(built_for) <= 10 * major + minor
+        if is_old_enough and (kind == "compute" or int(built_for) // 10 == major):
+            return True
+    return False
+
+
+def _why_no_card(number: int) -> str | None:
+    """Why an NVIDIA card cannot be used, and the remedy. None if the machine has no card, or the user has hidden it."""
+    install = "Install torch's {} build, as pytorch.org/get-started describes"
+    if torch.cuda.is_available():
+        card = torch.cuda.get_device_name(number)
+        is_new = torch.cuda.get_device_capability(number)[0] >= 10
+        build = "newest CUDA" if is_new else "CUDA 12.6"
+        return f"torch {torch.__version__} has no kernels for the {card}. {install.format(build)}"
+    if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is built without CUDA. {install.format('CUDA')}"
+    if torch.version.cuda.startswith("13."):
+        cause = f"torch {torch.__version__} cannot start it, and needs NVIDIA's driver 580 or later"
+        return f"{cause}. {install.format('CUDA 12.6')}, or update the driver"
+    return f"torch cannot start it. Check with nvidia-smi that the driver has CUDA {torch.version.cuda}"
+
+
+@cache
+def _say_once(text: str) -> None:
+    console.say(text)
 
 
 def pick(name: str) -> torch.device:
     """The device that --device names. Under torchrun, each process has its own GPU."""
     available = {
-        "cuda": gpus() > 0,
+        "cuda": bool(gpus()),
         "mps": torch.backends.mps.is_available() and not distributed.launched(),  # torch.distributed lacks MPS
         "cpu": True,
     }
     if name == "auto":
         name = next(kind for kind in available if available[kind])
+        if name != "cuda" and _why_no_card(0):
+            _say_once(f"the NVIDIA card is not used: {_why_no_card(0)}")
     kind, _, index = name.partition(":")
     if kind not in available or (index and not index.isdecimal()):
         raise Error(f"unknown --device {name!r}; choose from auto, cuda, cuda:N, mps, cpu")
+    if kind == "cuda" and not available[kind] and _why_no_card(0):
+        raise Error(f"the NVIDIA card cannot be used: {_why_no_card(0)}")
     if not available[kind]:
         raise Error(f"--device {name}: {kind.upper()} is not available here; leave the flag out or give cpu")
     if kind != "cuda":
         return torch.device(kind)
-    number = int(index or os.environ.get("LOCAL_RANK", "0"))
-    if number >= gpus():
-        raise Error(f"no CUDA device {number} among {gpus()}; lower --device or --nproc-per-node")
+    rank = int(os.environ.get("LOCAL_RANK", "0"))
+    if not index and rank < len(gpus()):
+        return torch.device(kind, gpus()[rank])
+    number = int(index or rank)
+    if number < torch.cuda.device_count() and not _has_kernels(number):
+        raise Error(f"CUDA device {number} cannot be used: {_why_no_card(number)}")
+    if not index or number not in gpus():
+        raise Error(f"no CUDA device {number} among {len(gpus())}; lower --device or --nproc-per-node")
     return torch.device(kind, number)
 
 
@@ -94,16 +141,20 @@ def can_compile(device: torch.device) -> bool:
 
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    """Whether CUDA may round float32 products to TF32 inside this block."""
-    matmul_before = torch.backends.cuda.matmul.allow_tf32
-    cudnn_before = torch.backends.cudnn.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = allowed
-    torch.backends.cudnn.allow_tf32 = allowed
+    """Whether CUDA may round float32 products to TF32 inside this block.
+
+    It uses `fp32_precision`, because the older `allow_tf32` cannot be read once a caller has set the newer one.
+    """
+    cudnn: Any = torch.backends.cudnn
+    switches = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]
+    before = [switch.fp32_precision for switch in switches]
+    for switch in switches:
+        switch.fp32_precision = "tf32" if allowed else "ieee"
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = matmul_before
-        torch.backends.cudnn.allow_tf32 = cudnn_before
+        for switch, precision in zip(switches, before, strict=True):
+            switch.fp32_precision = precision
 
 
 def send(x: Tensor, device: torch.device) -> Tensor:
@@ -113,9 +164,32 @@ def send(x: Tensor, device: torch.device) -> Tensor:
     return x.to(device)
 
 
+def layout(device: torch.device) -> torch.memory_format:
+    """Convolutions are fastest with the channels last. But on MPS, batch norm then gives wrong gradients.
+
+    See github.com/pytorch/pytorch/issues/175189.
+    """
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
+
+
 def move(model: nn.Module, device: torch.device) -> None:
-    """Moves a model to the device, in the memory layout that convolutions are fastest in."""
-    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(device, memory_format=layout(device))  # type: ignore[call-overload]
+
+
+def sgd(groups: list[dict[str, Any]], momentum: float, fused: bool) -> torch.optim.SGD:
+    """In float16, a step is skipped if a gradient overflows. Only fused SGD does that without a wait for the GPU."""
+    optimiser = torch.optim.SGD(groups, momentum=momentum, fused=fused)
+
+    def start_from_zero(*_: object) -> None:
+        """If its first step is skipped, torch's fused SGD leaves the momentum as uninitialised memory."""
+        for group in optimiser.param_groups:
+            for parameter in group["params"]:
+                if "momentum_buffer" not in optimiser.state[parameter]:
+                    optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+    if fused and momentum > 0:
+        optimiser.register_step_pre_hook(start_from_zero)
+    return optimiser
 
 
 def seed(value: int, device: torch.device) -> None:

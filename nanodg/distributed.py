@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 T = TypeVar("T")
+TIMEOUT = timedelta(hours=4)  # one machine may have a large dataset to decode
 _IS_GATHERED = ContextVar("is_gathered", default=False)
 
 
@@ -40,10 +41,11 @@ def process_group(device: torch.device) -> Iterator[None]:
         yield
         return
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=timedelta(hours=4))  # one machine may have a large dataset to decode
+    dist.init_process_group(backend, timeout=TIMEOUT)
     yield
     # An error skips these two lines on purpose: waiting for the other processes could then hang.
     dist.barrier()  # in Gloo, a process that exits straight after a collective can abort
+    _on_the_host.cache_clear()
     dist.destroy_process_group()
 
 
@@ -67,12 +69,18 @@ def any_process(condition: bool, device: torch.device) -> bool:
     return bool(all_reduce(torch.tensor(float(condition), device=device)))
 
 
-def all_gather_object(value: T) -> list[T]:
-    """The value of every process, in the order of their ranks."""
-    values = [value] * world_size()
-    if world_size() > 1:
-        dist.all_gather_object(values, value)
-    return values
+@cache
+def _on_the_host(world: dist.ProcessGroup) -> Any:
+    """The same processes, joined through their CPUs. Over NCCL, reading a number would wait for the GPU's queue."""
+    return dist.new_group(backend="gloo", timeout=TIMEOUT)
+
+
+def _all_sizes(size: int) -> list[int]:
+    """The `size` of every process, in the order of their ranks."""
+    sizes = torch.zeros(world_size(), dtype=torch.int64)
+    sizes[rank()] = size
+    dist.all_reduce(sizes, group=_on_the_host(dist.group.WORLD))
+    return sizes.tolist()
 
 
 def broadcast(value: T) -> T:
@@ -124,7 +132,7 @@ def on_whole_batch(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """Applies a function to the rows of all processes, and returns this process's rows of its result."""
     if world_size() == 1:
         return function(*tensors)
-    sizes = all_gather_object(len(tensors[0]))
+    sizes = _all_sizes(len(tensors[0]))
     return function(*(all_gather(x, sizes) for x in tensors)).split(sizes)[rank()]
 
 

@@ -5,7 +5,8 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,39 @@ from typing import Any
 import filelock
 
 from nanodg import Error, console
+
+PATIENCE = 10.0  # seconds to wait for another program to let go of a file
+
+
+class InUse(Error):
+    """Another program holds a file open. On Windows, it can then be neither renamed nor deleted."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} is open in another program, or is protected. "
+            "Nothing saved is lost; close that program, and run the same command again"
+        )
+        self.path = path
+
+
+def _patiently(action: Callable[[], None], path: Path) -> None:
+    """A virus scanner opens each new file for a moment, so a refusal is worth another try."""
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        try:
+            return action()
+        except PermissionError as error:
+            if time.monotonic() > deadline:
+                raise InUse(path) from error
+            time.sleep(0.05)
+
+
+def replace(source: Path, target: Path) -> None:
+    _patiently(lambda: os.replace(source, target), target)
+
+
+def delete(path: Path) -> None:
+    _patiently(lambda: path.unlink(missing_ok=True), path)
 
 
 def write(path: Path, *chunks: bytes, backup: Path | None = None) -> None:
@@ -29,8 +63,8 @@ def write(path: Path, *chunks: bytes, backup: Path | None = None) -> None:
             f"cannot write {path}: {error.strerror}. Nothing saved is lost; fix that, and run the same command again"
         ) from error
     if backup and path.exists():
-        os.replace(path, backup)
-    os.replace(temporary, path)
+        replace(path, backup)
+    replace(temporary, path)
 
 
 def write_json(path: Path, value: Any) -> None:

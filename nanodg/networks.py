@@ -234,7 +234,9 @@ class ResNet(ImageNetModel):
 
     def _stage(self, number: int, x: Tensor) -> Tensor:
         layer = getattr(self, f"layer{number}")
-        if self._has_hooks():  # a hook fires only if its layer is called, so take torchvision's slower path
+        # Folding batch norm pays on a CPU. On a GPU its many small operations cost more than they save.
+        # And a hook fires only if its layer is called. In both cases, take torchvision's path.
+        if not x.is_cpu or self._has_hooks():
             if number == 1:
                 x = self.bn1(self.conv1(self.normalise(x)))
                 x = self.maxpool(self.relu(x))
@@ -303,11 +305,23 @@ class AlexNet(ImageNetModel):
         return self.features[:3](self.normalise(x))
 
     def pool(self, x: Tensor) -> Tensor:
-        x = F.adaptive_avg_pool2d(x, 6).flatten(1)
+        x = average_pool(x, 6).flatten(1)
         return self.classifier[: self.cut](x)
 
     def classify(self, features: Tensor) -> Tensor:
         return self.classifier[self.cut :](features)
+
+
+def average_pool(x: Tensor, side: int) -> Tensor:
+    """Adaptive average pooling of square maps, as two matrix products. On MPS, torch's own needs sizes that divide."""
+    size = x.shape[3]
+    if size == side:
+        return x
+    inputs = torch.arange(size, device=x.device)[:, None]
+    outputs = torch.arange(side, device=x.device)
+    overlaps = ((inputs + 1) * side > outputs * size) & (inputs * side < (outputs + 1) * size)
+    means = overlaps.to(x.dtype) / overlaps.sum(0)  # (size, side)
+    return means.T @ x @ means
 
 
 # Small networks that train from scratch

@@ -68,7 +68,7 @@ def lock(folder: Path) -> Iterator[None]:
 
 def _delete(folder: Path, names: list[str]) -> None:
     for name in names:
-        (folder / name).unlink(missing_ok=True)
+        files.delete(folder / name)
 
 
 def _commit() -> str | None:
@@ -198,8 +198,11 @@ class RunFolder:
     def save(self, state: checkpoint.State) -> None:
         if self.writes:
             state.record.seconds = time.monotonic() - self.start_time
-            checkpoint.write(self.work, *state.save())
-            self._write_log(state.record.rows)
+            try:
+                checkpoint.write(self.work, *state.save())
+                self._write_log(state.record.rows)
+            except files.InUse as error:  # the next save may succeed, so training goes on
+                console.say(f"{error.path} is open in another program, so it was not updated")
 
     def _write_log(self, rows: list[dict[str, Any]]) -> None:
         lines = [json.dumps(row) + "\n" for row in rows]
@@ -223,24 +226,28 @@ class RunFolder:
         files.write_json(self.work / "result.json", result)
         if self.work == self.staging:
             self._replace_old_result()
-        _delete(self.path, [*CHECKPOINTS, *(path.name for path in self.path.glob(".*.part"))])
+        with suppress(files.InUse):  # the run is finished, and what is left over does no harm
+            _delete(self.path, [*CHECKPOINTS, *(path.name for path in self.path.glob(".*.part"))])
 
     def _replace_old_result(self) -> None:
         """It only renames, so a full disk cannot stop it. If it is killed, the staged checkpoint still has the run."""
         _delete(self.path, ["result.json", *ANALYSES])
         for name in sorted(os.listdir(self.staging), key=lambda name: name == "result.json"):  # that one last
             if name not in CHECKPOINTS:
-                os.replace(self.staging / name, self.path / name)
-        shutil.rmtree(self.staging)
+                files.replace(self.staging / name, self.path / name)
+        _delete(self.staging, CHECKPOINTS)
+        shutil.rmtree(self.staging, ignore_errors=True)
 
     def _result(
         self, state: checkpoint.State, in_domain: evaluate.Score, target: evaluate.Score, sees_target: bool
     ) -> dict[str, Any]:
         s = self.settings
         record = state.record
-        selected = evaluate.select(record.rows)
+        selected = record.rows[record.selected]
         backbones = weights.backbones(state.model)
-        oracle = evaluate.select(record.rows, "oracle")["target_accuracy"] if s.oracle else None
+        oracle = None
+        if s.oracle and target.accuracy is not None:
+            oracle = max(row["target_accuracy"] for row in record.rows)
         speed = None
         if record.timed_steps and state.optimisers:
             speed = record.timed_steps * s.batch_size / record.timed_seconds

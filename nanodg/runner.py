@@ -97,7 +97,9 @@ class Run(Generic[S]):
         self.classes = len(splits.classes)
         self.domains = len(splits.domains)  # the number of sources
         epoch = batches.epoch_of(splits.train, s)
-        self.counts = splits.count(epoch).to(device)  # (domains, classes): the number of images in an epoch
+        counts = splits.count(epoch)  # (domains, classes): the number of images in an epoch
+        self.counts = counts.to(device)
+        self._largest_source = int(counts.sum(1).max())
         self.evaluations = s.evaluations
         self.steps = s.steps or max(1, round((s.epochs or 1) * len(epoch) / s.batch_size))
         self.steps = max(self.steps, math.ceil(s.min_epochs * len(epoch) / s.batch_size))
@@ -133,8 +135,8 @@ class Run(Generic[S]):
         if balanced and s.batch_size < 2 * self.domains:
             raise Error(f"raise --batch-size: {s.method} needs two images from each of {self.domains} sources")
         if balanced:  # a pass over the largest source then takes as many images from each of the others
-            largest = int(self.counts.sum(1).max())
-            self.steps = max(self.steps, math.ceil(s.min_epochs * largest * self.domains / s.batch_size))
+            epoch_size = self._largest_source * self.domains
+            self.steps = max(self.steps, math.ceil(s.min_epochs * epoch_size / s.batch_size))
         self.balanced = balanced
         self._adapt = adapt
         pretrained, self._weights_record = weights.load(model, str(s.weights))
@@ -174,7 +176,7 @@ class Run(Generic[S]):
         if s.optimiser == "adam":
             optimiser = torch.optim.Adam(groups, betas=(s.beta1, s.beta2), fused=True)
         else:
-            optimiser = torch.optim.SGD(groups, momentum=s.beta1)
+            optimiser = devices.sgd(groups, s.beta1, fused=self.device.type == "cuda")
         self.state.optimisers.append(optimiser)
         return optimiser
 
@@ -355,21 +357,24 @@ class Run(Generic[S]):
             raise meter.diverged(self.done, math.nan)
         if validation.loss is not None and self.state.optimisers:  # without an optimiser, scores need not be logits
             meter.check_loss(validation.loss, self.done, record)
-        target = self._score(self.splits.target if self.settings.oracle else None, self.dtype)
-        row = {
-            "step": self.done,
-            "validation_accuracy": validation.accuracy,
-            "validation_loss": validation.loss,
-            "target_accuracy": target.accuracy,  # logged for the oracle, and never used to select
-        }
+        row = {"step": self.done, "validation_accuracy": validation.accuracy, "validation_loss": validation.loss}
+        figure = validation.accuracy
         if self.settings.balance_classes:
-            row["balanced_validation_accuracy"] = validation.balanced_accuracy
+            figure = validation.balanced_accuracy
+            row["balanced_validation_accuracy"] = figure
+        is_best = figure is None or figure >= record.best_figure  # without validation data, the last weights count
+        is_result = is_best and self.done == self.steps  # then `_finish` scores the target, so once is enough
+        target = self._score(self.splits.target if self.settings.oracle and not is_result else None, self.dtype)
+        row["target_accuracy"] = target.accuracy  # logged for the oracle, and never used to select
         record.rows.append(row | meter.means(record.sums))
         record.sums = {}
+        if is_best:
+            record.selected = len(record.rows) - 1
+        if is_best and figure is not None:
+            record.best_figure = figure
+            self.state.keep_as_best()
         if validation.accuracy is not None:
             self._bar.set_postfix_str(f"source validation {validation.accuracy:.1f}%", refresh=False)
-            if evaluate.select(record.rows)["step"] == self.done:
-                self.state.keep_as_best()
 
     def _finish(self) -> None:
         """Scores the selected weights in float32, as predict.py will run them."""
@@ -377,8 +382,8 @@ class Run(Generic[S]):
         with devices.tf32(False):
             in_domain = self._score(self.splits.test, torch.float32)
             target = self._score(self.splits.target, torch.float32)
-        selected_row = evaluate.select(self.state.record.rows)
-        selected_row["target_accuracy"] = target.accuracy  # it was measured in the run's precision until now
+        record = self.state.record
+        record.rows[record.selected]["target_accuracy"] = target.accuracy
         uses_context = target.accuracy is not None and getattr(self.state.model, "uses_context", False)
         self.folder.finish(self.state, in_domain, target, sees_target=self._adapt or uses_context)
 

@@ -71,8 +71,9 @@ class Body(nn.Module):
     def __init__(self, name: str, **options: Any) -> None:
         super().__init__()
         self.model: Any = timm.create_model(name, num_classes=0, **options)
-        self.mean = nn.Buffer(torch.tensor(self.model.pretrained_cfg["mean"]).view(3, 1, 1))
-        self.std = nn.Buffer(torch.tensor(self.model.pretrained_cfg["std"]).view(3, 1, 1))
+        self.record: Any = self.model.pretrained_cfg  # what timm knows of its weights
+        self.mean = nn.Buffer(torch.tensor(self.record["mean"]).view(3, 1, 1))
+        self.std = nn.Buffer(torch.tensor(self.record["std"]).view(3, 1, 1))
 
     def fill(self, weights: dict[str, Tensor]) -> None:
         """timm converts the weights first: it renames CLIP's, and resamples position embeddings for this image size."""
@@ -81,7 +82,7 @@ class Body(nn.Module):
         elif isinstance(self.model, models.ConvNeXt):
             weights = models.convnext.checkpoint_filter_fn(weights, self.model)
         missing, extra = self.model.load_state_dict(weights, strict=False)
-        classifier = self.model.pretrained_cfg["classifier"]
+        classifier = self.record["classifier"]
         misfits = [*missing, *(key for key in extra if not key.startswith(classifier))]
         if misfits:
             raise ValueError(f"they differ at {misfits[0]}")

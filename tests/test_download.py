@@ -1,6 +1,7 @@
 import hashlib
 import http.server
 import io
+import json
 import os
 import shutil
 import tarfile
@@ -9,11 +10,14 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
+import pyarrow
 import pytest
 from helpers import load, tree
+from pyarrow import parquet
 
-from nanodg import Error, data
+from nanodg import Error, data, files
 from nanodg.sources import archives, catalogue, download
 
 CONTENT = b"PK" + np.random.default_rng(0).bytes(50_000)
@@ -25,7 +29,27 @@ def server(monkeypatch):
     """Serves `files`. `script` says how each request in turn goes wrong, and `ranges` keeps where each started."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.answer_as_the_hub(with_body=False)
+
+        def answer_as_the_hub(self, with_body=True):
+            path = self.path.partition("?")[0]
+            name = path.partition("/resolve/")[2].partition("/")[2]
+            listing = [dict(type="file", path=name, size=len(data), oid="0" * 40) for name, data in server.hub.items()]
+            content = json.dumps(listing).encode() if "/tree/" in path else server.hub.get(name)
+            if content is None:
+                return self.send_error(404)
+            server.hub_requests += [path] * with_body
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(content)))
+            self.send_header("ETag", hashlib.sha256(content).hexdigest())
+            self.send_header("X-Repo-Commit", "1" * 40)
+            self.end_headers()
+            self.wfile.write(content * with_body)
+
         def do_GET(self):
+            if "/datasets/" in self.path:
+                return self.answer_as_the_hub()
             fault = server.script.pop(0) if server.script else ""
             start = int(self.headers.get("Range", "bytes=0-")[6:-1])
             server.ranges.append(start)
@@ -50,6 +74,10 @@ def server(monkeypatch):
     server, over = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler), threading.Event()
     server.files, server.script, server.ranges = {"file": CONTENT}, [], []
     server.url = f"http://127.0.0.1:{server.server_port}/"
+    server.hub, server.hub_requests = {}, []
+    hub = huggingface_hub.HfApi(endpoint=server.url[:-1], token=False)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", hub.list_repo_files)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
     over.set()
@@ -121,22 +149,112 @@ def test_a_read_only_root_sends_downloads_to_the_cache(server, tmp_path, monkeyp
     assert len(load("pacs", "photo").target) == 4 and not list((tmp_path / "root").iterdir())
 
 
-def test_domainnet_is_fetched_on_request(server, tmp_path, monkeypatch, capsys):
-    for m, domain in enumerate(catalogue.BENCHMARKS["domainnet"].images):
-        tree(tmp_path / "made", [domain], n=4, seed=m)
-        server.files[f"{domain}.zip"] = Path(shutil.make_archive(domain, "zip", "made", domain)).read_bytes()
+def as_parquet(paths, with_paths=False):
+    """These files of a <domain>/<class>/<image> tree, as the hub's copies have them."""
+    rows = []
+    for path in paths:
+        row = {"image": {"bytes": path.read_bytes(), "path": "same.png"}, "label": int(path.parent.name == "dog")}
+        rows.append(
+            row | ({"domain": 0, "image_path": "/".join(path.parts[-3:])} if with_paths else {"domain": path.parts[-3]})
+        )
+    about = json.dumps({"info": {"features": {"label": {"names": ["cat", "dog"]}}}})
+    content = io.BytesIO()
+    parquet.write_table(pyarrow.Table.from_pylist(rows, metadata={"huggingface": about}), content)
+    return content.getvalue()
+
+
+def images_of(dataset, n):
+    return sorted(tree(Path("made"), catalogue.BENCHMARKS[dataset].images, n=n).rglob("*.png"))
+
+
+def domain_sizes(dataset):
+    return [len(load(dataset, domain).target) for domain in catalogue.BENCHMARKS[dataset].images]
+
+
+@pytest.mark.parametrize("name", ["data/train-0000{}-of-00003.parquet", "{}/0000.parquet", "PACS-00{}.zip"])
+def test_a_domain_may_span_several_files(name, tmp_path):
+    paths = images_of("pacs", 3)
+    for k in range(3):
+        file = tmp_path / "root" / "pacs" / name.format(k)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if file.suffix == ".parquet":
+            file.write_bytes(as_parquet(paths[8 * k :][:8]))
+        else:
+            with zipfile.ZipFile(file, "w") as archive:
+                for path in paths[8 * k :][:8]:
+                    archive.write(path)
+    assert domain_sizes("pacs") == [6, 6, 6, 6]
+    if "-of-" in name:
+        file.unlink()
+        with pytest.raises(Error, match="lacks train-00002-of-00003.parquet"):
+            load("pacs", "photo")
+
+
+@pytest.mark.parametrize("dataset, repository", [("pacs", "flwrlabs/pacs"), ("officehome", "flwrlabs/office-home")])
+def test_the_hubs_copy_is_fetched_whole_or_not_at_all(server, dataset, repository, tmp_path):
+    paths = images_of(dataset, 3)
+    server.hub = {f"data/train-0000{k}-of-00003.parquet": as_parquet(paths[k::3]) for k in range(3)} | {"run.py": b"x"}
+    download_one = huggingface_hub.hf_hub_download
+
+    def cut_short(repository, name, **options):
+        if "00002-of" in name:
+            raise ConnectionError("the line is down")
+        return download_one(repository, name, **options)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Error, match=f"{repository} .* the line is down"):
+        patch.setattr(huggingface_hub, "hf_hub_download", cut_short)
+        load(dataset, None)
+    assert domain_sizes(dataset) == [6, 6, 6, 6]
+    fetched = [path for path in server.hub_requests if "/resolve/" in path]
+    assert len(fetched) == 3 and all(path.startswith(f"/datasets/{repository}/") for path in fetched)
+
+
+FETCH_DOMAINNET = ["--dataset", "domainnet", "--weights", "none", "--image-size", "32"]
+
+
+def test_domainnet_is_fetched_on_request_with_its_official_split(server, capsys):
+    paths = images_of("domainnet", 3)
+    for k, name in enumerate(["train-00000-of-00002", "train-00001-of-00002", "test-00000-of-00001"]):
+        server.hub[f"data/{name}.parquet"] = as_parquet(paths[k::3], with_paths=True)
+    with pytest.raises(Error, match="python data.py --dataset domainnet"):
+        load("domainnet", "real")
+    assert not server.hub_requests
+    for _ in range(2):
+        data.main(FETCH_DOMAINNET)
+    assert "domainnet: 18 training, 6 validation and 12 test images" in capsys.readouterr().out
+    assert len(server.hub_requests) == 4 and not server.ranges
+
+
+def test_a_copy_of_domainnet_gets_the_lists_that_it_lacks(server, tmp_path, monkeypatch, capsys):
+    for domain in catalogue.BENCHMARKS["domainnet"].images:
         for part, numbers in ("train", (0, 1)), ("test", (2,)):
             rows = [f"{domain}/{name}/{j}-{k}.png {j}\n" for j, name in enumerate(("cat", "dog")) for k in numbers]
             server.files[f"{domain}_{part}.txt"] = "".join(rows).encode()
-    local = [r._replace(checksum=None, urls=(server.url + Path(r.name).name,)) for r in catalogue.DOMAINNET]
-    monkeypatch.setattr(catalogue, "DOMAINNET", local)
-    with pytest.raises(Error, match="python data.py --dataset domainnet"):
-        load("domainnet", "real")
-    assert not server.ranges
-    shutil.copytree("made/real", tmp_path / "root" / "domain_net" / "real")  # what is there is not fetched again
-    for _ in range(2):
-        data.main(["--dataset", "domainnet", "--weights", "none", "--image-size", "32"])
-    assert "18 training, 6 validation and 12 test images" in capsys.readouterr().out and len(server.ranges) == 17
+    local = [r._replace(checksum=None, urls=(server.url + Path(r.name).name,)) for r in catalogue.DOMAINNET_LISTS]
+    monkeypatch.setattr(catalogue, "DOMAINNET_LISTS", local)
+    tree(tmp_path / "root" / "domain_net", catalogue.BENCHMARKS["domainnet"].images, n=4)
+    data.main(FETCH_DOMAINNET)
+    assert "18 training, 6 validation and 12 test images" in capsys.readouterr().out
+    assert len(server.ranges) == 12 and not server.hub_requests
+
+
+def test_a_file_in_use_is_not_blamed_on_the_archive(server, tmp_path, monkeypatch):
+    serve_pacs(server, tmp_path, monkeypatch)
+    replace, held = os.replace, []
+
+    def as_on_windows(source, target):
+        if held and held[0] in str(target):
+            raise PermissionError(13, "The process cannot access the file")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    monkeypatch.setattr(files, "PATIENCE", 0)
+    for held[:] in ["PACS.zip"], ["unpacked"]:
+        with pytest.raises(Error, match="open in another program") as error:
+            load("pacs", "photo")
+        assert "another copy" not in str(error.value)
+    held.clear()
+    assert len(load("pacs", "photo").target) == 4
 
 
 @pytest.mark.parametrize("name", ["../outside", "a/../../outside", "{tmp}/outside", "..\\outside", "a/C:outside"])
@@ -150,7 +268,7 @@ def test_an_archive_cannot_write_outside(name, form, tmp_path):
         with tarfile.open(archive, "w") as file:
             file.addfile(tarfile.TarInfo(name), io.BytesIO())
     with pytest.raises(Error, match="would write outside"):
-        archives.unpack(archive, tmp_path / "cache")
+        archives.unpack([archive], tmp_path / "cache")
     assert not list(tmp_path.rglob("*outside"))
 
 
@@ -160,7 +278,7 @@ def test_an_archives_links_are_not_followed(tmp_path):
     with tarfile.open("links.tar", "w") as file:
         file.addfile(link)
         file.addfile(tarfile.TarInfo("link/file"), io.BytesIO())
-    assert (archives.unpack(Path("links.tar"), tmp_path / "cache") / "link" / "file").exists()
+    assert (archives.unpack([Path("links.tar")], tmp_path / "cache") / "link" / "file").exists()
     assert not (tmp_path / "file").exists()
 
 

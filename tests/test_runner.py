@@ -16,6 +16,7 @@ from nanodg import (
     checkpoint,
     conditional,
     devices,
+    evaluate,
     files,
     registry,
     report,
@@ -296,7 +297,7 @@ def test_losses_compile_to_one_graph(train, monkeypatch, method, flags, tmp_path
 
 def test_devices(monkeypatch):
     for cards, mps, expected in (2, True, "cuda:0"), (0, True, "mps"), (0, False, "cpu"):
-        monkeypatch.setattr(devices, "gpus", lambda cards=cards: cards)
+        monkeypatch.setattr(devices, "gpus", lambda cards=cards: list(range(cards)))
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda mps=mps: mps)
         assert str(devices.pick("auto")) == expected
     with pytest.raises(Error, match="CUDA is not available"):
@@ -328,7 +329,8 @@ def test_importing_changes_nothing():
         "(torch.get_rng_state().tolist(), torch.get_num_threads(), torch.backends.cudnn.benchmark, dict(os.environ),"
     )
     state += " torch.backends.cuda.matmul.allow_tf32, signal.getsignal(2), PIL.Image.MAX_IMAGE_PIXELS)"
-    names = ", ".join(path.stem for path in [*ROOT.glob("*.py"), *ROOT.glob("nanodg/[a-z]*.py")])
+    paths = [*ROOT.glob("*.py"), *ROOT.glob("nanodg/[a-z]*.py")]
+    names = ", ".join(path.stem for path in paths if path.stem != "timm_models")  # only a run imports that
     code = f"import os, signal, sys, torch, PIL.Image; before = {state}; from nanodg import files, settings, {names}; "
     code += (
         f"print(before == {state}, [m for m in ('sklearn', 'matplotlib', 'torchvision', 'scipy') if m in sys.modules])"
@@ -414,3 +416,20 @@ def test_a_run_that_resumes_in_another_precision_records_both(train, monkeypatch
     monkeypatch.setattr(devices, "dtype", lambda *_: torch.float32)
     config = json.loads((train("unconditional") / "config.json").read_text())
     assert config["precisions"] == ["torch.bfloat16", "torch.float32"]
+
+
+@pytest.mark.parametrize("seed, validation", [(0, 0.1), (1, 0.02), (2, 0.02), (3, 0)])
+def test_training_keeps_the_row_that_the_rule_selects(train, seed, validation):
+    folder = train("unconditional", seed=seed, validation=validation, steps=12, evaluations=12, lr=0.03)
+    rows = runs.read_log(folder)
+    assert result(folder)["selected_step"] == evaluate.select(rows)["step"]
+    assert result(folder)["oracle_target_accuracy"] == evaluate.select(rows, "oracle")["target_accuracy"]
+
+
+def test_the_last_weights_meet_the_target_once(train, monkeypatch):
+    score, splits = evaluate.score, []
+    monkeypatch.setattr(
+        evaluate, "score", lambda model, split, *rest: splits.append(split) or score(model, split, *rest)
+    )
+    train("unconditional", evaluations=1)
+    assert splits.count(splits[-1]) == 1 and splits[-1].d.max() == -1

@@ -68,7 +68,7 @@ def test_each_gpu_has_one_job_at_a_time(monkeypatch):
         def join(self):
             busy.remove(self.gpu)
 
-    monkeypatch.setattr(sweep.devices, "gpus", lambda: 3)
+    monkeypatch.setattr(sweep.devices, "gpus", lambda: [0, 1, 2])
     monkeypatch.setattr(sweep.multiprocessing.get_context("spawn"), "Process", Process)
     slots = sweep.device_slots("auto")
     assert slots == ["cuda:0", "cuda:1", "cuda:2"] and sweep.device_slots("cuda:1") == ["cuda:1"]

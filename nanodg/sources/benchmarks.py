@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from nanodg import Error, console, settings
+from nanodg import Error, console, files, settings
 from nanodg.sources import archives, catalogue, download, images, names
 from nanodg.sources.table import Row, Table
 
@@ -21,7 +21,7 @@ def _roots(s: settings.Shared) -> list[Path]:
     return list(dict.fromkeys([settings.data_root(s), settings.cache_folder(s)]))
 
 
-def _fetch(s: settings.Shared, remote: catalogue.Remote) -> Path:
+def _fetch(s: settings.Shared, remote: catalogue.Remote | catalogue.OnHub) -> Path:
     """Downloads into the data root, or into the cache if the data root is read-only."""
     path = settings.data_root(s) / remote.name
     probe = path.with_name(f".{path.name}.probe")
@@ -31,6 +31,9 @@ def _fetch(s: settings.Shared, remote: catalogue.Remote) -> Path:
         probe.unlink(missing_ok=True)
     except OSError:
         path = settings.cache_folder(s) / remote.name
+    if isinstance(remote, catalogue.OnHub):
+        download.from_hub(remote.repository, remote.revision, path)
+        return path
     return download.fetch(remote.urls, path, remote.checksum)
 
 
@@ -92,7 +95,11 @@ def _read_idx(path: Path, shape: tuple[int, ...]) -> NDArray[np.uint8]:
 
 def read(s: settings.Shared) -> Table:
     domains = names.without(catalogue.BENCHMARKS[s.dataset].images, s.exclude)
-    places = _locate(s, domains) or _download(s, domains)
+    places = _locate(s, domains)
+    if not places and s.dataset == "domainnet":
+        notice = catalogue.BENCHMARKS["domainnet"].notice
+        raise _missing(s, f"{_where_to_put(s, domains)}. To fetch it ({notice}): {FETCH_DOMAINNET}")
+    places = places or _download(s, domains)
     some_folder = next(iter(places.values())).parent
     lacking = [domain for domain in domains if domain not in places]
     if lacking:
@@ -100,7 +107,7 @@ def read(s: settings.Shared) -> Table:
         raise Error(f"{some_folder} lacks {console.join(lacking)}; {remedy}, or name it in --exclude")
     table = Table(s.dataset, some_folder, some_folder, [])
     for domain, place in places.items():
-        folder = archives.unpack(place, settings.cache_folder(s)) if place.is_file() else place
+        folder = archives.unpack([place], settings.cache_folder(s)) if place.is_file() else place
         rows = _domain_rows(s, domain, folder, table.root)
         if s.dataset == "domainnet":
             rows = _with_official_split(s, domain, place, rows, table)
@@ -120,19 +127,19 @@ def _domain_rows(s: settings.Shared, domain: str, folder: Path, root: Path) -> l
     has_splits = len(tops) > 1 and all(names.split_of(top) or top == "full" for top in tops)
     level = 1 if has_splits else 0  # of the classes
     if s.dataset == "vlcs" and {"full", "test"} <= tops:  # in Dassl's copy, full repeats train and crossval
-        found = {parts: files for parts, files in found.items() if parts and parts[0].lower() in ("full", "test")}
+        found = {parts: listed for parts, listed in found.items() if parts and parts[0].lower() in ("full", "test")}
     prefix = folder.relative_to(root) if folder.is_relative_to(root) else folder.absolute()
     rows = []
     left_out = []
-    for parts, files in found.items():
+    for parts, listed in found.items():
         if len(parts) <= level:
-            left_out += [Path(folder, *parts, file) for file in files]
+            left_out += [Path(folder, *parts, file) for file in listed]
             continue
         label = parts[level]
         if s.dataset == "vlcs":
             label = catalogue.VLCS_CLASSES.get(label, label)
         place = prefix.joinpath(*parts).as_posix()
-        rows += [Row(f"{place}/{file}", domain, label, "/".join((*parts[level + 1 :], file))) for file in files]
+        rows += [Row(f"{place}/{file}", domain, label, "/".join((*parts[level + 1 :], file))) for file in listed]
     if left_out:
         console.say(f"skipped {len(left_out):,} images that are not inside a class folder: {console.join(left_out)}")
     return rows
@@ -187,35 +194,50 @@ def _domains_in(folder: Path, domains: Sequence[str]) -> dict[str, Path]:
     return {domain: children[names.plain(domain)] for domain in domains if names.plain(domain) in children}
 
 
-def _places(tops: list[Path], cache: Path, depth: int = 3) -> Iterator[Path]:
-    """These folders and those below them. Archives come last, so that they are unpacked only if needed."""
-    all_domains = [domain for benchmark in catalogue.BENCHMARKS.values() for domain in benchmark.images]
+def _places(tops: list[Path], cache: Path) -> Iterator[Path]:
+    """These folders and archives, and the folders in them. Archives come last, and are unpacked only if needed."""
     for top in sorted(tops, key=Path.is_file):
-        folder = archives.unpack(top, cache) if top.is_file() else top
-        yield folder
-        if depth > 0 and not _domains_in(folder, all_domains):  # below the domains there are only classes
-            yield from _places(_children(folder), cache, depth - 1)
+        folder = archives.unpack([top], cache) if top.is_file() else top
+        yield from _places_in(folder, cache)
+
+
+def _places_in(top: Path, cache: Path, depth: int = 3) -> Iterator[Path]:
+    """The archives below one folder are unpacked together, since one domain may be spread over several of them."""
+    all_domains = [domain for benchmark in catalogue.BENCHMARKS.values() for domain in benchmark.images]
+    parts = []
+    folders = [top]
+    for _ in range(depth + 1):
+        yield from folders
+        above_domains = [folder for folder in folders if not _domains_in(folder, all_domains)]
+        children = [child for folder in above_domains for child in _children(folder)]
+        parts += [child for child in children if child.is_file()]
+        folders = [child for child in children if child.is_dir()]
+    if parts and depth > 0:
+        yield from _places_in(archives.unpack(parts, cache), cache, depth - 1)
 
 
 def _download(s: settings.Shared, domains: Sequence[str]) -> dict[str, Path]:
     benchmark = catalogue.BENCHMARKS[s.dataset]
-    if benchmark.copies:
-        console.say(f"fetching {s.dataset}: {benchmark.notice}")
+    console.say(f"fetching {s.dataset}: {benchmark.notice}")
     failures = []
     for remote in benchmark.copies:
         try:
             _fetch(s, remote)
+        except files.InUse:
+            raise
         except Error as error:
             failures.append(error)
             continue
         found = _locate(s, domains)
         if len(found) == len(domains):
             return found
+    raise _missing(s, _where_to_put(s, domains), failures)
+
+
+def _where_to_put(s: settings.Shared, domains: Sequence[str]) -> str:
     folder = settings.data_root(s) / s.dataset
     remedy = f"Put the archive at {folder}.zip or the images in {folder / '<domain>' / '<class>'}, or give --data-root"
-    if s.dataset == "domainnet":
-        remedy += f". To fetch it ({benchmark.notice}): {FETCH_DOMAINNET}"
-    raise _missing(s, f"{remedy}. The domains are {console.join(domains)}", failures)
+    return f"{remedy}. The domains are {console.join(domains)}"
 
 
 # DomainNet's official lists
@@ -252,17 +274,16 @@ def _with_official_split(s: settings.Shared, domain: str, place: Path, rows: lis
 
 
 def download_domainnet(s: settings.Shared) -> None:
-    """Fetches the archives and lists that are missing."""
-    benchmark = catalogue.BENCHMARKS["domainnet"]
-    domains = names.without(benchmark.images, s.exclude)
+    """Fetches all of DomainNet if a domain is missing, and otherwise the lists that the user's copy lacks."""
+    domains = names.without(catalogue.BENCHMARKS["domainnet"].images, s.exclude)
     found = _locate(s, domains)
-    for remote in catalogue.DOMAINNET:
-        path = Path(remote.name)
-        domain = path.stem.partition("_")[0]
-        present = _find_list(s, found.get(domain), path.name) if path.suffix == ".txt" else found.get(domain)
-        if domain in domains and not present:
-            console.say(f"fetching {path.name} of DomainNet: in all {benchmark.notice}")
+    if len(found) < len(domains):
+        found = _download(s, domains)
+    for remote in catalogue.DOMAINNET_LISTS:
+        name = Path(remote.name).name
+        domain = name.partition("_")[0]
+        if domain in domains and not _find_list(s, found[domain], name):
             try:
                 _fetch(s, remote)
             except Error as error:
-                raise _missing(s, f"Put {path.name} at {settings.data_root(s) / path}", [error]) from error
+                raise _missing(s, f"Put {name} at {settings.data_root(s) / remote.name}", [error]) from error

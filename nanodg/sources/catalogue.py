@@ -9,12 +9,20 @@ class Remote(NamedTuple):
     urls: tuple[str, ...]
 
 
+class OnHub(NamedTuple):
+    """A dataset on the Hugging Face hub, as parquet files."""
+
+    name: str  # the folder that it goes to, under the data root
+    repository: str
+    revision: str
+
+
 class Benchmark(NamedTuple):
     folders: tuple[str, ...]  # what its folder or archive is called, in lower case and without punctuation
     images: dict[str, int]  # in each domain
     classes: int
     notice: str
-    copies: tuple[Remote, ...]  # any one of them will do
+    copies: tuple[Remote | OnHub, ...]  # any one of them will do
 
 
 def _drive(key: str) -> tuple[str, ...]:
@@ -37,22 +45,13 @@ MNIST = [
     ]
 ]
 
-_PACS_PARQUET = (
-    "https://huggingface.co/datasets/flwrlabs/pacs/resolve/"
-    "394113073258ead631f617d2e13bb377c0715c4b/data/train-00000-of-00001.parquet"
-)
-_PACS_SHA256 = "sha256:4fc041ee92eec6043fe6e2859e8bdd138e5f958bc621afd153879812cbe65ff5"
 BENCHMARKS = {
     "pacs": Benchmark(
-        ("pacs", "kfold"),
+        ("pacs", "kfold", "pacsparquet"),
         {"art_painting": 2048, "cartoon": 2344, "photo": 1670, "sketch": 3929},
         7,
         "190 MB; by Li, Yang, Song and Hospedales, with no stated licence: use it for research only",
-        (
-            Remote("pacs.parquet", _PACS_SHA256, (_PACS_PARQUET,)),
-            Remote("PACS.zip", "md5:fd5db817f7cdafeef3bfd525aaf9b42e", _drive("1JFr8f805nMUelQWWmfnJR3y4_SYoN5Pd")),
-            Remote("PACS.zip", None, _drive("1m4X4fROCCXMO0lRLrr6Zz9Vb3974NWhE")),
-        ),
+        (OnHub("pacs-parquet", "flwrlabs/pacs", "394113073258ead631f617d2e13bb377c0715c4b"),),
     ),
     "vlcs": Benchmark(
         ("vlcs",),
@@ -65,23 +64,18 @@ BENCHMARKS = {
         ),
     ),
     "officehome": Benchmark(
-        ("officehome", "officehomedg", "officehomedataset10072016"),
+        ("officehome", "officehomedg", "officehomedataset10072016", "officehomeparquet"),
         {"Art": 2427, "Clipart": 4365, "Product": 4439, "Real_World": 4357},
         65,
         "about 1 GB; by Venkateswara et al., for non-commercial research and education only",
-        (
-            Remote(
-                "OfficeHome.zip", "md5:b1c14819770c4448fd5b6d931031c91c", _drive("1uY0pj7oFsjMxRwaD3Sxy0jgel0fsYXLC")
-            ),
-            Remote("OfficeHome.zip", None, ("https://wjdcloud.blob.core.windows.net/dataset/OfficeHome.zip",)),
-        ),
+        (OnHub("officehome-parquet", "flwrlabs/office-home", "main"),),
     ),
     "domainnet": Benchmark(
-        ("domainnet",),
+        ("domainnet", "domainnetparquet"),
         dict(clipart=48129, infograph=51605, painting=72266, quickdraw=172500, real=172947, sketch=69128),
         345,
         "18 GB; by Peng et al., for non-commercial research and education only",
-        (),
+        (OnHub("domainnet-parquet", "wltjr1007/DomainNet", "ee20570ae7a29c51571e55a9a17983f7625295d6"),),
     ),
 }
 
@@ -89,31 +83,27 @@ BENCHMARKS = {
 DOMAIN_ALIASES = {"caltech": "caltech101", "sun": "sun09", "pascal": "voc2007"}
 VLCS_CLASSES = {"0": "bird", "1": "car", "2": "chair", "3": "dog", "4": "person"}
 
-# DomainNet comes as an archive and two lists for each domain. Outside groundtruth/, two archives have no labels.
-DOMAINNET = [
+# DomainNet's official lists, for a copy that lacks them
+DOMAINNET_LISTS = [
     Remote(
-        "domainnet/" + path.rpartition("/")[2],
+        f"domainnet/{name}",
         f"md5:{md5}",
-        tuple(f"{scheme}://csr.bu.edu/ftp/visda/2019/multi-source/{path}" for scheme in ("https", "http")),
+        tuple(
+            f"{scheme}://csr.bu.edu/ftp/visda/2019/multi-source/domainnet/txt/{name}" for scheme in ("https", "http")
+        ),
     )
-    for path, md5 in [
-        ("domainnet/txt/clipart_train.txt", "b4349693a7f9c05c53955725c47ed6cb"),
-        ("domainnet/txt/clipart_test.txt", "f5ddbcfd657a3acf9d0f7da10db22565"),
-        ("domainnet/txt/infograph_train.txt", "379b50054f4ac2018dca4f89421b92d9"),
-        ("domainnet/txt/infograph_test.txt", "779626b50869edffe8ea6941c3755c71"),
-        ("domainnet/txt/painting_train.txt", "7db0e7ca73ad9982f6e1f7f3ef372c0a"),
-        ("domainnet/txt/painting_test.txt", "232b35dc53f26d414686ae579e38d9b5"),
-        ("domainnet/txt/quickdraw_train.txt", "b732ced3939ac8efdd8c0a889dca56cc"),
-        ("domainnet/txt/quickdraw_test.txt", "c1a828fdfe216fb109f1c0083a252c6f"),
-        ("domainnet/txt/real_train.txt", "8ebf02c2075fadd564705f0dc7cd6291"),
-        ("domainnet/txt/real_test.txt", "6098816791c3ebed543c71ffa11b9054"),
-        ("domainnet/txt/sketch_train.txt", "1233bd18aa9a8a200bf4cecf1c34ef3e"),
-        ("domainnet/txt/sketch_test.txt", "d8a222e4672cfd585298aa14d02ea441"),
-        ("groundtruth/clipart.zip", "cd0d8f2d77a4e181449b78ed62bccf1e"),
-        ("infograph.zip", "720380b86f9e6ab4805bb38b6bd135f8"),
-        ("groundtruth/painting.zip", "1ae32cdb4f98fe7ab5eb0a351768abfd"),
-        ("quickdraw.zip", "bdc1b6f09f277da1a263389efe0c7a66"),
-        ("real.zip", "dcc47055e8935767784b7162e7c7cca6"),
-        ("sketch.zip", "658d8009644040ff7ce30bb2e820850f"),
+    for name, md5 in [
+        ("clipart_train.txt", "b4349693a7f9c05c53955725c47ed6cb"),
+        ("clipart_test.txt", "f5ddbcfd657a3acf9d0f7da10db22565"),
+        ("infograph_train.txt", "379b50054f4ac2018dca4f89421b92d9"),
+        ("infograph_test.txt", "779626b50869edffe8ea6941c3755c71"),
+        ("painting_train.txt", "7db0e7ca73ad9982f6e1f7f3ef372c0a"),
+        ("painting_test.txt", "232b35dc53f26d414686ae579e38d9b5"),
+        ("quickdraw_train.txt", "b732ced3939ac8efdd8c0a889dca56cc"),
+        ("quickdraw_test.txt", "c1a828fdfe216fb109f1c0083a252c6f"),
+        ("real_train.txt", "8ebf02c2075fadd564705f0dc7cd6291"),
+        ("real_test.txt", "6098816791c3ebed543c71ffa11b9054"),
+        ("sketch_train.txt", "1233bd18aa9a8a200bf4cecf1c34ef3e"),
+        ("sketch_test.txt", "d8a222e4672cfd585298aa14d02ea441"),
     ]
 ]

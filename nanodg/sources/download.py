@@ -2,7 +2,6 @@
 
 import errno
 import http.client
-import os
 import socket
 import time
 import urllib.error
@@ -40,6 +39,28 @@ def fetch(urls: Sequence[str], path: Path, checksum: str | None) -> Path:
     raise Error("; ".join(failures))
 
 
+def from_hub(repository: str, revision: str, folder: Path) -> None:
+    """Downloads a dataset's parquet files from the Hugging Face hub. The folder appears only when it is complete."""
+    import huggingface_hub
+
+    partial = folder.with_name(f".{folder.name}.part")
+    with files.lock(folder):
+        if folder.exists():  # another job has fetched it meanwhile
+            return
+        try:
+            names = huggingface_hub.list_repo_files(repository, repo_type="dataset", revision=revision)
+            for name in names:
+                if name.endswith(".parquet"):
+                    huggingface_hub.hf_hub_download(
+                        repository, name, repo_type="dataset", revision=revision, local_dir=partial
+                    )
+        except Exception as error:  # the hub's errors come from several HTTP libraries
+            raise Error(f"{repository} from the Hugging Face hub: {console.reason(error)}") from error
+        if not partial.exists():
+            raise Error(f"{repository} from the Hugging Face hub: it has no parquet files")
+        files.replace(partial, folder)
+
+
 def _fetch_from(url: str, path: Path, checksum: str | None) -> None:
     # Each address has its own partial file, since two addresses need not hold the same bytes.
     partial = path.with_name(f".{path.name}.{zlib.crc32(url.encode()):08x}.part")
@@ -52,7 +73,7 @@ def _fetch_from(url: str, path: Path, checksum: str | None) -> None:
             _transfer(url, partial, path.name)
             if checksum and not files.checksum(partial, algorithm).startswith(expected):
                 raise ValueError("the checksum is wrong")
-            os.replace(partial, path)
+            files.replace(partial, path)
             return
         except FAILURES as error:
             if isinstance(error, OSError) and error.errno == errno.ENOSPC:

@@ -1,0 +1,127 @@
+"""Trains, scores and predicts on a device that is not there, with tensors that have a device and no values.
+
+    python tests/fake_device.py DEVICE PRECISION
+
+torch then raises if two devices meet in one operation, or if a step reads a value back. It prints each case's outcome.
+Fake cuda has CUDA's autocast and no backward pass. Fake meta has the backward pass.
+"""
+
+import copy
+import json
+import os
+import sys
+import traceback
+import warnings
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from helpers import DEEP, resolve, tree  # noqa: E402
+
+from nanodg import checkpoint, ciddg, data, devices, evaluate, predict, registry, run_folder, runner, summary  # noqa: E402
+
+CASES = {method: dict(method=method, backbone="digits-small") for method in DEEP}
+CASES["dctn"] |= dict(rounds=1, steps=4)
+CASES["resnet"] = dict(method="conditional", backbone="resnet18", domain_net="shared", gamma=1, clip=1, preset="best")
+CASES["transformer"] = dict(method="conditional", backbone="test_vit", freeze=0.5, augment=["shift", "jitter"])
+CASES["sgd"] = dict(method="ciddg", backbone="digits-pooled", optimiser="sgd", discriminator_steps=0)
+CASES["planted tensor"] = CASES["planted read"] = CASES["ciddg"]
+PLANTED = {
+    "planted tensor": lambda counts: torch.ones(counts.shape),
+    "planted read": lambda counts: counts / counts.sum().item(),
+}
+
+
+def module_to(module, device, memory_format=torch.preserve_format):
+    """Module.to cannot swap a real tensor for a fake one."""
+    for layer in module.modules():
+        for name, tensor in layer._parameters.items():
+            if tensor is not None:
+                moved = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+                layer._parameters[name] = nn.Parameter(moved, tensor.requires_grad)
+        for name, tensor in layer._buffers.items():
+            if tensor is not None:
+                layer._buffers[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    return module
+
+
+def zeros_like(tensor):
+    return np.zeros(tensor.shape, float if tensor.is_floating_point() else int)
+
+
+class FakeRun(runner.Run):
+    def setup(self, model, **options):
+        """The model is built on the CPU, with real tensors. From here on they are fake."""
+        twin = copy.deepcopy(model)  # for the average of the weights; fake tensors cannot be copied
+        self.stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+        self.device = DEVICE
+        self.dtype = devices.dtype(PRECISION, DEVICE)
+        self.counts = self.counts.to(DEVICE)
+        self.progress = torch.zeros((), device=DEVICE)
+        with patch.object(checkpoint, "copy", SimpleNamespace(deepcopy=lambda _: module_to(twin, DEVICE))):
+            super().setup(model, **options)
+        self._backbone_parameters = set()
+        return model
+
+    def _after_batch(self):
+        self.state.record.done += 1
+        self.state.update_mean()
+
+    def _finish(self):
+        model = self.state.model
+        with (
+            patch.object(FakeTensor, "numpy", zeros_like),
+            patch.object(FakeTensor, "tolist", lambda t: zeros_like(t).tolist()),
+        ):
+            assert evaluate.score(model, self.splits.test, DEVICE, self.dtype).accuracy == 0
+            predictor = object.__new__(predict.Predictor)
+            vars(predictor).update(device=DEVICE, model=model.eval(), image_size=32, folder="run")
+            vars(predictor).update(classes=self.splits.classes, domains=self.splits.domains)
+            with patch.object(FakeTensor, "__bool__", lambda _: False):
+                assert len(predictor("set/c/cat", domain="a")) == 10
+
+
+def check(name, flags):
+    s = resolve(**dict(dataset="set", target="c", image_size=32, weights="none", steps=2, batch_size=8) | flags)
+    module, _ = registry.find(s.method)
+    splits = data.load(s)
+    run = FakeRun(s, splits, torch.device("cpu"), run_folder.RunFolder(s, splits, module))
+    with ExitStack() as run.stack:
+        if name in PLANTED:
+            run.stack.enter_context(patch.object(ciddg, "beta", PLANTED[name]))
+        run.execute(module.train)
+
+
+DEVICE = torch.device(sys.argv[1])
+PRECISION = sys.argv[2]
+tree(Path("set"))
+warnings.simplefilter("ignore")
+nn.Module.to = module_to
+devices.describe = str
+summary.before_training = lambda *_: ""
+if DEVICE.type == "cuda":
+    torch.autograd.backward = lambda *args, **kwargs: None
+    torch.cuda.amp.common.amp_definitely_not_available = lambda: False
+    torch.cuda.is_bf16_supported = lambda *args, **kwargs: True
+    torch.cuda.mem_get_info = lambda device: (2**30, 2**30)
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    torch._fused_sgd_ = lambda *args, **kwargs: None  # it has no fake version
+else:  # meta has neither autocast nor fused optimisers
+    devices.autocast = lambda *_: nullcontext()
+    torch.optim.Adam = lambda groups, betas, fused: torch.optim.SGD(groups)
+outcomes = {}
+for name in sys.argv[3:] or CASES:
+    try:
+        check(name, CASES[name])
+        outcomes[name] = "ok"
+    except Exception:
+        outcomes[name] = traceback.format_exc()
+print(json.dumps(outcomes), flush=True)
+os._exit(0)  # torch's own exit would look for the card

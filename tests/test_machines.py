@@ -1,0 +1,165 @@
+"""CUDA, Apple's MPS and Windows, as far as they can be checked without them."""
+
+import json
+import os
+import runpy
+import shutil
+
+import pytest
+import torch
+from helpers import ROOT, build, python, result, same_weights
+
+from nanodg import Error, batches, devices, files, networks, predict, runner
+
+
+@pytest.mark.parametrize("device, precision", [("cuda:0", "bfloat16"), ("cuda:0", "float16"), ("meta", "float32")])
+def test_every_deep_method_keeps_to_its_device_and_reads_nothing_back(device, precision):
+    if device != "meta" and not torch.backends.cuda.is_built():
+        pytest.skip("this build of torch cannot even pretend to have CUDA")
+    outcomes = json.loads(python(ROOT / "tests" / "fake_device.py", device, precision).stdout)
+    assert "device" in outcomes.pop("planted tensor").splitlines()[-1].lower()
+    assert "DataDependentOutput" in outcomes.pop("planted read")
+    assert len(outcomes) > 20 and {name: text for name, text in outcomes.items() if text != "ok"} == {}
+
+
+@pytest.mark.parametrize("backbone", ["resnet18", "resnet50"])
+def test_a_gpu_launches_about_as_many_operations_as_for_torchvisions_model(backbone):
+    ours, plain = runpy.run_path(str(ROOT / "benchmarks" / "operations.py"))["ours_and_torchvisions"](backbone)
+    assert 100 < plain <= ours < 1.1 * plain
+
+
+def test_the_benchmark_times_an_uncompiled_run(monkeypatch):
+    monkeypatch.setattr(devices, "can_compile", lambda _: True)
+    monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: pytest.fail("it compiled"))
+    monkeypatch.setattr(runner, "CHECKPOINT_SECONDS", 60)  # the benchmark changes it
+    timed = runpy.run_path(str(ROOT / "benchmarks" / "harness.py"))["ours"]
+    assert timed("unconditional", warm=1, steps=2, score=False, dataset="digits")["train"] > 0
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def machine(cards, build, has_driver=True):
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+        monkeypatch.setattr(shutil, "which", lambda name: name if has_driver else None)
+        monkeypatch.setattr(torch.version, "cuda", build)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(cards))
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda number: cards[number])
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda number: "card")
+        monkeypatch.setattr(
+            torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
+        )
+        devices._say_once.cache_clear()
+
+    return machine
+
+
+@pytest.mark.parametrize(
+    "cards, build, reason",
+    [
+        ([(7, 0)], "13.0", "no kernels for the card. Install torch's CUDA 12.6 build"),
+        ([(6, 1)], "13.0", "no kernels for the card. Install torch's CUDA 12.6 build"),
+        ([(13, 0)], "13.0", "no kernels for the card. Install torch's newest CUDA build"),
+        ([], "13.0", "driver 580 or later. Install torch's CUDA 12.6 build"),
+        ([], None, "built without CUDA. Install torch's CUDA build"),
+    ],
+)
+def test_one_line_says_why_a_card_is_not_used(machine, cards, build, reason, capsys):
+    machine(cards, build)
+    assert devices.pick("auto").type == devices.pick("auto").type == "cpu"
+    (line,) = capsys.readouterr().err.splitlines()
+    assert reason in line
+    with pytest.raises(Error, match=reason):
+        devices.pick("cuda")
+
+
+def test_a_usable_card_is_picked_and_no_card_is_no_news(machine, capsys):
+    machine([(6, 1), (8, 9)], "13.0")
+    assert str(devices.pick("auto")) == "cuda:1"
+    with pytest.raises(Error, match="device 0 cannot be used"):
+        devices.pick("cuda:0")
+    machine([], "13.0", has_driver=False)
+    assert devices.pick("auto").type == "cpu" and capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("switch", ["cuda.matmul.fp32_precision = 'tf32'", "cuda.matmul.allow_tf32 = True"])
+def test_a_callers_tf32_setting_works_and_is_kept(switch):
+    code = f"""import sys, torch; sys.path.insert(0, {str(ROOT)!r})
+from nanodg import predict, runner
+torch.backends.{switch}
+folder, = runner.train("unconditional", dataset="digits", steps=1, precision="float32")
+predict.Predictor(folder)(torch.rand(28, 28))
+print(torch.backends.{switch.replace(" = ", " == ")}, torch.backends.cudnn.allow_tf32)"""
+    assert python("-c", code).stdout.split() == ["True", "True"]
+
+
+def test_fused_sgd_is_sgd_even_if_its_first_step_overflows(monkeypatch):
+    monkeypatch.setattr(torch, "empty_like", lambda x: torch.full_like(x, torch.nan))  # what stale memory may hold
+    ends = []
+    for fused in True, False:
+        weight = torch.nn.Parameter(torch.ones(3))
+        optimiser = devices.sgd([{"params": [weight], "lr": 0.1}], 0.9, fused)
+        scaler = torch.amp.GradScaler("cpu")
+        for factor in torch.inf, 1.0, 2.0:
+            scaler.scale(factor * weight.square().sum()).backward()
+            scaler.step(optimiser)
+            scaler.update()
+            optimiser.zero_grad()
+        ends.append(weight.detach())
+    torch.testing.assert_close(*ends)
+    assert (ends[0] < 0.5).all()
+
+
+def test_on_mps_no_batch_norm_gets_channels_last(monkeypatch):
+    on_mps = devices.layout(torch.device("mps"))
+    monkeypatch.setattr(devices, "layout", lambda _: on_mps)
+    model, layouts = build("conditional", dataset="rotated-digits"), []
+    devices.move(model, torch.device("cpu"))
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.register_forward_pre_hook(lambda _, inputs: layouts.append(inputs[0].is_contiguous()))
+    model(batches.to_images(torch.rand(2, 28, 28, 3), 28))
+    assert layouts == [True] * 7
+
+
+@pytest.mark.parametrize("side", [1, 3, 6, 7, 13])
+def test_alexnet_pools_as_torchvision_does_without_adaptive_pooling(side, monkeypatch):
+    x = torch.rand(2, 4, side, side)
+    expected = torch.nn.functional.adaptive_avg_pool2d(x, 6)
+    monkeypatch.delattr(torch.nn.functional, "adaptive_avg_pool2d")
+    torch.testing.assert_close(networks.average_pool(x, 6), expected)
+
+
+def hold_open(monkeypatch, name, refusals):
+    """As on Windows, this file can be neither replaced nor deleted for some tries. Returns the list of refusals."""
+    refused = []
+    for action, allowed in ("replace", os.replace), ("unlink", os.unlink):
+
+        def guarded(*paths, allowed=allowed, **options):
+            if os.path.basename(paths[-1]) == name and len(refused) < refusals:
+                refused.append(name)
+                raise PermissionError(13, "The process cannot access the file")
+            allowed(*paths, **options)
+
+        monkeypatch.setattr(os, action, guarded)
+    return refused
+
+
+@pytest.mark.parametrize("name", ["config.json", "checkpoint.bin", "log.jsonl", "model.safetensors", "result.json"])
+def test_a_scanner_does_not_end_a_run(train, monkeypatch, name):
+    undisturbed = train("unconditional", out="plain")
+    refused = hold_open(monkeypatch, name, 3)
+    assert same_weights(train("unconditional"), undisturbed) and len(refused) == 3
+
+
+def test_a_reader_that_keeps_a_file_open_loses_nothing(train, monkeypatch, capsys):
+    monkeypatch.setattr(files, "PATIENCE", 0)
+    with monkeypatch.context() as patch:
+        hold_open(patch, "checkpoint.bin", 100)
+        assert predict.Predictor(train("unconditional")).classes
+        assert "checkpoint.bin is open in another program" in capsys.readouterr().err
+    with monkeypatch.context() as patch, pytest.raises(Error, match="log.jsonl is open in another program"):
+        hold_open(patch, "log.jsonl", 100)
+        train("unconditional", seed=1)
+    assert result(train("unconditional", seed=1))["resumed_from_step"] == 6
