@@ -1,11 +1,13 @@
 """The exercises, in rising order. Each check gets the student's copy of a file, and says what is wrong with it.
 
-A check works its answer out by hand or in a slow loop, so reading one is a hint and not the solution.
+A check works its answer out by hand or in a slow loop, so reading one is a hint and not the solution. Where an
+exercise calls earlier ones, the check puts made-up functions in their place, so each is checked by itself.
 """
 
 from collections.abc import Callable
 from itertools import product
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -117,7 +119,9 @@ def _objective(conditional: Any) -> None:
         ({"label_smoothing": 0.2}, out, 0.7 * smoothed + 0.3 * domain, "smooth the task's labels, and only those"),
         ({}, out._replace(domain_logits=None), task, "without domain logits, lambda is 0"),
     ]:
-        same(conditional.objective(given, Y, D, conditional.Settings(lam=0.3, **options))[0], expected, problem)
+        with patch.object(conditional.film, "penalty", lambda pairs: torch.tensor(9.0 * len(pairs))):
+            loss, _ = conditional.objective(given, Y, D, conditional.Settings(lam=0.3, **options))
+        same(loss, expected, problem)
 
 
 @exercise(
@@ -221,6 +225,11 @@ def _reverse(ciddg: Any) -> None:
     "model(x) has .logits and .features. Reverse the features once. domain_losses and total_loss do the rest.",
 )
 def _game(ciddg: Any) -> None:
+    ciddg.beta = lambda counts: counts + 2.0
+    ciddg.conditional_loss = lambda logits, y, d, counts: (logits.sum(), torch.ones(5))
+    ciddg.marginal_loss = lambda logits, y, d, counts, betas: (betas.mean() * logits.sum(), torch.ones(5))
+    ciddg.Heads.forward = lambda self, x, which: x @ self.weights[0][0, :, :2]
+    ciddg.GradientReversal.apply = lambda x, factor: (1 + factor) * x.detach() - factor * x
     s = ciddg.Settings(method="ciddg", backbone="digits-small", image_size=8, strength=2.0, head_width=8)  # lambda 1/4
     model = ciddg.build(s, 3, 2)
     x = torch.rand(5, 3, 8, 8)

@@ -5,97 +5,74 @@
 The first call makes the copy. Every call checks it and shows what is next; none overwrites your work.
 """
 
-import ast
+import json
 import sys
 import textwrap
-import traceback
+from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
 
-import torch
-
-ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import checks  # noqa: E402
+import copies  # noqa: E402
+import grading  # noqa: E402
 
-from nanodg import console  # noqa: E402
-
-
-def _function(source: str, name: str) -> ast.FunctionDef:
-    node: ast.AST = ast.parse(source)
-    for part in name.split("."):
-        node = next(child for child in ast.iter_child_nodes(node) if getattr(child, "name", "") == part)
-    assert isinstance(node, ast.FunctionDef)
-    return node
+from nanodg import Error, console  # noqa: E402
 
 
-def blank(source: str, exercise: checks.Exercise) -> str:
-    """The file, with the statement in place of one function's body. Its signature and docstring stay."""
-    node = _function(source, exercise.function)
-    lines = source.splitlines(keepends=True)
-    start = node.body[0].end_lineno if ast.get_docstring(node) else node.body[0].lineno - 1
-    indent = " " * node.body[0].col_offset
-    text = f"Exercise {checks.EXERCISES.index(exercise) + 1}. {exercise.statement}"
-    comment = textwrap.fill(text, 110, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}# ")
-    return "".join([*lines[:start], f"{comment}\n{indent}raise NotImplementedError\n", *lines[node.end_lineno :]])
-
-
-def grade(exercise: checks.Exercise, source: str, path: str) -> str | None:
-    """What is wrong, or None. Only this one file is the student's: what it imports is nanoDG's own."""
-    module = ModuleType("student")
-    sys.modules["student"] = module  # dataclasses look their module up there
-    torch.manual_seed(0)
-    try:
-        exec(compile(source, path, "exec"), vars(module))
-        exercise.check(module)
-    except checks.Wrong as wrong:
-        return f"wrong: {wrong}"
-    except NotImplementedError:
-        return "not started"
-    except Exception as error:
-        problem = f"{type(error).__name__}: {console.reason(error)}"
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
-        if frames:
-            problem += f" (line {frames[-1].lineno})"
-        return problem
-    return None
-
-
-def make_copy(folder: Path) -> None:
-    """Copies the scripts and the package, with the exercises left blank. A file that is there already is kept."""
-    for original in [*ROOT.glob("*.py"), *ROOT.glob("nanodg/**/*.py")]:
-        copy = folder / original.relative_to(ROOT)
-        if copy.exists():
-            continue
-        source = original.read_text("utf-8")
-        for exercise in checks.EXERCISES:
-            if original == ROOT / f"{exercise.file}.py":
-                source = blank(source, exercise)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_text(source, "utf-8")
-
-
-def main() -> None:
-    parser = console.parser(__doc__)
-    parser.add_argument("--hint", action="store_true", help="show a hint for the next exercise")
-    parser.add_argument("--folder", type=Path, default=ROOT / "exercises" / "work", help="where your copy is")
-    args = parser.parse_args()
-    make_copy(args.folder)
+def show_progress(folder: Path, hint: bool) -> None:
+    if not folder.exists():
+        console.say(f"making a new copy in {folder}")
+    copies.make(folder)
     todo = []
-    for number, exercise in enumerate(checks.EXERCISES, 1):
-        path = args.folder / f"{exercise.file}.py"
-        problem = grade(exercise, path.read_text("utf-8-sig", "replace"), str(path))
-        print(f"{number:2}. {exercise.file}.{exercise.function}".ljust(30), problem or "done")
-        if problem:
-            todo.append((exercise, path))
+    for number, (exercise, outcome) in enumerate(zip(checks.EXERCISES, grading.check_all(folder), strict=True), 1):
+        print(f"{number:2}. {exercise.file}.{exercise.function}".ljust(36), outcome)
+        if outcome.status != "passed":
+            todo.append(exercise)
     print(f"\n{len(checks.EXERCISES) - len(todo)} of {len(checks.EXERCISES)} done.")
     if not todo:
         flags = "--dataset rotated-digits --target 90 --discriminator-steps 0 --out lab/mine"
-        print(f"Train with your own code: python {args.folder / 'ciddg.py'} {flags}")
+        print(f"Train with your own code: python {folder / 'ciddg.py'} {flags}")
         return
-    exercise, path = todo[0]
-    print(f"Next: {exercise.function} in {path}\n{textwrap.fill(exercise.statement, 100)}")
-    print(f"Hint: {exercise.hint}" if args.hint else "For a hint, add --hint.")
+    exercise = todo[0]
+    print(f"Next: {exercise.function} in {folder / exercise.file}.py\n{textwrap.fill(exercise.statement, 100)}")
+    print(f"Hint: {exercise.hint}" if hint else "For a hint, add --hint.")
+
+
+def grade(folder: Path) -> bool:
+    """Prints the outcomes as JSON, and returns whether all have passed. It writes nothing into the folder."""
+    files = dict.fromkeys(f"{exercise.file}.py" for exercise in checks.EXERCISES)
+    if not any((folder / name).is_file() for name in files):
+        problem = "has none of" if folder.is_dir() else "is not a folder with"
+        raise Error(f"{folder} {problem} {console.join(files)}; give --grade the folder that holds them")
+    if folder.resolve() == copies.ROOT:
+        raise Error(f"{folder} holds the solutions; give --grade a student's folder")
+    outcomes = grading.check_all(folder)
+    rows = []
+    for number, (exercise, outcome) in enumerate(zip(checks.EXERCISES, outcomes, strict=True), 1):
+        name = f"{exercise.file}.{exercise.function}"
+        rows.append({"number": number, "function": name, "outcome": outcome.status, "detail": outcome.detail})
+    passed = sum(outcome.status == "passed" for outcome in outcomes)
+    print(json.dumps({"folder": str(folder), "passed": passed, "total": len(rows), "exercises": rows}, indent=1))
+    return passed == len(rows)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = console.parser(__doc__)
+    parser.add_argument("--hint", action="store_true", help="show a hint for the next exercise")
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument("--folder", type=Path, default=copies.STUDENTS_FOLDER, help="where your copy is, or is to be")
+    action.add_argument("--handout", type=Path, metavar="DIR", help="for instructors: write a folder to hand out")
+    action.add_argument("--grade", type=Path, metavar="DIR", help="for instructors: check a student's folder")
+    args = parser.parse_args(argv)
+    if (args.handout or args.grade) and not copies.HAS_SOLUTIONS:
+        raise Error("this is a hand-out, whose checks a student may have changed; run this from a clone of nanoDG")
+    if args.handout:
+        copies.hand_out(args.handout.expanduser())
+        print(f"wrote {args.handout}; students start with its README.md")
+    elif args.grade:
+        sys.exit(0 if grade(args.grade.expanduser()) else 1)
+    else:
+        show_progress(args.folder.expanduser(), args.hint)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,20 @@
+import json
+import shutil
 import sys
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
-from helpers import ROOT, python
+from helpers import ROOT, edit, python
 
 sys.path.insert(0, str(ROOT / "exercises"))
 import checks  # noqa: E402
+import copies  # noqa: E402
+import grading  # noqa: E402
 import run  # noqa: E402
+
+from nanodg import Error  # noqa: E402
 
 MISTAKES = {  # what students write, in place of what the source has
     "film.FiLM.forward": ("x * self.scale(z)", "x + x * self.scale(z)"),
@@ -22,30 +30,151 @@ MISTAKES = {  # what students write, in place of what the source has
 }
 
 
+def real(exercise):
+    return (ROOT / f"{exercise.file}.py").read_text("utf-8")
+
+
+def solution(exercise):
+    return copies.body_of(real(exercise), exercise.function)
+
+
+def solve(folder, numbers):
+    for exercise in (checks.EXERCISES[number - 1] for number in numbers):
+        path = Path(folder, f"{exercise.file}.py")
+        path.write_text(copies.with_body(path.read_text("utf-8"), exercise.function, solution(exercise)), "utf-8")
+
+
 @pytest.mark.parametrize("exercise", checks.EXERCISES, ids=lambda e: e.function)
-def test_a_check_passes_only_the_solution(exercise):
-    source = (ROOT / f"{exercise.file}.py").read_text("utf-8")
+def test_a_check_passes_only_the_solution_whatever_else_is_blank(exercise):
+    source = real(exercise)
+    for other in checks.EXERCISES:
+        if other.file == exercise.file and other != exercise:
+            source = copies.blank(source, other)
     right, wrong = MISTAKES[f"{exercise.file}.{exercise.function}"]
-    assert source.count(right) == 1 and run.grade(exercise, source, "copy.py") is None
-    assert run.grade(exercise, run.blank(source, exercise), "copy.py") == "not started"
-    assert run.grade(exercise, source.replace(right, wrong), "copy.py").startswith("wrong: ")
+    assert source.count(right) == 1 and grading.check(exercise, source, "copy.py").status == "passed"
+    assert grading.check(exercise, copies.blank(source, exercise), "copy.py").status == "not started"
+    assert grading.check(exercise, source.replace(right, wrong), "copy.py").status == "wrong"
 
 
 def test_film_must_also_work_for_each_element():
     source = (ROOT / "film.py").read_text("utf-8").replace(".view(-1, *self.shape)", "[:, :, None, None]")
-    assert run.grade(checks.EXERCISES[0], source, "copy.py") is not None
+    assert grading.check(checks.EXERCISES[0], source, "copy.py").status != "passed"
 
 
-def test_progress_and_work_that_is_never_overwritten(monkeypatch, capsys):
-    def progress():
-        monkeypatch.setattr(sys, "argv", ["run.py", "--folder", "work", "--hint"])
-        run.main()
-        return capsys.readouterr().out
+def test_progress_and_work_that_is_never_overwritten(capsys):
+    copies.make(Path("work"))
+    Path("work/evaluate.py").write_text("def broken(:")
+    solve("work", [1])
+    run.main(["--folder", "work", "--hint"])
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in ("1 of 10 done", "SyntaxError", "Next: penalty", "Hint: "))
+    assert Path("work/evaluate.py").read_text() == "def broken(:"
 
-    assert all(text in progress() for text in ("0 of 10 done", "Next: FiLM.forward", "Hint: "))
-    Path("work/film.py").write_text("def broken(:")
-    assert "SyntaxError" in progress() and Path("work/film.py").read_text() == "def broken(:"
-    for name in {exercise.file for exercise in checks.EXERCISES}:
-        Path("work", f"{name}.py").write_text((ROOT / f"{name}.py").read_text("utf-8"), "utf-8")
-    assert "10 of 10 done" in progress()
-    assert "curves.png" in python("work/ciddg.py", "--dataset", "rotated-digits", "--target", 0, "--steps", 2).stdout
+
+def test_a_hand_out_stands_alone_and_holds_no_solution():
+    run.main(["--handout", "out"])
+    texts = [" ".join(path.read_text("utf-8").split()) for path in Path("out").rglob("*") if path.is_file()]
+    for exercise in checks.EXERCISES:
+        last_lines = " ".join(" ".join(solution(exercise).splitlines()[-2:]).split())
+        assert last_lines in " ".join(real(exercise).split()) and not any(last_lines in text for text in texts)
+    trained = python("baselines.py", "--dataset", "digits", "--steps", 2, cwd="out").stdout
+    assert "curves.png" in trained
+    solve("out", [3, 10])
+    lines = python("exercises/run.py", cwd="out").stdout.splitlines()
+    assert [line.endswith("passed") for line in lines[:10]] == [number in (3, 10) for number in range(1, 11)]
+    with pytest.raises(Error, match="not an empty folder"):
+        run.main(["--handout", "out"])
+
+
+def graded(folder, capsys):
+    with pytest.raises(SystemExit) as stop:
+        run.main(["--grade", folder])
+    report = json.loads(capsys.readouterr().out)
+    return stop.value.code, [row["outcome"] for row in report["exercises"]]
+
+
+def test_grading_uses_the_instructors_checks_and_survives_any_answer(capfd, monkeypatch):
+    copies.hand_out(Path("student"))
+    solve("student", range(1, 11))
+    edit("student/film.py", "import torch\n", "import torch\nprint('debugging')\n")
+    assert graded("student", capfd) == (0, ["passed"] * 10)
+    monkeypatch.setattr(grading, "SECONDS", 10)
+    Path("student/exercises/checks.py").write_text("EXERCISES = []")
+    edit("student/film.py", ".square().mean()", ".square().sum()")
+    edit("student/conditional.py", "    zero = out", "    raise SystemExit(0)\n    zero = out")
+    Path("student/evaluate.py").unlink()
+    edit("student/ciddg.py", "    L = counts.shape[1]\n", "    while True:\n        pass\n")
+    edit("student/ciddg.py", "        factor = ctx", "        __import__('os')._exit(0)\n        factor = ctx")
+    before = sorted(Path("student").rglob("*"))
+    expected = ["passed", "wrong", "error", "missing", "timed out", "passed", "passed", "passed", "error", "passed"]
+    assert graded("student", capfd) == (1, expected) and sorted(Path("student").rglob("*")) == before
+    for folder in "studnet", ".":
+        with pytest.raises(Error, match="give --grade the folder"):
+            run.main(["--grade", folder])
+    assert not Path("studnet").exists()
+
+
+NOTEBOOK = ROOT / "exercises" / "lab.ipynb"
+
+
+def answer_cells(notebook):
+    cells = [cell for cell in notebook.cells if "blank" in cell.metadata]
+    return {checks.EXERCISES[int(cell.source.split("lab.check(")[1].split(",")[0]) - 1]: cell for cell in cells}
+
+
+def with_solutions(notebook):
+    for exercise, cell in answer_cells(notebook).items():
+        cell.source = copies.with_body(cell.source, exercise.function.split(".")[-1], solution(exercise))
+    return notebook
+
+
+def execute(notebook, folder):
+    """Returns what it prints, and how many figures it shows."""
+    first = next(cell for cell in notebook.cells if cell.cell_type == "code")
+    first.source = first.source.replace("DIGITS = None", "DIGITS = 'digits'").replace("STEPS = None", "STEPS = 2")
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": folder}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    figures = sum("image/png" in output.get("data", {}) for output in outputs)
+    return "".join(output.get("text", "") for output in outputs), figures
+
+
+def test_the_notebook_has_no_outputs_and_its_blanks_have_the_real_signatures():
+    notebook = nbformat.read(NOTEBOOK, 4)
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
+    assert len(answer_cells(notebook)) == 8
+    for exercise, cell in answer_cells(notebook).items():
+        ours = copies._definition(cell.source, exercise.function.split(".")[-1])
+        theirs = copies._definition(real(exercise), exercise.function)
+        assert [a.arg for a in ours.args.args] == [a.arg for a in theirs.args.args]
+        assert cell.source == cell.metadata["blank"]
+
+
+def test_the_lab_runs_from_the_hand_out_with_a_students_answers():
+    copies.hand_out(Path("out"))
+    printed, figures = execute(with_solutions(nbformat.read("out/exercises/lab.ipynb", 4)), "out/exercises")
+    assert printed.count("has passed, and is saved") == 8 and printed.count("on the target") == 8 and figures == 8
+    assert solution(checks.EXERCISES[5]).splitlines()[-1] in Path("out/ciddg.py").read_text("utf-8")
+
+
+def test_a_blank_notebook_says_what_is_missing_in_a_hand_out():
+    copies.hand_out(Path("out"))
+    notebook = nbformat.read("out/exercises/lab.ipynb", 4)
+    notebook.cells = [cell for cell in notebook.cells if "unconditional" not in cell.source]
+    printed, _ = execute(notebook, ".")  # from above the hand-out, as on Colab
+    assert "conditional needs exercises 1, 2, 3" in printed and printed.count("not started") == 8
+
+
+def test_in_a_clone_the_lab_trains_before_any_exercise_is_done_and_offline(monkeypatch, tmp_path, capsys):
+    import lab
+
+    monkeypatch.setattr(copies, "STUDENTS_FOLDER", tmp_path / "work")
+    monkeypatch.setattr(lab, "FAMILIES", ["circle"])
+    lab.Lab(steps=1).train("ciddg")
+    assert "nanoDG's own code runs ciddg.\ntraining ciddg\ncircle-digits: " in capsys.readouterr().out
+
+
+def test_an_instructors_answers_are_not_handed_out():
+    shutil.copy(NOTEBOOK, "lab.ipynb")
+    nbformat.write(with_solutions(nbformat.read("lab.ipynb", 4)), "lab.ipynb")
+    copies._empty_notebook(Path("lab.ipynb"))
+    assert nbformat.read("lab.ipynb", 4).cells == nbformat.read(NOTEBOOK, 4).cells

@@ -1,0 +1,162 @@
+"""What lab.ipynb calls: it checks an answer, trains with the student's own copy of nanoDG, and draws figures."""
+
+import inspect
+import io
+import subprocess
+import sys
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import checks
+import copies
+import grading
+import numpy as np
+from IPython.display import Image, display
+
+from nanodg import Error, data, plots, runs, settings
+from nanodg.sources import benchmarks
+
+NEEDS = {"unconditional": [], "conditional": [1, 2, 3], "context": [1, 2, 3], "ciddg": [5, 6, 7, 8, 9]}  # exercises
+FAMILIES = ("circle", "painted")
+
+
+TRAIN = """
+from nanodg import runner
+for dataset in {datasets!r}:
+    print(runner.train({method!r}, dataset=dataset, steps={steps!r}, out={out!r})[0].name)
+"""
+ANALYSE = """
+import torch
+from nanodg import analyze, data, runs
+run = runs.load({folder!r})
+with torch.no_grad():
+    analyze.Analysis(run.folder, run.model, data.load(run.settings), torch.device("cpu")).{figure}()
+"""
+
+
+def available_digits() -> str:
+    """'mnist' if it is here or can be fetched, and otherwise 'digits', which come with scikit-learn."""
+    try:
+        benchmarks.mnist(settings.Shared())
+    except Error:
+        print("MNIST can be neither found nor fetched, so the lab uses the bundled digits. They are noisier.")
+        return "digits"
+    return "mnist"
+
+
+class Lab:
+    """`digits` is 'mnist' or 'digits'. `steps` shortens every run."""
+
+    def __init__(self, digits: str | None = None, steps: int | None = None) -> None:
+        self.digits = digits or available_digits()
+        self.steps = steps
+        self.folder = copies.STUDENTS_FOLDER
+        self.runs: dict[tuple[str, str], Path] = {}  # by method and family
+        copies.make(self.folder)
+
+    def look(self, family: str) -> None:
+        """One image of each class in each domain."""
+        splits = data.load(settings.Shared(dataset=f"{family}-{self.digits}"))
+        assert splits.target is not None
+        rows = {f"source {name}": (splits.train, m) for m, name in enumerate(splits.domains)}
+        rows[f"target {splits.held_out}"] = (splits.target, -1)
+        strips = []
+        for split, m in rows.values():
+            firsts = [np.flatnonzero((split.d == m) & (split.y == j))[0] for j in range(10)]
+            strips.append(np.concatenate(list(split.read(np.array(firsts)).numpy()), axis=1))
+        png = io.BytesIO()
+        with plots.figure(png, 6, 0.5 + 0.45 * len(rows)) as figure:
+            axes = figure.subplots()
+            axes.imshow(np.concatenate(strips), cmap="gray")
+            axes.set_xticks(14 + 28 * np.arange(10), splits.classes)
+            axes.set_yticks(14 + 28 * np.arange(len(rows)), list(rows))
+        _show(png.getvalue())
+
+    def check(self, number: int, answer: Callable[..., Any]) -> None:
+        """Checks the body of `answer` in its place in the real file. If it is right, it is saved there."""
+        exercise = checks.EXERCISES[number - 1]
+        path = self.folder / f"{exercise.file}.py"
+        body = copies.body_of(textwrap.dedent(inspect.getsource(answer)), answer.__name__)
+        source = copies.with_body(path.read_text("utf-8-sig"), exercise.function, body)
+        outcome = grading.check(exercise, source, str(path))
+        if outcome.status == "passed":
+            path.write_text(source, "utf-8")
+            print(f"Exercise {number} has passed, and is saved in {path}")
+        elif outcome.status == "not started" and self._has_passed(number):
+            print(f"Exercise {number} has passed already, in {path}")
+        else:
+            print(f"Exercise {number}, {outcome}. For a hint: lab.hint({number})")
+
+    def hint(self, number: int) -> None:
+        print(checks.EXERCISES[number - 1].hint)
+
+    def _has_passed(self, number: int) -> bool:
+        exercise = checks.EXERCISES[number - 1]
+        path = self.folder / f"{exercise.file}.py"
+        return grading.check(exercise, path.read_text("utf-8-sig"), str(path)).status == "passed"
+
+    def _code_for(self, method: str) -> Path | None:
+        """The student's copy once its exercises pass. Until then nanoDG's own, which a hand-out does not have."""
+        todo = ", ".join(str(number) for number in NEEDS[method] if not self._has_passed(number))
+        if not todo:
+            return self.folder
+        if copies.HAS_SOLUTIONS:
+            print(f"Exercises {todo} are still open, so nanoDG's own code runs {method}.")
+            return copies.ROOT
+        print(f"{method} needs exercises {todo}. Run this cell again when they pass.")
+        return None
+
+    def train(self, method: str) -> None:
+        """Trains on both datasets. A run that has finished before is not repeated."""
+        code = self._code_for(method)
+        if code is None:
+            return
+        print(f"training {method}", flush=True)
+        datasets = [f"{family}-{self.digits}" for family in FAMILIES]
+        out = self.folder / "lab"
+        names = _python(code, TRAIN.format(datasets=datasets, method=method, steps=self.steps, out=str(out))).split()
+        for family, dataset, name in zip(FAMILIES, datasets, names[-len(datasets) :], strict=True):
+            self.runs[method, family] = out / dataset / method / name
+            result = runs.read_json(self.runs[method, family] / "result.json")
+            on_sources = result["in_domain_accuracy"]
+            print(f"{dataset}: {on_sources:.1f}% on the sources, {result['target_accuracy']:.1f}% on the target")
+
+    def curves(self, method: str, family: str) -> None:
+        if (method, family) in self.runs:
+            _show((self.runs[method, family] / "curves.png").read_bytes())
+
+    def analyse(self, method: str, family: str, figure: str) -> None:
+        """Shows one of the figures of analyze.py: "swap" or "probes"."""
+        folder = self.runs.get((method, family))
+        if folder is not None:
+            print(_python(self._code_for(method) or self.folder, ANALYSE.format(folder=str(folder), figure=figure)))
+            _show((folder / f"{figure}.png").read_bytes())
+
+    def compare(self) -> None:
+        """The target accuracy of every method that has run so far."""
+        png = io.BytesIO()
+        with plots.figure(png, 9, 2.4) as figure:
+            for axes, family in zip(figure.subplots(1, 2), FAMILIES, strict=True):
+                for k, method in enumerate(NEEDS):
+                    if (method, family) in self.runs:
+                        accuracy = runs.read_json(self.runs[method, family] / "result.json")["target_accuracy"]
+                        label = "context (sees unlabelled target)" if method == "context" else method
+                        axes.bar_label(axes.barh(label, accuracy, color=plots.colour(k)), fmt="%.1f", padding=3)
+                axes.set(title=f"{family}-{self.digits}", xlim=(0, 112), xlabel="accuracy on the target (%)")
+                axes.invert_yaxis()
+        _show(png.getvalue())
+
+
+def _python(code: Path, program: str) -> str:
+    """Runs the program in a new process, which imports the files of `code` as they are now. Returns what it prints."""
+    command = [sys.executable, "-X", "utf8", "-c", program]
+    done = subprocess.run(command, cwd=code, capture_output=True, encoding="utf-8")
+    if done.returncode != 0:
+        raise Error(done.stderr[-2000:])
+    return done.stdout
+
+
+def _show(png: bytes) -> None:
+    display(Image(png))  # type: ignore[no-untyped-call]
