@@ -70,8 +70,9 @@ class Body(nn.Module):
 
     def __init__(self, name: str, **options: Any) -> None:
         super().__init__()
-        self.model: Any = timm.create_model(name, num_classes=0, **options)
-        self.record: Any = self.model.pretrained_cfg  # what timm knows of its weights
+        model: Any = timm.create_model(name, num_classes=0, **options)
+        self.model = model
+        self.record = model.pretrained_cfg  # what timm knows of its weights
         self.mean = nn.Buffer(torch.tensor(self.record["mean"]).view(3, 1, 1))
         self.std = nn.Buffer(torch.tensor(self.record["std"]).view(3, 1, 1))
 
