@@ -7,11 +7,11 @@ One of its inner layers, z, modulates the classifier M_task through FiLM layers.
 
 That default run is made for two CPU cores, and departs from the paper. `--preset paper` follows the paper and the
 authors' notebook; docs/monteiro.md lists the choices that those leave open.
-- On images, M_task is DINOv2's small vision transformer at 126 pixels, which was pretrained on web images. It trains
-  for 150 steps, and the mean of its weights over the last two thirds of them is scored. The paper trains an ImageNet
-  ResNet-50 at 224 pixels for 100 epochs.
+- On images, M_task is DINOv2's small vision transformer at 126 pixels, which was pretrained on web images. Its last
+  six blocks train for 150 steps, and the mean of the weights over the last two thirds of them is scored. The paper
+  trains an ImageNet ResNet-50 at 224 pixels for 100 epochs.
 - On images, M_domain is a small network that starts from random weights, where the paper implies a second ResNet-50.
-  It learns at 30 times M_task's learning rate. gamma is 0, so there is no FiLM penalty.
+  It learns at 50 times M_task's learning rate, and FiLM at a tenth. gamma is 0, so there is no FiLM penalty.
 - On MNIST, the networks are far smaller, FiLM acts on channels and not on elements, gamma is 1, and the images get
   a jitter of sharpness and contrast.
 """
@@ -231,8 +231,7 @@ def preset(s: settings.Shared) -> dict[str, Any]:
         return _notebook_recipe(s) if s.family == "transformed" else _table_12_recipe(s)
     recipe = settings.preset(s)
     if s.family == "images":
-        film_lr = 0.1 if recipe["lr"] > 1e-4 else 1.0  # a transformer's rate is low already
-        recipe.update(domain_net="small", film_lr=film_lr)
+        recipe.update(domain_net="small", film_lr=0.1)
     elif s.family in ("circle", "painted"):
         recipe.update(domain_net="small", lam=0.5)
     else:
