@@ -56,6 +56,8 @@ def mnist() -> Rows:
     }
     names = {"target_accuracy": "clean", "in_domain_accuracy": "in-domain", "domain_accuracy": "names the domain"}
     rows = [["method", "accuracy", "quick", "no jitter", "paper", "published"]]
+    rows.append([_label("context"), "clean", "-", text(by_seed(find("mnist-plain", "context"))), "-", "-"])
+    rows.append(["context − unconditional", "clean", "-", _gain("mnist-plain", "context", "unconditional"), "-", "-"])
     for key, figures in monteiro.items():
         for method, figure in figures.items():
             row = [method, names[key]]
@@ -74,6 +76,18 @@ def pacs() -> Rows:
         rows.append([method, *_by_target(find("pacs", method), PACS)])
     for method in "unconditional", "conditional":
         rows.append([f"{method}, best", *_by_target(find("best", method), PACS)])
+    return rows
+
+
+def web() -> Rows:
+    rows = [["method", *PACS, "mean", "in-domain"]]
+    for experiment, recipe in ("dinov2", "quick, DINOv2 ViT-S/14"), ("clip", "best, CLIP ViT-B/32"):
+        for method in "unconditional", "conditional", "context", "ciddg":
+            cells = _by_target(find(experiment, method), PACS)
+            if "-" in cells[: len(PACS)]:  # a mean needs every target
+                cells[len(PACS) :] = ["-", "-"]
+            if set(cells) != {"-"}:
+                rows.append([f"{_label(method)}; {recipe}", *cells])
     return rows
 
 
@@ -115,15 +129,13 @@ def domain_nets() -> Rows:
     return rows
 
 
-def _beside(experiment: str, methods: Sequence[str], baseline: str, **wanted: object) -> list[str]:
-    """For each method: its target accuracy, and its paired difference from the baseline."""
+def _gain(experiment: str, method: str, baseline: str, **wanted: object) -> str:
+    """The difference in target accuracy, paired by seed."""
+    if method == baseline:
+        return "-"
+    own = by_seed(find(experiment, method, **wanted))
     base = by_seed(find(experiment, baseline, **wanted))
-    cells = []
-    for method in methods:
-        own = by_seed(find(experiment, method, **wanted))
-        difference = {} if method == baseline else evaluate.paired_difference(own, base)
-        cells += [text(own), text(difference, signed=True)]
-    return cells
+    return text(evaluate.paired_difference(own, base), signed=True)
 
 
 def shifts() -> Rows:
@@ -131,7 +143,8 @@ def shifts() -> Rows:
     for method in "unconditional", "wide", "conditional", "context", "ciddg":
         row = [_label(method)]
         for dataset in "circle-mnist", "painted-mnist":
-            row += _beside("crossover", [method], "unconditional", dataset=dataset)
+            row.append(text(by_seed(find("crossover", method, dataset=dataset))))
+            row.append(_gain("crossover", method, "unconditional", dataset=dataset))
         for dataset in "circle-digits", "painted-digits":
             row.append(text(by_seed(find("crossover", method, dataset=dataset))))
         rows.append(row)
@@ -143,6 +156,8 @@ def invariance() -> Rows:
         method: find("crossover", method, dataset="painted-mnist", seed=0)[0] for method in ("unconditional", "ciddg")
     }
     runs["ciddg, one step"] = find("single-step", "ciddg")[0]
+    for method in "dann", "g2dm", "entropy":
+        runs[method] = find("crossover", method, dataset="painted-mnist")[0]
     rows = [["features of", "target", "all classes", *"0123456789"]]
     for label, record in runs.items():
         probe = record["probes"]["features"]
@@ -163,10 +178,14 @@ def rotated() -> Rows:
 
 
 def priors() -> Rows:
-    rows = [["ciddg minus", "no shift, mean of four angles", "prior shift 0.6, at 90"]]
-    for rival in "deep-all", "deep-domain":
-        level = _beside("adversaries", ["ciddg"], rival)[1] if rival == "deep-all" else "-"
-        rows.append([rival, level, _beside("prior-shift", ["ciddg"], rival)[1]])
+    rows = [["sources' priors", "strength", "ciddg", "ciddg − deep-all", "ciddg − deep-domain"]]
+    level = text(by_seed(find("adversaries", "ciddg")))
+    rows.append(["level; mean of four angles", "0.5", level, _gain("adversaries", "ciddg", "deep-all"), "-"])
+    for strength in 0.5, 2:
+        ours = by_seed(find("prior-shift", "ciddg", strength=strength))
+        rivals = [find("prior-shift", "deep-all"), find("prior-shift", "deep-domain", strength=strength)]
+        gains = [text(evaluate.paired_difference(ours, by_seed(rival)), signed=True) for rival in rivals]
+        rows.append(["shifted by 0.6; at 90", f"{strength:g}", text(ours), *gains])
     return rows
 
 
@@ -181,7 +200,7 @@ def baselines() -> Rows:
 
 
 def page() -> str:
-    builders: list[Callable[[], Rows]] = [mnist, pacs, selection, probes, domain_nets]
+    builders: list[Callable[[], Rows]] = [mnist, web, pacs, selection, probes, domain_nets]
     builders += [shifts, invariance, rotated, priors, baselines]
     made = {builder.__name__: tables.grid(builder()) for builder in builders}
     made["claims"] = claims.table()

@@ -19,8 +19,9 @@ MNIST = Data("MNIST", "mnist", "clean", "Monteiro et al., Table 1")
 NO_JITTER = Data("MNIST, no jitter", "mnist-plain", "clean", "Monteiro et al., Table 1")
 PACS = Data("PACS", "pacs", None, "Monteiro et al., Tables 3")
 CARTOON = Data("PACS, cartoon", "pacs pacs-ablations", "cartoon", "Monteiro et al., Tables 3")
-LI_PACS = Data("PACS", "pacs", None, "Li et al., Table 3")
-ROTATED = Data("Rotated, 90°", "rotated-mnist", "90", "Li et al., Table 1")
+LI_PACS = Data("PACS, one step", "pacs", None, "Li et al., Table 3")
+ROTATED = Data("Rotated, 90°", "adversaries", "90", "Li et al., Table 1")
+SHALLOW = Data("Rotated, 90°", "rotated-mnist", "90", "Li et al., Table 1")
 
 # A claim; the method that should be ahead; the methods that should be behind; and where that was measured.
 CLAIMS = [
@@ -31,7 +32,7 @@ CLAIMS = [
     ("FiLM needs scale and offset", "conditional", ["no-scale", "no-offset"], [CARTOON]),
     ("CIDDG beats the plain model", "ciddg", ["deep-all"], [ROTATED, LI_PACS]),
     ("It beats its ablations", "ciddg", ["deep-domain", "deep-conditional", "deep-normalized"], [ROTATED]),
-    ("Deep beats shallow", "deep-all", ["svm", "kda", "undo-bias", "dica", "sca", "mtae"], [ROTATED]),
+    ("Deep beats shallow", "deep-all", ["svm", "kda", "undo-bias", "dica", "sca", "mtae"], [SHALLOW]),
 ]
 
 
