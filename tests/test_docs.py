@@ -16,7 +16,7 @@ from nanodg import registry, report, runner, runs, settings, sweep
 PAGES = [
     ROOT / "README.md",
     ROOT / "CHANGELOG.md",
-    ROOT / "exercises" / "README.md",
+    *sorted((ROOT / "exercises").glob("*.md")),
     *sorted((ROOT / "docs").glob("*.md")),
 ]
 MODULES = {path.stem for path in [*ROOT.glob("*.py"), *ROOT.glob("nanodg/*.py")]}
