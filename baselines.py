@@ -4,7 +4,7 @@
 
 They get conditional.py's backbone, optimiser and budget, not those of their own papers. In the default run, irm has
 a penalty weight of 1, not 100, and rex warms up for half of training, not a tenth. The discriminators of dann, g2dm
-and entropy take two extra steps on recent batches. docs/methods.md has the reasons.
+and entropy read normalised features, and take two extra steps with their own Adam. docs/methods.md has the reasons.
 
 C is the number of source domains, L the number of classes, and B the size of a batch.
 """
@@ -349,8 +349,9 @@ def build(s: Settings, classes: int, domains: int) -> nn.Module:
 
 
 def _optimiser(run: runner.Run[Settings], model: nn.Module) -> torch.optim.Optimizer:
-    """With --film, the FiLM layers have no L2 penalty, as in conditional.py."""
-    return run.optimiser(conditional.parameter_groups(model, run.settings.lr))
+    """With --film, the FiLM layers have their own rate and no L2 penalty, as in conditional.py."""
+    s = run.settings
+    return run.optimiser(conditional.parameter_groups(model, s.lr * s.film_lr))
 
 
 def _forward(run: runner.Run[Settings], classifier: nn.Module) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
@@ -386,6 +387,7 @@ class Settings(settings.Shared):
     film: bool = settings.option(False, "use the conditional model's architecture, without its domain loss")
     film_domain_net: str = settings.option("full", "--film: conditional.py's --domain-net", ("full", "small", "shared"))
     film_per_element: bool = settings.option(False, "--film: conditional.py's --per-element")
+    film_lr: float = settings.option(1.0, "--film: FiLM's learning rate, as a multiple of --lr")
 
 
 def preset(s: Settings) -> dict[str, Any]:
@@ -414,6 +416,7 @@ def preset(s: Settings) -> dict[str, Any]:
             raise Error(f"{s.method} adds capacity without FiLM, to compare with it; leave --film out")
         recipe["film_domain_net"] = conditional_recipe.get("domain_net", "full")
         recipe["film_per_element"] = conditional_recipe.get("per_element", False)
+        recipe["film_lr"] = conditional_recipe.get("film_lr", 1.0)
     return recipe
 
 

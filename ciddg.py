@@ -9,8 +9,8 @@ That default run is made for two CPU cores, and departs from the paper. `--prese
 - On rotated digits, the features come from a far smaller, globally pooled network. On images they come from
   DINOv2's small vision transformer, which was pretrained on web images, where the paper has AlexNet.
 - The discriminators are 64 or 128 wide, not 1,024.
-- The discriminators have their own optimiser, and take two steps on recent features before each step of the
-  network. The paper has one step for all (Eq. 17).
+- The discriminators read normalised features, have their own optimiser, and take two steps on recent batches
+  before each step of the network. The paper has one step for all (Eq. 17).
 - The optimiser is Adam, and the reversed gradient rises from 0 to 1 over training.
 
 The paper's symbols: C source domains, indexed by m; L classes, indexed by j; N_j^m training images of class j
@@ -184,19 +184,25 @@ def domain_losses(
     return l_con, l_norm, log
 
 
-def objective(
-    model: Model, x: Tensor, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
+def adversarial_loss(
+    model: Model, out: networks.Output, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
 ) -> tuple[Tensor, dict[str, meter.Term]]:
-    """Computes the terms of Eq. 15 for one batch. Returns the total, and what to log."""
-    out = model(x)
+    """Computes the terms of Eq. 15 from a batch's logits and features. Returns the total, and what to log."""
     l_cla = F.cross_entropy(out.logits, y, label_smoothing=s.label_smoothing)
     features = reverse(out.features, ramp(progress) if s.ramp else 1.0)
     l_con, l_norm, log = domain_losses(model, features, y, d, counts, s)
     return total_loss(l_cla, l_con, l_norm, lambda_for(s, counts)), {"task": l_cla, **log}
 
 
+def objective(
+    model: Model, x: Tensor, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
+) -> tuple[Tensor, dict[str, meter.Term]]:
+    """The same, from the batch's images."""
+    return adversarial_loss(model, model(x), y, d, counts, progress, s)
+
+
 def train_together(run: runner.Run[Settings], model: Model) -> None:
-    """Eq. 17: one step for the features, the classifier and the discriminators at once."""
+    """The paper's update, Eq. 17: one step for the features, the classifier and the discriminators at once."""
     optimiser = run.optimiser(model.parameters())
     forward = run.compile(objective)
     for x, y, d in run:
@@ -205,12 +211,11 @@ def train_together(run: runner.Run[Settings], model: Model) -> None:
 
 
 def train_in_turns(run: runner.Run[Settings], model: Model) -> None:
-    """The two steps of Eq. 16 in turn. The discriminators first catch up with the features of the last few batches.
+    """The default update: the two sides of Eq. 16 in turn. The discriminators first catch up with recent features.
 
     With Eq. 17's single step they lag behind, and the features evade them without losing the domain.
     """
     s = run.settings
-    lam = lambda_for(s, run.counts)
 
     def discriminators_loss(features: Tensor, y: Tensor, d: Tensor) -> Tensor:
         l_con, l_norm, _ = domain_losses(model, features, y, d, run.counts, s)
@@ -223,10 +228,9 @@ def train_in_turns(run: runner.Run[Settings], model: Model) -> None:
     for x, y, d in run:
         out = forward(x)
         features = discriminators.catch_up(out.features, y, d)
-        features = reverse(features, ramp(run.progress) if s.ramp else 1.0)
-        l_con, l_norm, log = domain_losses(model, features, y, d, run.counts, s)
-        l_cla = F.cross_entropy(out.logits.float(), y, label_smoothing=s.label_smoothing)
-        run.step(total_loss(l_cla, l_con, l_norm, lam), optimiser, task=l_cla, **log)
+        out = networks.Output(out.logits.float(), features)
+        loss, log = adversarial_loss(model, out, y, d, run.counts, run.progress, s)
+        run.step(loss, optimiser, **log)
 
 
 def train(run: runner.Run[Settings]) -> None:

@@ -11,9 +11,9 @@ authors' notebook; docs/monteiro.md lists the choices that those leave open.
   six blocks train for 150 steps, and the mean of the weights over the last two thirds of them is scored. The paper
   trains an ImageNet ResNet-50 at 224 pixels for 100 epochs.
 - On images, M_domain is a small network that starts from random weights, where the paper implies a second ResNet-50.
-  It learns at 50 times M_task's learning rate, and FiLM at a tenth. gamma is 0, so there is no FiLM penalty.
-- On MNIST, the networks are far smaller, FiLM acts on channels and not on elements, gamma is 1, and the images get
-  a jitter of sharpness and contrast.
+  It and M_task's last layer learn at 50 times --lr, and FiLM at a tenth of --lr. gamma is 0: there is no penalty.
+- On the paper's MNIST, the networks are far smaller, FiLM acts on channels and not on elements, gamma is 1, and the
+  images get a jitter of sharpness and contrast.
 """
 
 from __future__ import annotations

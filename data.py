@@ -21,13 +21,12 @@ from torch import Tensor
 
 from nanodg import Error, augment, console, registry, settings, summary, weights
 from nanodg.batches import TEST, TRAIN, VALIDATION, Domain, Index, Split, Splits
-from nanodg.batches import Batch as Batch
 from nanodg.sources import benchmarks, catalogue, folders, names, splitting, spreadsheet, table
 
 DIGIT_DOMAINS = {
     "transformed": ["rotated", "blurred", "inverted", "mirrored", "clean"],  # Monteiro et al., section 5
     "rotated": ["0", "30", "60", "90"],  # Li et al., section 5.1
-    # These two are in neither paper. They were designed so that each paper's idea wins on one and fails on the other.
+    # These two are in neither paper. They were designed so that each paper's idea is the better one on one of them.
     "circle": ["0", "45", "90", "135", "180", "225", "270", "315", "200"],
     "painted": ["palette-1", "palette-2", "palette-3", "palette-4"],
 }
@@ -105,7 +104,7 @@ def _hash(content: bytes) -> str:
 
 
 def digit_domains(s: settings.Shared, digits: Digits, sources: list[str], target: str | None) -> dict[str, Domain]:
-    """Shares the digits among the sources, at random. The target gets all the test images."""
+    """Gives each source its training, validation and test digits, at random. The target gets all the test images."""
     rng = np.random.default_rng([s.seed, 1])
     held_out = round(digits.train_size * s.validation)
     shuffled = rng.permutation(digits.train_size)

@@ -3,7 +3,7 @@
     python shallow.py --dataset rotated-mnist --target 90 --method sca
 
 Each step of the run fits one choice of a method's settings, and source validation data chooses among them.
-The default run departs from the paper in its features: on images they are ResNet-18's, not AlexNet's. Every run fits
+The default run departs from the paper in its features: on images they are DINOv2's, not AlexNet's. Every run fits
 a sample of at most 10,000 images, of which 2,000 (the anchors) make the kernel matrix.
 
 There are N images of L classes and C domains. K is their centred RBF kernel matrix, and K B are the new features.

@@ -170,7 +170,8 @@ def _conditional(ciddg: Any) -> None:
     whole = torch.stack([nll(logits[i], D[i]) / COUNTS[D[i], Y[i]] for i in range(5)]).sum()
     problem = "divide each cross-entropy by its N_j^m, add them up, and scale by N/B"
     same(ciddg.conditional_loss(logits, Y, D, COUNTS)[0], whole * 16 / 5, problem)
-    same(ciddg.conditional_loss(logits, Y, D, COUNTS)[1], 16 / 5 / COUNTS[D, Y], "the weights are N / (B N_j^m)")
+    weights = torch.tensor([0.8, 3.2, 3.2 / 3, 1.6, 1.6 / 3])
+    same(ciddg.conditional_loss(logits, Y, D, COUNTS)[1], weights, "the weights are N / (B N_j^m)")
 
 
 @exercise(
@@ -219,10 +220,10 @@ def _reverse(ciddg: Any) -> None:
 
 @exercise(
     "ciddg",
-    "objective",
+    "adversarial_loss",
     "Li's Eq. 15 to 17. Return a loss whose gradient gives all four updates, and a dict to log, which may be empty. "
     "The check has both discriminators. lambda_for(s, counts) is lambda, and ramp(progress) the reversal's factor.",
-    "model(x) has .logits and .features. Reverse the features once. domain_losses and total_loss do the rest.",
+    "out has .logits and .features. Reverse the features once. domain_losses and total_loss do the rest.",
 )
 def _game(ciddg: Any) -> None:
     ciddg.beta = lambda counts: counts + 2.0
@@ -233,7 +234,7 @@ def _game(ciddg: Any) -> None:
     s = ciddg.Settings(method="ciddg", backbone="digits-small", image_size=8, strength=2.0, head_width=8)  # lambda 1/4
     model = ciddg.build(s, 3, 2)
     x = torch.rand(5, 3, 8, 8)
-    ciddg.objective(model, x, Y, D, COUNTS, torch.tensor(0.1), s)[0].backward()
+    ciddg.adversarial_loss(model, model(x), Y, D, COUNTS, torch.tensor(0.1), s)[0].backward()
     out = model(x)
     task = nlls(out.logits, Y).mean()
     domains = ciddg.conditional_loss(model.conditional(out.features, Y), Y, D, COUNTS)[0]

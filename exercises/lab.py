@@ -18,7 +18,8 @@ from IPython.display import Image, display
 from nanodg import Error, data, plots, runs, settings
 from nanodg.sources import benchmarks
 
-NEEDS = {"unconditional": [], "conditional": [1, 2, 3], "context": [1, 2, 3], "ciddg": [5, 6, 7, 8, 9]}  # exercises
+# The exercises that each method needs
+NEEDS = {"unconditional": [], "conditional": [1, 2, 3], "context": [1, 2, 3], "ciddg": [5, 6, 7, 8, 9, 10]}
 FAMILIES = ("circle", "painted")
 
 

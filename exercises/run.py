@@ -30,7 +30,7 @@ def show_progress(folder: Path, hint: bool) -> None:
             todo.append(exercise)
     print(f"\n{len(checks.EXERCISES) - len(todo)} of {len(checks.EXERCISES)} done.")
     if not todo:
-        flags = "--dataset rotated-digits --target 90 --discriminator-steps 0 --out lab/mine"
+        flags = "--dataset rotated-digits --target 90 --out lab/mine"
         print(f"Train with your own code: python {folder / 'ciddg.py'} {flags}")
         return
     exercise = todo[0]

@@ -1,7 +1,8 @@
 """Keeps a discriminator ahead of the features that work against it.
 
 With one step on each batch, a discriminator lags behind. The features then evade it, and it falls to chance while a
-fresh probe can still read the domain. So it gets its own optimiser, and a few more steps on recent batches.
+fresh probe can still read the domain. So it gets its own optimiser, normalised features, and steps of its own on
+recent batches.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from nanodg import distributed, runner
 
-HELP = "extra steps of the discriminators on recent batches; 0 is the single step of the method's paper"
+HELP = "steps of the discriminators' own Adam on recent, normalised features; 0 is the update of the method's paper"
 RECENT_BATCHES = 4
 ADAM = {"lr": 3e-3, "betas": (0.5, 0.99), "weight_decay": 0.0, "scheduled": False}
 
@@ -65,7 +66,7 @@ class Adversary:
             self.memory = run.keep(Memory(run.settings.batch_size, width))
 
     def catch_up(self, features: Tensor, y: Tensor, d: Tensor) -> Tensor:
-        """Takes the extra steps on recent batches. Returns this batch's features as the discriminator reads them."""
+        """Takes its steps on recent batches. Returns this batch's features as the discriminator reads them."""
         if self.steps == 0:
             return features
         run = self.run

@@ -112,7 +112,7 @@ def build(s: settings.Shared, classes: int, deeper: bool = False) -> Network:
 
 def domain_net(s: settings.Shared, domains: int, small: bool) -> Network:
     """Monteiro et al.'s M_domain: at the size that they use for this backbone, or a small one."""
-    if s.backbone == "digits-dense":
+    if s.backbone == "digits-dense" and small:
         side = (s.image_size + 1) // 4
         return ConvNet([_conv(3, 8, 5, nn.MaxPool2d(2), stride=2), _dense(8 * side**2, 64)], s.image_size, domains)
     if s.backbone in settings.DIGIT_NETS:

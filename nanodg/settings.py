@@ -59,7 +59,7 @@ class Shared:
         f"{', '.join(DATASETS)}, a <domain>/<class>/<image> folder, or a CSV file of paths",
     )
     layout: str | None = option(None, "the levels of a folder, such as domain/split/class (default: inferred)")
-    target: str | None = option(None, "the held-out domain (default: each in turn); 'none' trains on all of them")
+    target: str | None = option(None, "the held-out domain, or 'none' (default: a digit set's own, else each in turn)")
     exclude: tuple[str, ...] = option((), "domains that are never loaded")
     preset: str = option("quick", "the recipe that the other flags start from", ("quick", "paper", "best"))
     seed: int = option(0, "seeds the weights, the batches and the draw of the MNIST sets", high=2**32 - 1)
@@ -148,9 +148,17 @@ def preset(s: Shared) -> dict[str, Any]:
             "warmup": 0.1,
             "schedule": "cosine",
         }
-    if s.backbone.startswith(("vit", "deit", "flexivit", "convnext")) and s.weights != "none":
+    if s.weights != "none" and _is_transformer_or_convnext(s.backbone):
         return _transformer_recipe(s)
     return _resnet_recipe(s)
+
+
+def _is_transformer_or_convnext(backbone: str) -> bool:
+    if backbone in (*OWN_BACKBONES, DINOV2_SMALL, CLIP_BASE):  # these need not wait for timm's import
+        return backbone not in OWN_BACKBONES
+    from nanodg import timm_models
+
+    return timm_models.is_transformer_or_convnext(backbone)
 
 
 def _transformer_recipe(s: Shared) -> dict[str, Any]:

@@ -49,6 +49,10 @@ def outline(name: str) -> Any:
     return model
 
 
+def is_transformer_or_convnext(name: str) -> bool:
+    return isinstance(outline(name), models.VisionTransformer | models.ConvNeXt)
+
+
 def _is_plain_transformer(model: nn.Module) -> bool:
     if not isinstance(model, models.VisionTransformer):
         return False

@@ -1,6 +1,7 @@
 """Each method's defining property, and each one's real update against its formulas."""
 
 from itertools import combinations
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -243,6 +244,14 @@ def test_film_is_the_conditional_models_architecture(flags):
     for method in "wide", "deep":
         with pytest.raises(Error, match="leave --film out"):
             resolve(method, film=True, **flags)
+
+
+@pytest.mark.parametrize("dataset, share", [("pacs", 0.1), ("mnist", 1.0)])
+def test_film_learns_at_the_conditional_models_rate(dataset, share):
+    s = resolve("irm", dataset=dataset, film=True)
+    run = SimpleNamespace(settings=s, optimiser=list)
+    _, films = baselines._optimiser(run, torch.nn.Linear(1, 1))
+    assert films["lr"] == share * s.lr and resolve("conditional", dataset=dataset).film_lr == share
 
 
 def test_dann_with_extra_steps_on_normalised_features():

@@ -145,3 +145,9 @@ def test_neither_order_nor_labels_change_what_context_predicts(train, tmp_path, 
     assert result(folder)["sees_target"] and len(model(files[0])) == 1
     with pytest.raises(Error, match="export another method"):
         model.export("x.pt2")
+
+
+@pytest.mark.parametrize("dataset", ["mnist", "rotated-mnist", "circle-mnist"])
+def test_the_full_domain_net_is_wider_than_the_small_one(dataset):
+    full, small = (build("conditional", dataset=dataset, domain_net=net).domain for net in ("full", "small"))
+    assert full.shapes[0][0] == 16 and small.shapes[0][0] == 8

@@ -32,8 +32,12 @@ def test_functions_and_links_exist(page):
         if first in MODULES and rest != "py":
             reduce(getattr, rest.split("."), importlib.import_module(f"nanodg.{first}"))
         assert first != "run" or hasattr(runner.Run, rest) or re.search(rf"self\.{rest}\b.* = ", INIT), rest
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / link if link else page
+        assert linked.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
     for script in re.findall(r"python ([\w/]+\.py)", text):
         assert (ROOT / script).exists() or script in ("coral.py", "mine.py")
 

@@ -26,7 +26,7 @@ MISTAKES = {  # what students write, in place of what the source has
     "ciddg.marginal_loss": ("/ domain_sizes[d]", "/ domain_sizes.float().mean()"),
     "ciddg.Heads.forward": ("if k > 0:", "if True:"),
     "ciddg.GradientReversal.backward": ("-factor * gradient", "factor * gradient"),
-    "ciddg.objective": ("return total_loss(l_cla, l_con,", "return total_loss(l_cla, -l_con,"),
+    "ciddg.adversarial_loss": ("return total_loss(l_cla, l_con,", "return total_loss(l_cla, -l_con,"),
 }
 
 
@@ -141,7 +141,7 @@ def execute(notebook, folder):
 def test_the_notebook_has_no_outputs_and_its_blanks_have_the_real_signatures():
     notebook = nbformat.read(NOTEBOOK, 4)
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
-    assert len(answer_cells(notebook)) == 8
+    assert len(answer_cells(notebook)) == 9
     for exercise, cell in answer_cells(notebook).items():
         ours = copies._definition(cell.source, exercise.function.split(".")[-1])
         theirs = copies._definition(real(exercise), exercise.function)
@@ -152,7 +152,7 @@ def test_the_notebook_has_no_outputs_and_its_blanks_have_the_real_signatures():
 def test_the_lab_runs_from_the_hand_out_with_a_students_answers():
     copies.hand_out(Path("out"))
     printed, figures = execute(with_solutions(nbformat.read("out/exercises/lab.ipynb", 4)), "out/exercises")
-    assert printed.count("has passed, and is saved") == 8 and printed.count("on the target") == 8 and figures == 8
+    assert printed.count("has passed, and is saved") == 9 and printed.count("on the target") == 8 and figures == 8
     assert solution(checks.EXERCISES[5]).splitlines()[-1] in Path("out/ciddg.py").read_text("utf-8")
 
 
@@ -161,7 +161,7 @@ def test_a_blank_notebook_says_what_is_missing_in_a_hand_out():
     notebook = nbformat.read("out/exercises/lab.ipynb", 4)
     notebook.cells = [cell for cell in notebook.cells if "unconditional" not in cell.source]
     printed, _ = execute(notebook, ".")  # from above the hand-out, as on Colab
-    assert "conditional needs exercises 1, 2, 3" in printed and printed.count("not started") == 8
+    assert "conditional needs exercises 1, 2, 3" in printed and printed.count("not started") == 9
 
 
 def test_in_a_clone_the_lab_trains_before_any_exercise_is_done_and_offline(monkeypatch, tmp_path, capsys):

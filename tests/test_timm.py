@@ -150,6 +150,8 @@ def test_the_target_is_scored_once_without_the_oracle(train, monkeypatch):
             None,
             126,
         ),
+        (dict(backbone="eva_large_patch14_196.in22k_ft_in1k"), "eva_large_patch14_196.in22k_ft_in1k", None, 126),
+        (dict(backbone="efficientnet_b0.ra_in1k"), "efficientnet_b0.ra_in1k", None, 128),
         (dict(weights="mine.pth"), "resnet18", "mine.pth", 128),
         (dict(weights="torchvision", preset="best"), "resnet50", "torchvision", 192),
         (dict(weights="none"), "resnet18", "none", 128),
