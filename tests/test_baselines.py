@@ -67,9 +67,10 @@ def test_wide_is_two_backbones_and_deep_the_next_one():
     wide, x = build("wide", **flags), torch.rand(2, 3, 32, 32)
     torch.testing.assert_close(wide(x).logits, wide.fc(torch.cat([wide.task.embed(x), wide.twin.embed(x)], 1)))
     with torch.device("meta"):
-        assert build("deep", **flags).name == "resnet50" and build("deep", preset="paper", **flags).name == "resnet101"
+        assert build("deep", **flags).name == "resnet50"
+        assert build("deep", dataset="pacs", preset="paper").name == "resnet101"
     assert resolve("deep", **flags).weights == "timm/resnet50.a1_in1k"
-    assert resolve("deep", backbone="resnet50", **flags).weights == "timm/resnet101.a1_in1k"
+    assert resolve("deep", dataset="pacs", backbone="resnet50").weights == "timm/resnet101.a1_in1k"
     plain, deep = (build(method, dataset="digits").modules() for method in ("unconditional", "deep"))
     assert [sum(isinstance(layer, torch.nn.Conv2d) for layer in model) for model in (plain, deep)] == [2, 4]
 
@@ -258,7 +259,7 @@ def test_dann_with_extra_steps_on_normalised_features():
     run = Recorder("dann", done=0, discriminator_steps=2, batch_size=12)
     model, out = run.model, run.model(X)
     centred = out.features - out.features.mean(1, keepdim=True)
-    domain = F.cross_entropy(model.domain(centred / (centred.square().mean(1, keepdim=True) + 1e-5).sqrt()), D)
+    domain = F.cross_entropy(model.domain(centred / (centred.square().mean(1, keepdim=True) + 1).sqrt()), D)
     run.expect(*[{model.domain: domain}] * 2, {model.domain: domain, model.task: F.cross_entropy(out.logits, Y)})
     assert [resolve(method).discriminator_steps for method in ("dann", "g2dm", "entropy", "ciddg")] == [2] * 4
     assert {resolve(method, preset="paper").discriminator_steps for method in ("dann", "g2dm", "ciddg")} == {0}

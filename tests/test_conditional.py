@@ -90,7 +90,7 @@ def test_paper_preset_is_table_12(dataset, column):
     with torch.device("meta"):
         model = conditional.build(s, 7, 3)
     assert [layer.shape[0] for layer in model.films] == [256, 512, 1024, 2048]
-    assert (model.task.name, model.domain.name, s.weights) == ("resnet50", "resnet50", "torchvision")
+    assert (model.task.name, model.domain.name, s.weights) == ("resnet50", "resnet50", "timm/resnet50.tv_in1k")
 
 
 def test_l2_skips_film(train):

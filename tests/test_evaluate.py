@@ -24,6 +24,7 @@ def write(method="erm", target="a", seed=0, accuracy=62.0, settings=None, **othe
     folder.mkdir(parents=True)
     figures = dict(format=1, dataset="set", method=method, preset="quick", target=target, seed=seed, backbone="net")
     figures |= dict(target_accuracy=accuracy, validation_accuracy=90, in_domain_accuracy=95, sees_target=False)
+    figures |= dict(oracle_target_accuracy=73)
     figures |= dict(targets=["a", "b"], fingerprint="f", settings={"method": method} | (settings or {}))
     (folder / "result.json").write_text(json.dumps(figures | others))
     (folder / "log.jsonl").write_text("".join(json.dumps(row) + "\n" for row in LOG))

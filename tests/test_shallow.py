@@ -6,7 +6,7 @@ import torch
 from helpers import SHALLOW, build, result, same_weights
 from scipy import linalg, optimize
 
-from nanodg import Error, data, evaluate, runs, shallow
+from nanodg import Error, data, evaluate, runner, runs, shallow
 
 N, L, C = 60, 3, 2
 RNG = np.random.default_rng(0)
@@ -118,7 +118,8 @@ def test_settings_are_chosen_on_validation_data(train, method, tmp_path_factory)
 
 @pytest.mark.parametrize("step", [2, 7])  # before the mean of the weights begins, and within it
 def test_the_chosen_settings_are_saved_when_weights_are_averaged(train, monkeypatch, step):
-    monkeypatch.setattr(evaluate, "select", lambda rows, rule=None: rows[:step][-1])
+    score = runner.Run._score
+    monkeypatch.setattr(runner.Run, "_score", lambda run, *a: score(run, *a)._replace(accuracy=float(run.done == step)))
     folder, _, s, model = runs.load(train("svm", average=2 / 3, samples=200))
     losses = [row["validation_loss"] for row in runs.read_log(folder)]
     saved = evaluate.score(model, data.load(s).validation, torch.device("cpu"), torch.float32)
