@@ -197,7 +197,7 @@ def adversarial_loss(
 def objective(
     model: Model, x: Tensor, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
 ) -> tuple[Tensor, dict[str, meter.Term]]:
-    """The same, from the batch's images."""
+    """Runs the model on the images x, and returns its `adversarial_loss`."""
     return adversarial_loss(model, model(x), y, d, counts, progress, s)
 
 
@@ -227,7 +227,7 @@ def train_in_turns(run: runner.Run[Settings], model: Model) -> None:
     forward = run.compile(model)
     for x, y, d in run:
         out = forward(x)
-        features = discriminators.catch_up(out.features, y, d)
+        features = discriminators.catch_up(out.features, y, d)  # it returns them normalised
         out = networks.Output(out.logits.float(), features)
         loss, log = adversarial_loss(model, out, y, d, run.counts, run.progress, s)
         run.step(loss, optimiser, **log)

@@ -11,7 +11,8 @@ authors' notebook; docs/monteiro.md lists the choices that those leave open.
   six blocks train for 150 steps, and the mean of the weights over the last two thirds of them is scored. The paper
   trains an ImageNet ResNet-50 at 224 pixels for 100 epochs.
 - On images, M_domain is a small network that starts from random weights, where the paper implies a second ResNet-50.
-  It and M_task's last layer learn at 50 times --lr, and FiLM at a tenth of --lr. gamma is 0: there is no penalty.
+  M_domain and M_task's last layer learn at 50 times --lr. FiLM learns at a tenth of --lr. gamma is 0, so there is
+  no FiLM penalty.
 - On the paper's MNIST, the networks are far smaller, FiLM acts on channels and not on elements, gamma is 1, and the
   images get a jitter of sharpness and contrast.
 """

@@ -26,7 +26,7 @@ from nanodg.sources import benchmarks, catalogue, folders, names, splitting, spr
 DIGIT_DOMAINS = {
     "transformed": ["rotated", "blurred", "inverted", "mirrored", "clean"],  # Monteiro et al., section 5
     "rotated": ["0", "30", "60", "90"],  # Li et al., section 5.1
-    # These two are in neither paper. They were designed so that each paper's idea is the better one on one of them.
+    # These two are in neither paper. Circle was designed to favour conditioning, and painted to favour CIDDG.
     "circle": ["0", "45", "90", "135", "180", "225", "270", "315", "200"],
     "painted": ["palette-1", "palette-2", "palette-3", "palette-4"],
 }

@@ -85,7 +85,7 @@ def select(rows: Sequence[dict[str, Any]], rule: str = "validation-accuracy") ->
     """The row of a log that a rule picks: Monteiro et al.'s section 6.4, and Tables 5 and 6.
 
     Only the oracle looks at the target. Ties go to the later row, and a run without validation data takes its last.
-    Training applies the first rule as it goes, so that it need keep only the best weights.
+    The runner applies validation-accuracy during training, and keeps only the best weights so far.
     """
     key, sign = RULES[rule]
     if f"balanced_{key}" in rows[0]:  # it is logged if the run balances its classes, as on a user's own data

@@ -170,7 +170,7 @@ def _conditional(ciddg: Any) -> None:
     whole = torch.stack([nll(logits[i], D[i]) / COUNTS[D[i], Y[i]] for i in range(5)]).sum()
     problem = "divide each cross-entropy by its N_j^m, add them up, and scale by N/B"
     same(ciddg.conditional_loss(logits, Y, D, COUNTS)[0], whole * 16 / 5, problem)
-    weights = torch.tensor([0.8, 3.2, 3.2 / 3, 1.6, 1.6 / 3])
+    weights = torch.tensor([0.8, 3.2, 3.2 / 3, 1.6, 1.6 / 3])  # these images have an N_j^m of 4, 1, 3, 2 and 6
     same(ciddg.conditional_loss(logits, Y, D, COUNTS)[1], weights, "the weights are N / (B N_j^m)")
 
 

@@ -154,8 +154,10 @@ def preset(s: Shared) -> dict[str, Any]:
 
 
 def _is_transformer_or_convnext(backbone: str) -> bool:
-    if backbone in (*OWN_BACKBONES, DINOV2_SMALL, CLIP_BASE):  # these need not wait for timm's import
-        return backbone not in OWN_BACKBONES
+    if backbone in OWN_BACKBONES:
+        return False
+    if backbone in (DINOV2_SMALL, CLIP_BASE):  # so the defaults need not wait for timm's import
+        return True
     from nanodg import timm_models
 
     return timm_models.is_transformer_or_convnext(backbone)

@@ -25,7 +25,7 @@ def test_every_deep_method_keeps_to_its_device_and_reads_nothing_back(device, pr
 @pytest.mark.parametrize("backbone", ["resnet18", "resnet50"])
 def test_a_gpu_launches_about_as_many_operations_as_for_torchvisions_model(backbone):
     ours, plain = runpy.run_path(str(ROOT / "benchmarks" / "operations.py"))["ours_and_torchvisions"](backbone)
-    assert 100 < plain <= ours < 1.5 * plain  # folding batch norm would give over 3 times
+    assert 100 < plain <= ours < 1.25 * plain  # torch 2.11 adds layout copies, which give 1.22
 
 
 def test_the_benchmark_times_an_uncompiled_run(monkeypatch):
