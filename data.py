@@ -113,41 +113,51 @@ def digit_domains(s: settings.Shared, digits: Digits, sources: list[str], target
     test = np.arange(digits.train_size, len(digits.x))
     source_of = rng.integers(len(sources), size=len(digits.x))  # each image goes to one source
 
-    result = {}
+    def deal(images: Index) -> list[Index]:
+        return [images[source_of[images] == m] for m in range(len(sources))]
+
     if s.family == "rotated":  # Li et al. take a set number of images for each angle and class
-        train_counts = rotated_counts(s, sources, rng)
+        train_counts = rotated_counts(s, rng)
         validation_counts = np.ceil(train_counts * len(validation) / len(train)).astype(int)
+        trains = [_take_by_class(train, digits.y, train_counts, name) for name in sources]
+        validations = [_take_by_class(validation, digits.y, validation_counts, name) for name in sources]
+    elif s.dataset in ("circle-digits", "painted-digits"):  # they are too few to share, so each source has all
+        trains = [train] * len(sources)
+        validations = [validation] * len(sources)
+    else:
+        trains = deal(train)
+        validations = deal(validation)
+    trains = shift_priors(trains, digits.y, s.prior_shift, rng)
+    validations = shift_priors(validations, digits.y, s.prior_shift, rng)
+    tests = shift_priors(deal(test), digits.y, s.prior_shift, rng)
+
+    result = {}
     for m, name in enumerate(sources):
-        if s.family == "rotated":
-            own_train = _take_by_class(train, digits.y, train_counts, name)
-            own_validation = _take_by_class(validation, digits.y, validation_counts, name)
-        elif s.dataset in ("circle-digits", "painted-digits"):  # they are too few to share, so each source has all
-            own_train = train
-            own_validation = validation
-        else:
-            own_train = train[source_of[train] == m]
-            own_validation = validation[source_of[validation] == m]
-        result[name] = _digit_domain(digits, name, own_train, own_validation, test[source_of[test] == m])
+        result[name] = _digit_domain(digits, name, trains[m], validations[m], tests[m])
     if target is not None:
         nothing = np.arange(0)
         result[target] = _digit_domain(digits, target, nothing, nothing, test)
     return result
 
 
-def rotated_counts(s: settings.Shared, sources: list[str], rng: np.random.Generator) -> Index:
-    """(4 angles, 10 classes): Li et al.'s 80 to 160 training images for each.
+def shift_priors(by_source: list[Index], y: Index, p: float, rng: np.random.Generator) -> list[Index]:
+    """--prior-shift p: with probability p, an image of class j moves to source j mod C, of the C sources.
 
-    With --prior-shift p, a share p of each class's images moves to one source, which is then said to favour it.
+    by_source: each source's images. The pooled sources keep their images, and so their class prior.
     """
+    C = len(by_source)
+    images = np.concatenate(by_source)
+    source_of = np.repeat(np.arange(C), [len(own) for own in by_source])
+    moves = rng.random(len(images)) < p
+    source_of[moves] = y[images[moves]] % C
+    return [images[source_of == m] for m in range(C)]
+
+
+def rotated_counts(s: settings.Shared, rng: np.random.Generator) -> Index:
+    """(4 angles, 10 classes): Li et al.'s 80 to 160 training images for each."""
     counts = rng.integers(80, 161, (4, 10))
     if not s.dataset.endswith("mnist"):
         counts //= 2  # the bundled set is small
-    for m, name in enumerate(sources):
-        favoured = np.arange(10) % len(sources) == m
-        # Every source keeps 1 - p of a class. The source that favours it also gets every source's p.
-        factor = 1 - s.prior_shift + s.prior_shift * len(sources) * favoured
-        angle = DIGIT_DOMAINS["rotated"].index(name)
-        counts[angle] = (counts[angle] * factor).round()
     return counts
 
 

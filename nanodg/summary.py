@@ -10,18 +10,29 @@ from nanodg import console, tables
 from nanodg.batches import Splits
 
 TINY = 5  # training images of a class
+PRIORS_SHOWN = 10
 
 
 def before_training(splits: Splits, images_drawn: int | None) -> str:
     """Each domain's role and size, the classes, and the classes that need attention."""
-    rows = [["domain", "role", "training", "validation", "test"]]
+    rows = [["domain", "role", "training", "validation", "test", "class priors (%)"]]
     for name, role, counts in splits.sizes:
-        rows.append([name, role, *(f"{count:,}" for count in counts)])
+        rows.append([name, role, *(f"{count:,}" for count in counts), _priors(splits, name)])
     lines = [tables.grid(rows), f"{len(splits.classes)} classes: {console.join(splits.classes, 20)}"]
     if images_drawn is not None:
         passes = images_drawn / len(splits.train)
         lines.append(f"the run draws {images_drawn:,} images, which is {passes:.3g} passes over the training images")
     return "\n".join(lines + _class_notes(splits))
+
+
+def _priors(splits: Splits, domain: str) -> str:
+    """Each class's share of a source's training images, for the first classes."""
+    if domain not in splits.domains:
+        return "-"
+    counts = splits.counts[splits.domains.index(domain)]
+    shares = (100 * counts / counts.sum()).tolist()
+    text = " ".join(f"{share:.0f}" for share in shares[:PRIORS_SHOWN])
+    return text + " ..." if len(shares) > PRIORS_SHOWN else text
 
 
 def _class_notes(splits: Splits) -> list[str]:
