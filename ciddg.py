@@ -9,8 +9,9 @@ That default run is made for two CPU cores, and departs from the paper. `--prese
 - On rotated digits, the features come from a far smaller, globally pooled network. On images they come from
   DINOv2's small vision transformer, which was pretrained on web images, where the paper has AlexNet.
 - The discriminators are 64 or 128 wide, not 1,024.
-- The discriminators read normalised features, have their own optimiser, and take two steps on recent batches
-  before each step of the network. The paper has one step for all (Eq. 17).
+- The paper's update is Eq. 17, one step for all: `train_together`. The default is `train_in_turns`. There the
+  discriminators read normalised features, and take two steps of their own Adam on recent batches before each step
+  of the network. lambda is left out of their steps.
 - The optimiser is Adam, and the reversed gradient rises from 0 to 1 over training.
 
 The paper's symbols: C source domains, indexed by m; L classes, indexed by j; N_j^m training images of class j
@@ -69,10 +70,12 @@ def marginal_loss(logits: Tensor, y: Tensor, d: Tensor, counts: Tensor, betas: T
 
 
 def total_loss(l_cla: Tensor, l_con: Tensor, l_norm: Tensor, lam: float) -> Tensor:
-    """Eq. 15: R = L_cla + lambda (sum_j L_con + L_norm). All are scalars, and l_con is summed over j already.
+    """Eq. 15 with the domain terms negated: L_cla + lambda (l_con + l_norm). All are scalars.
 
-    The paper's L_con and L_norm are log-likelihoods, which the discriminators raise and the features lower (Eq. 16).
-    Ours are their negatives, computed on `reverse(features)`. One step down R then gives all four updates of Eq. 17.
+    The paper's R is L_cla + lambda (sum_j L_con + L_norm), where L_con and L_norm are log-likelihoods, which the
+    discriminators raise and the features lower (Eq. 16). Here l_con = -sum_j L_con and l_norm = -L_norm, so this
+    value is not R. But if they are computed on `reverse(features)`, one step down it on all the weights is Eq. 17.
+    `train_together` takes that step. The default, `train_in_turns`, takes it for the network's weights alone.
     """
     return l_cla + lam * (l_con + l_norm)
 
@@ -150,12 +153,13 @@ class Model(nn.Module):
         self.task = networks.build(s, classes)
         self.conditional: Heads | None = None
         self.marginal: nn.Sequential | None = None
+        width = head_width_for(s, classes)
         if s.method in WITH_CONDITIONAL_LOSS:
-            size_of_one = s.head_width * (self.task.width + s.head_width + domains)
+            size_of_one = width * (self.task.width + width + domains)
             networks.check_size(classes * size_of_one, "lower --head-width")
-            self.conditional = Heads(classes, (self.task.width, s.head_width, s.head_width, domains))
+            self.conditional = Heads(classes, (self.task.width, width, width, domains))
         if s.method in WITH_MARGINAL_LOSS:
-            self.marginal = discriminator(self.task.width, s.head_width, domains)
+            self.marginal = discriminator(self.task.width, width, domains)
 
     def forward(self, x: Tensor, domain: Tensor | None = None) -> networks.Output:
         return self.task(x)
@@ -168,7 +172,7 @@ def build(s: Settings, classes: int, domains: int) -> Model:
 def domain_losses(
     model: Model, features: Tensor, y: Tensor, d: Tensor, counts: Tensor, s: Settings
 ) -> tuple[Tensor, Tensor, dict[str, meter.Term]]:
-    """Runs the discriminators. Returns sum_j L_con, L_norm, and what to log. An ablation has 0 for a loss it lacks."""
+    """Runs the discriminators. Returns -sum_j L_con, -L_norm, and what to log. A loss that is not used is 0."""
     l_con = features.new_zeros(())
     l_norm = features.new_zeros(())
     log: dict[str, meter.Term] = {}
@@ -211,9 +215,10 @@ def train_together(run: runner.Run[Settings], model: Model) -> None:
 
 
 def train_in_turns(run: runner.Run[Settings], model: Model) -> None:
-    """The default update: the two sides of Eq. 16 in turn. The discriminators first catch up with recent features.
+    """The default update, which is not the paper's: the discriminators and the network take turns.
 
-    With Eq. 17's single step they lag behind, and the features evade them without losing the domain.
+    With Eq. 17's single step the discriminators lag behind, and the features evade them without losing the domain.
+    Here they read normalised features, and first take steps of their own on recent batches, without lambda.
     """
     s = run.settings
 
@@ -272,12 +277,21 @@ class Settings(settings.Shared):
     lam: float | None = settings.option(None, "lambda of Eq. 15 (default: from --strength)")
     strength: float = settings.option(1.0, "total weight of the domain losses: lambda times their number of terms")
     ramp: bool = settings.option(True, "raise the reversed gradient from 0 to 1 over training, as DANN does")
-    head_width: int = settings.option(128, "width of each discriminator's two hidden layers", low=1)
+    head_width: int = settings.option(128, "width of a discriminator's hidden layers", low=1, cancels=("narrow_heads",))
+    narrow_heads: bool = settings.option(False, "make the discriminators narrower if there are many classes")
     discriminator_steps: int = settings.option(0, adversary.HELP, high=100)
 
 
 def lambda_for(s: Settings, counts: Tensor) -> float:
     return s.strength / _number_of_terms(s, counts) if s.lam is None else s.lam
+
+
+def head_width_for(s: Settings, classes: int) -> int:
+    """There is a head for each class, and 345 of the paper's size would have 1.8 billion weights."""
+    if not s.narrow_heads:
+        return s.head_width
+    fair_share = 11 * 1024 // classes  # so up to 11 classes keep the paper's width
+    return min(s.head_width, max(fair_share, 32))
 
 
 def _number_of_terms(s: Settings, counts: Tensor) -> int:
@@ -299,8 +313,7 @@ def preset(s: settings.Shared) -> dict[str, Any]:
     else:
         recipe = settings.preset(s)
         recipe.update(strength=0.5, discriminator_steps=2, head_width=128 if s.family == "images" else 64)
-    if s.dataset == "domainnet":
-        recipe["head_width"] = 32  # 345 heads of the paper's size would have 1.8 billion weights
+    recipe["narrow_heads"] = True
     return recipe
 
 

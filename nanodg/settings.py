@@ -44,9 +44,15 @@ LOCAL = ("data_root", "cache_dir", "out", "device", "compile", "fresh")  # how a
 NOT_IN_IDENTITY = (*LOCAL, "dataset", "layout", "target", "seed")  # the fingerprint covers the first two
 
 
-def option(default: Any, help: str, choices: Sequence[str] = (), low: float = 0, high: float = 1e9) -> Any:
-    """A field of a settings class, and so a flag. A number must lie between `low` and `high`."""
-    return field(default=default, metadata={"help": help, "choices": choices, "range": (low, high)})
+def option(
+    default: Any, help: str, choices: Sequence[str] = (), low: float = 0, high: float = 1e9, cancels: Sequence[str] = ()
+) -> Any:
+    """A field of a settings class, and so a flag. A number must lie between `low` and `high`.
+
+    `cancels` names the settings whose values from the recipe would work against this flag, and so are dropped.
+    """
+    metadata = {"help": help, "choices": choices, "range": (low, high), "cancels": cancels}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
@@ -70,9 +76,9 @@ class Shared:
     augment: tuple[str, ...] = option((), "augmentations of the training images", AUGMENTATIONS)
     validation: float = option(0.1, "share of each source that selects a checkpoint; 0 takes the last", high=0.5)
     test: float = option(0.1, "share of the sources' images that gives the in-domain accuracy", high=0.4)
-    prior_shift: float = option(0.0, "rotated sets: how far the sources' class priors lie apart", high=1)
-    steps: int | None = option(None, "length of training, in batches", low=1)
-    epochs: float | None = option(None, "length of training, in passes over the sources", low=1e-9)
+    prior_shift: float = option(0.0, "digit sets: share of each class that moves to one source", high=1)
+    steps: int | None = option(None, "length of training, in batches", low=1, cancels=("epochs", "min_epochs"))
+    epochs: float | None = option(None, "or in passes over the sources", low=1e-9, cancels=("steps", "min_epochs"))
     min_epochs: float = option(0.0, "lengthen the run until it makes this many passes over the sources")
     balance_classes: bool = option(False, "repeat the images of rare classes, and select by balanced accuracy")
     batch_size: int = option(32, "images in a batch, in total over domains and processes", low=1, high=2**20)
@@ -309,8 +315,10 @@ def resolve(module: ModuleType, flags: Mapping[str, Any]) -> Any:
     values = dict(module.preset(from_dict(module.Settings, values | flags)))
     if from_dict(module.Settings, flags).own_data:  # its size and its class priors may be anything
         values.update(min_epochs=1.0, balance_classes=True)
-    if "steps" in flags or "epochs" in flags:
-        values.update(steps=None, epochs=None, min_epochs=0.0)
+    for f in fields(module.Settings):
+        if f.name in flags:
+            for name in f.metadata["cancels"]:
+                values.pop(name, None)
     values.update(flags)
     # Equal requests must give equal settings, and so the same run folder.
     asked = [_spelling(name) for name in values.get("augment", ())]
@@ -376,8 +384,8 @@ def check(s: Shared) -> None:
                 raise Error(f"{flag(f.name)} is {value}; give a number from {low:g} to {high:.10g}")
     if s.layout and not s.own_data:
         raise Error(f"--layout is for a folder of your own, not for {s.dataset}; leave it out")
-    if s.prior_shift and s.family != "rotated":
-        raise Error("--prior-shift needs --dataset rotated-mnist or rotated-digits")
+    if s.prior_shift and s.family == "images":
+        raise Error(f"--prior-shift is for the digit sets, not for {s.dataset}; leave it out")
 
 
 def identity(s: Shared) -> dict[str, Any]:

@@ -7,55 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import build, own, resolve, result, tree, weights
+from recorder import MEMBER, TARGET, D, Recorder, X, Y, as_read, ganin
 
-from nanodg import Error, adaptation, baselines, conditional, registry
+from nanodg import Error, adaptation, baselines, conditional
 
-torch.manual_seed(0)
-X, TARGET, Y, D = torch.rand(12, 3, 8, 8), torch.rand(12, 3, 8, 8), torch.randint(4, (12,)), torch.arange(12) % 3
-MEMBER = F.one_hot(D).float()
-
-
-class Recorder:
-    """Stands in for runner.Run for one batch. It keeps the gradients of each step, and changes no weight."""
-
-    def __init__(self, method, done=50, **flags):
-        flags |= dict(dataset="rotated-digits", backbone="digits-small", image_size=8)
-        if method in ("dann", "g2dm", "entropy"):
-            flags.setdefault("discriminator_steps", 0)
-        self.settings, self.classes, self.domains, self.balanced = resolve(method, **flags), 4, 3, True
-        self.steps, self.done, self.progress, self.updates = 100, done, torch.tensor(done / 100), []
-        torch.manual_seed(0)
-        registry.module(registry.methods()[method]).train(self)
-
-    need_domains = log = staticmethod(lambda **_: None)
-    compile = whole = keep = staticmethod(lambda x: x)
-    unlabelled = staticmethod(lambda: TARGET)
-
-    def setup(self, model, **_):
-        self.model = model.eval()
-        for p in getattr(model, "heads", torch.nn.Module()).parameters():  # equal heads would hide a mix-up of sources
-            torch.nn.init.normal_(p, std=0.05)
-        return model
-
-    def optimiser(self, groups):
-        return torch.optim.SGD(list(groups))
-
-    def __iter__(self):
-        yield X, Y, D
-
-    def step(self, loss, *optimisers, **_):
-        chosen = [p for optimiser in optimisers for group in optimiser.param_groups for p in group["params"]]
-        self.updates.append(dict(zip(chosen, torch.autograd.grad(loss, chosen, materialize_grads=True), strict=True)))
-
-    def expect(self, *steps):
-        """Each step is {part of the model: the loss that it descends}. No other part may move."""
-        assert len(steps) == len(self.updates)
-        for update, losses in zip(self.updates, steps, strict=True):
-            assert set(update) == {p for part in losses for p in part.parameters()}
-            for part, loss in losses.items():
-                for p in part.parameters():
-                    (expected,) = torch.autograd.grad(loss, p, retain_graph=True, materialize_grads=True)
-                    torch.testing.assert_close(update[p], expected, rtol=1e-3, atol=1e-8 + 1e-5 * expected.abs().max())
+# With extra steps the tests take the first batch, when the memory holds no other, but with the ramp half way up.
+with_and_without_extra_steps = pytest.mark.parametrize("extra", [0, 2])
 
 
 def risks(logits):
@@ -90,32 +47,42 @@ def test_film_baselines_train(train, method):
     assert any(t.any() for name, t in weights(train(method, film=True)).items() if name.endswith("scale.weight"))
 
 
-def test_adversarial():
-    run = Recorder("adversarial")
+@with_and_without_extra_steps
+def test_adversarial(extra):
+    run = Recorder("adversarial", 0, discriminator_steps=extra)
     model, out = run.model, run.model(X)
-    uniform = -sum(out.domain_logits.softmax(1)[:, m].log().mean() for m in range(3)) / 3
-    head, network = F.cross_entropy(out.domain_logits, D), F.cross_entropy(out.logits, Y) + 0.2 * uniform
-    run.expect({model.domain: head}, {model.task: network})
+    logits = model.domain(as_read(out.features, extra))
+    torch.testing.assert_close(out.domain_logits, logits)
+    uniform = -sum(logits.softmax(1)[:, m].log().mean() for m in range(3)) / 3
+    head, network = F.cross_entropy(logits, D), F.cross_entropy(out.logits, Y) + 0.2 * uniform
+    run.expect(*[{model.domain: head}] * (extra + 1), {model.task: network})
     for done, part in (0, "domain"), (1, "task"):
         run = Recorder("adversarial", done, alternate=True)
         assert [set(update) for update in run.updates] == [set(getattr(run.model, part).parameters())]
 
 
+@with_and_without_extra_steps
 @pytest.mark.parametrize("strength", [0, 1])
-def test_dann(strength):
-    run = Recorder("dann", strength=strength)
+def test_dann(strength, extra):
+    run = Recorder("dann", 0, progress=0.1, strength=strength, discriminator_steps=extra)
     model, out = run.model, run.model(X)
-    domain, ramp = F.cross_entropy(model.domain(out.features), D), 2 / (1 + torch.e**-5) - 1
-    run.expect({model.domain: domain, model.task: F.cross_entropy(out.logits, Y) - strength * ramp * domain})
+    domain = F.cross_entropy(model.domain(as_read(out.features, extra)), D)
+    network = F.cross_entropy(out.logits, Y) - strength * ganin(0.1) * domain
+    run.expect(*[{model.domain: domain}] * extra, {model.domain: domain, model.task: network})
 
 
-def test_g2dm(train):
-    run = Recorder("g2dm")
+@with_and_without_extra_steps
+def test_g2dm(extra):
+    run = Recorder("g2dm", 0, discriminator_steps=extra)
     model, out = run.model, run.model(X)
-    guesses = [head(out.features)[:, 0].sigmoid() for head in model.domain]
+    guesses = [head(as_read(out.features, extra))[:, 0].sigmoid() for head in model.domain]
     true, flipped = ([F.binary_cross_entropy(guesses[m], t[:, m]) for m in range(3)] for t in (MEMBER, 1 - MEMBER))
     volume = sum((2.5 * max(flipped).detach() - loss).log() for loss in flipped) / 3
-    run.expect({model.domain: sum(true) / 3}, {model.task: 0.8 * F.cross_entropy(out.logits, Y) - 0.2 * volume})
+    network = 0.8 * F.cross_entropy(out.logits, Y) - 0.2 * volume
+    run.expect(*[{model.domain: sum(true) / 3}] * (extra + 1), {model.task: network})
+
+
+def test_g2dm_raises_every_loss_and_never_trains_its_projections(train):
     losses = torch.tensor([0.2, 1.0, 0.7], requires_grad=True)
     assert (torch.autograd.grad(baselines.hypervolume(losses), losses)[0] > 0).all()
     start = build("g2dm", dataset="rotated-digits", backbone="digits-small").domain[0].projection
@@ -143,23 +110,25 @@ def test_rex(done, weight):
     run.expect({run.model: each.mean() + weight * (each - each.mean()).square().mean()})
 
 
-@pytest.mark.parametrize("done, k", [(5, 0.01), (50, 1)])
-def test_entropy(done, k):
-    run = Recorder("entropy", done)
+@with_and_without_extra_steps
+@pytest.mark.parametrize("progress, k", [(0.05, 0.01), (0.5, 1)])
+def test_entropy(progress, k, extra):
+    run = Recorder("entropy", 0, progress, discriminator_steps=extra)
     model, out = run.model, run.model(X)
+    features = as_read(out.features, extra)
 
     def balanced(heads, others=False):
         total = 0
         for m, head in enumerate(heads):
             cells = [((m == D) != others) & (j == Y) for j in range(4)]
-            losses = [F.cross_entropy(head(out.features[cell]), Y[cell]) for cell in cells if cell.any()]
+            losses = [F.cross_entropy(head(features[cell]), Y[cell]) for cell in cells if cell.any()]
             total += sum(losses) / len(losses) / 3
         return total
 
-    domain, probes = F.cross_entropy(model.domain(out.features), D), balanced(model.probes)
+    domain, probes = F.cross_entropy(model.domain(features), D), balanced(model.probes)
     pull = -0.1 * domain - 0.001 * probes + 0.05 * balanced(model.stabilisers, others=True)
     second = {model.domain: domain, model.probes: probes, model.task: F.cross_entropy(out.logits, Y) + k * pull}
-    run.expect({model.stabilisers: balanced(model.stabilisers)}, second)
+    run.expect(*[{model.domain: domain}] * extra, {model.stabilisers: balanced(model.stabilisers)}, second)
 
 
 def gap(model, pairs):
@@ -255,11 +224,6 @@ def test_film_learns_at_the_conditional_models_rate(dataset, share):
     assert films["lr"] == share * s.lr and resolve("conditional", dataset=dataset).film_lr == share
 
 
-def test_dann_with_extra_steps_on_normalised_features():
-    run = Recorder("dann", done=0, discriminator_steps=2, batch_size=12)
-    model, out = run.model, run.model(X)
-    centred = out.features - out.features.mean(1, keepdim=True)
-    domain = F.cross_entropy(model.domain(centred / (centred.square().mean(1, keepdim=True) + 1).sqrt()), D)
-    run.expect(*[{model.domain: domain}] * 2, {model.domain: domain, model.task: F.cross_entropy(out.logits, Y)})
+def test_only_paper_has_the_single_step():
     assert [resolve(method).discriminator_steps for method in ("dann", "g2dm", "entropy", "ciddg")] == [2] * 4
     assert {resolve(method, preset="paper").discriminator_steps for method in ("dann", "g2dm", "ciddg")} == {0}

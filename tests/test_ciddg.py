@@ -3,12 +3,14 @@ import json
 import math
 from itertools import combinations
 
+import numpy as np
 import pytest
+import recorder
 import torch
 import torch.nn.functional as F
 from helpers import build, load, own, resolve, result, tree, weights
 
-from nanodg import Error, adversary, ciddg, runner, runs
+from nanodg import Error, adversary, ciddg, data, runner, runs, settings, summary
 
 C, L = 3, 4
 
@@ -86,6 +88,26 @@ def test_one_step_is_equation_17(method):
         group = "c" if name.startswith("task.fc") else "f" if name.startswith("task") else "d or p"
         descend = {"f": l_cla + 0.3 * domains, "c": l_cla, "d or p": -0.3 * domains}[group]
         torch.testing.assert_close(new, old - rate * torch.autograd.grad(descend, old, retain_graph=True)[0])
+
+
+@pytest.mark.parametrize("method", [method for method in ciddg.METHODS if method != "deep-all"])
+def test_the_default_update_against_the_papers_sums(method):
+    """The discriminators climb the log-likelihoods without lambda. The features descend them, with it and the ramp."""
+    run = recorder.Recorder(method, done=0, progress=0.1, lam=0.3)
+    model, out, y, d = run.model, run.model(recorder.X), recorder.Y, recorder.D
+    features, likelihood, terms = recorder.as_read(out.features, True), 0, 0
+    if method in ("ciddg", "deep-conditional"):
+        terms += L * C
+        for j in range(L):
+            likelihood += equation_13(one_head(model.conditional, j, features).log_softmax(1), y, d, j)
+    if method != "deep-conditional":
+        terms += C
+        likelihood += equation_14(model.marginal(features).log_softmax(1), y, d, method != "deep-domain")
+    heads = {head: -likelihood / terms for head in (model.conditional, model.marginal) if head is not None}
+    l_cla = F.cross_entropy(out.logits, y)
+    run.expect(heads, heads, {model.task: l_cla + 0.3 * recorder.ganin(0.1) * likelihood})
+    with pytest.raises(AssertionError):  # the adversary's part of the gradient is large enough to be missed
+        run.expect(heads, heads, {model.task: l_cla})
 
 
 def test_an_image_visits_only_its_own_head():
@@ -167,15 +189,54 @@ def test_paper_presets_train(train, tmp_path):
     assert json.loads((folder / "config.json").read_text())["settings"]["optimiser"] == "sgd"
 
 
-def test_domainnet_has_narrow_heads():
-    assert {resolve("ciddg", dataset="domainnet", preset=p).head_width for p in ("quick", "paper", "best")} == {32}
+@pytest.mark.parametrize("dataset", ["domainnet", "my/images"])
+@pytest.mark.parametrize(
+    "classes, flags, width",
+    [
+        (345, dict(preset="paper"), 32),
+        (345, dict(backbone="resnet18"), 32),
+        (65, dict(preset="paper"), 173),
+        (65, dict(backbone="resnet18"), 128),
+        (10, dict(preset="paper"), 1024),
+        (345, dict(preset="paper", head_width=128), 128),
+    ],
+)
+def test_many_classes_get_narrow_heads_unless_a_width_is_given(dataset, classes, flags, width):
+    with torch.device("meta"):
+        model = build("ciddg", classes, dataset=dataset, **flags)
+    assert model.conditional.weights[1].shape == (classes, width, width) and model.marginal[0].out_features == width
+
+
+def test_heads_that_are_too_large_are_refused():
     with pytest.raises(Error, match="--head-width"):
         build("ciddg", 345, dataset="digits", head_width=4096)
 
 
-def test_prior_shift_moves_the_priors_apart():
-    level, shifted = (load("rotated-digits", "90", prior_shift=p).counts for p in (0, 0.8))
-    assert (level.amax(0) / level.sum(0)).max() < 0.55 and (shifted.amax(0) / shifted.sum(0)).min() > 0.7
+@pytest.mark.parametrize("dataset", [name for name in settings.DIGIT_SETS if name.endswith("digits")])
+def test_prior_shift_has_one_meaning_on_every_digit_set(dataset):
+    level, shifted, whole = (load(dataset, None, prior_shift=p) for p in (0, 0.8, 1))
+    sources, classes = len(level.domains), np.arange(10)
+    assert torch.equal(level.counts.sum(0), shifted.counts.sum(0))  # the pooled prior stays
+    strays = [1 - splits.counts[classes % sources, classes].sum() / len(splits.train) for splits in (level, shifted)]
+    assert strays[1] / strays[0] == pytest.approx(0.2, abs=0.04)
+    assert all((part.d == part.y % sources).all() for part in (whole.train, whole.validation, whole.test))
+    assert np.array_equal(level.target.arrays[0], shifted.target.arrays[0])
+
+
+def test_no_shift_moves_no_image():
+    by_source = [np.array([4, 0, 2]), np.array([], int), np.array([3, 1])]
+    kept = data.shift_priors(by_source, np.arange(5), 0, np.random.default_rng(0))
+    assert [own.tolist() for own in kept] == [own.tolist() for own in by_source]
+
+
+def test_the_table_before_training_shows_the_priors():
+    splits = load("painted-digits", None, prior_shift=1)
+    rows = [line.split("|") for line in summary.before_training(splits, None).splitlines()[2:5]]
+    for m, row in enumerate(rows):
+        priors = [int(word) for word in row[-2].split()]
+        assert [share > 0 for share in priors] == [j % 3 == m for j in range(10)] and 98 <= sum(priors) <= 102
+    with pytest.raises(Error, match="--prior-shift is for the digit sets"):
+        resolve(dataset="pacs", prior_shift=0.5)
 
 
 def test_heads_keep_no_copy_of_their_weights_for_each_image():
