@@ -144,11 +144,15 @@ def critic_losses(source: Tensor, target: Tensor, member: Tensor, goals: tuple[f
     return on_sources + on_target
 
 
-def dctn_phase(step: int, steps: int, rounds: int) -> int:
-    """Negative in the first quarter of training, which uses the sources alone.
+def dctn_phase(step: int, steps: int, rounds: int) -> str:
+    """The first quarter of training uses the sources alone. The rounds share the rest, and each has three thirds."""
+    if 4 * step < steps:
+        return "sources"
+    return ("pseudo-labels", "pseudo-labels", "alignment")[_thirds_done(step, steps, rounds) % 3]
 
-    After that it counts up, three phases to a round: pseudo-labels, pseudo-labels, alignment.
-    """
+
+def _thirds_done(step: int, steps: int, rounds: int) -> int:
+    """(step - steps / 4) over the length of a third, which is steps / (4 rounds)."""
     return (4 * step - steps) * rounds // steps
 
 
@@ -169,9 +173,9 @@ def train_dctn(run: runner.Run[Settings], model: Model) -> None:
         features = embed(x)
         task = head_risks(run.whole(model.head_logits(features)), y, member, s.label_smoothing).sum()
         phase = dctn_phase(run.done, run.steps, s.rounds)
-        if phase < 0:
+        if phase == "sources":
             run.step(task, g_optimiser, heads_optimiser, task=task)
-        elif phase % 3 < 2:
+        elif phase == "pseudo-labels":
             logits = run.whole(model.head_logits(embed(target)))
             confidence, labels = model.mix(logits.detach()).exp().max(1)
             confident = (confidence >= s.confidence).float()[:, None].expand_as(member)
@@ -186,7 +190,8 @@ def train_dctn(run: runner.Run[Settings], model: Model) -> None:
             chosen = undecided.gather(0, losses.argmax()[None])[0]  # plain indexing would make a GPU wait
             run.step(task + chosen / 2, g_optimiser, task=task)
             model.perplexity.add_(losses.detach())
-            if dctn_phase(run.done + 1, run.steps, s.rounds) != phase:  # the round ends
+            if _thirds_done(run.done + 1, run.steps, s.rounds) > _thirds_done(run.done, run.steps, s.rounds):
+                # The round ends.
                 model.vote.copy_(F.normalize(model.perplexity + 1e-12, p=1, dim=0))
                 model.perplexity.zero_()
 

@@ -7,6 +7,7 @@ import importlib.util
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,22 +18,10 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from nanodg import (
-    Error,
-    batches,
-    console,
-    data,
-    devices,
-    evaluate,
-    figures,
-    files,
-    film,
-    inference,
-    networks,
-    registry,
-    runs,
-    tables,
-)
+from nanodg import Error, console, evaluate, files, film, networks
+from nanodg.reports import figures, tables
+from nanodg.runs import opening, registry
+from nanodg.training import batches, devices, inference, loading
 
 MAX_IMAGES = 2000  # from the sources, and as many from the target
 MAX_POINTS = 800  # in a projection
@@ -73,51 +62,26 @@ def grad_cam(network: networks.Network, logits: Callable[[Tensor], Tensor], x: T
     After average pooling that changes nothing, and without pooling it loses the evidence, so it is left out.
     Returns (B, H, W) in [0, 1].
     """
-    body = getattr(network, "body", None)
-    if body is not None and hasattr(body, "patch_grid"):
-        evidence = _evidence_in_tokens(body, logits, x)
-    else:
-        evidence = _evidence_in_last_map(network, logits, x)
+    body: Any = getattr(network, "body", None)
+    is_transformer = hasattr(body, "patch_grid")
+    maps: list[Tensor] = []
+
+    def remember(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if is_transformer or (inputs[0].ndim == 4 and inputs[0].shape[2] > 1):  # one pixel cannot show where
+            maps.append(inputs[0])
+
+    # After a transformer's last attention layer, only the class token matters. So its map is that layer's input.
+    layers = [body.stages[-1][-1].attn] if is_transformer else network.modules()
+    with ExitStack() as hooks, torch.enable_grad():
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(remember))
+        winners = logits(x.clone().requires_grad_()).amax(1)
+        evidence = torch.autograd.grad(winners.sum(), maps[-1])[0] * maps[-1].detach()
+    if is_transformer:
+        evidence = body.patch_grid(evidence)
     heat = evidence.sum(1, keepdim=True).relu()
     heat = F.interpolate(heat, x.shape[2:], mode="bilinear")[:, 0]
     return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-12)
-
-
-def _value_times_gradient(seen: list[Tensor], logits: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Runs the model, which fills `seen`. Returns the last of those tensors, times the largest logit's gradient."""
-    with torch.enable_grad():
-        winners = logits(x.clone().requires_grad_()).amax(1)
-        gradient = torch.autograd.grad(winners.sum(), seen[-1])[0]
-    return gradient * seen[-1].detach()
-
-
-def _evidence_in_tokens(transformer: Any, logits: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """After the last attention layer, only the class token matters. So the map is that layer's input."""
-    seen: list[Tensor] = []
-    attention = transformer.stages[-1][-1].attn
-    with attention.register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0])):
-        return transformer.patch_grid(_value_times_gradient(seen, logits, x))
-
-
-def _evidence_in_last_map(network: networks.Network, logits: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    feature_maps: list[Tensor] = []
-    stages = network.stages()
-    pool = network.pool
-
-    def remembering(layers: networks.Stage) -> networks.Stage:
-        def remember_input(x: Tensor) -> Tensor:
-            if x.shape[2] > 1 or not feature_maps:  # a map of one pixel cannot show where
-                feature_maps.append(x)
-            return layers(x)
-
-        return remember_input
-
-    network.stages = lambda: [remembering(stage) for stage in stages]  # type: ignore[method-assign]
-    network.pool = remembering(pool)  # type: ignore[method-assign, assignment]
-    try:
-        return _value_times_gradient(feature_maps, logits, x)
-    finally:
-        del network.stages, network.pool  # the class's own methods show again
 
 
 def project(x: Array, method: str) -> Array:
@@ -275,13 +239,13 @@ class Analysis:
 
     def swap(self) -> None:
         """Classifies each domain's images with their own z, and then with the z of images from each source."""
-        lenders = np.unique(self.sources.d)
+        z_domains = np.unique(self.sources.d)
         swaps = {}
         for name, whole_sample in self.by_domain.items():
             sample = whole_sample.take(slice(MAX_SWAPS))
             x = sample.images(self.device)
             columns = [sample.predicted]
-            for m in lenders:
+            for m in z_domains:
                 z = self.sources.outputs["z"][self.sources.d == m][::-1]  # reversed, so an image does not get its own
                 z = z[np.arange(len(x)) % len(z)]
                 columns.append(self._predict_with(x, torch.from_numpy(z).to(self.device)))
@@ -289,7 +253,7 @@ class Analysis:
         target_called = None
         if self.target and "domain_logits" in self.target.outputs:
             target_called = self.target.outputs["domain_logits"].argmax(1)
-        self.draw.swap(swaps, lenders, target_called)
+        self.draw.swap(swaps, z_domains, target_called)
 
     def _predict_with(self, x: Tensor, z: Tensor) -> Array:
         logits = [self.model(x[k : k + 50], z=z[k : k + 50]).logits for k in range(0, len(x), 50)]
@@ -337,13 +301,13 @@ def _if_still_there(folder: str | None) -> str | None:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = console.parser(__doc__)
     parser.add_argument("run", metavar="RUN", help="a finished run's folder")
-    parser.add_argument("--device", default="auto", help=devices.HELP)
+    parser.add_argument("--device", default="auto", help=console.DEVICE_HELP)
     for flag in "--dataset", "--layout", "--data-root", "--cache-dir":
         parser.add_argument(flag, help="if it has changed since the run")
     parser.add_argument("--method", metavar="FILE", help=registry.FILE_HELP)
     args = parser.parse_args(argv)
     device = devices.pick(args.device)
-    run = runs.load(args.run, args.method)
+    run = opening.load(args.run, args.method)
     s = replace(
         run.settings,
         dataset=args.dataset or run.settings.dataset,
@@ -351,7 +315,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         data_root=args.data_root or _if_still_there(run.settings.data_root),
         cache_dir=args.cache_dir or _if_still_there(run.settings.cache_dir),
     )
-    splits = data.load(s)
+    splits = loading.load(s)
     if splits.classes != run.config["classes"] or splits.domains != run.config["domains"]:
         raise Error(f"{splits.name} has other classes or domains than {run.folder}; give the run's --dataset")
     if splits.fingerprint != run.config["fingerprint"]:

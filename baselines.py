@@ -20,6 +20,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nanodg import Error, adversary, ciddg, conditional, networks, runner, settings
+from nanodg.backbones import choosing, digit_nets
+from nanodg.training import meter
 
 METHODS = ("unconditional", "wide", "deep", "adversarial", "dann", "g2dm", "irm", "rex", "entropy")
 
@@ -137,7 +139,7 @@ class WithAdversary(nn.Module):
             self.stabilisers = nn.ModuleList(ciddg.discriminator(width, s.head_width, classes) for _ in range(domains))
             self.probes = nn.ModuleList(ciddg.discriminator(width, s.head_width, classes) for _ in range(domains))
         if s.backbone == "digits-monteiro":
-            networks.init_truncated_normal(self.domain)
+            digit_nets.init_truncated_normal(self.domain)
 
     def forward(self, x: Tensor, domain: Tensor | None = None) -> networks.Output:
         out: networks.Output = self.task(x)
@@ -261,6 +263,15 @@ def train_g2dm(run: runner.Run[Settings], model: WithAdversary) -> None:
 # that no domain has cues of its own. They help the other (the stabiliser) to be right on the other domains.
 
 
+# The published weights, on the gradient that reaches the features. Below 0, the features work against that head.
+ENTROPY_WEIGHTS = {"domain": -0.1, "probes": -0.001, "stabilisers": +0.05}
+
+
+def weigh_gradient(x: Tensor, weight: Tensor) -> Tensor:
+    """The identity going forwards. Going back, it multiplies the gradient by the weight."""
+    return ciddg.reverse(x, -weight)
+
+
 def class_balanced_loss(logits: Tensor, y: Tensor, member: Tensor) -> Tensor:
     """Each head's cross-entropy on its own images, with equal weight for each class; then the mean over heads.
 
@@ -289,14 +300,12 @@ def train_entropy(run: runner.Run[Settings], model: WithAdversary) -> None:
         # Each stabiliser learns its own domain.
         own = class_balanced_loss(apply_heads(model.stabilisers, features.detach()), y, member)
         run.step(own, stabiliser_optimiser, stabilisers=own)
-        # The published weights scale only the gradient that reaches the features, so they go into the reversals.
-        # They are 100 times smaller for the first tenth of training. A negative factor cancels the reversal.
-        weight = s.strength * torch.where(run.progress < 0.1, 0.01, 1.0)
-        domain_logits = model.domain(ciddg.reverse(features, 0.1 * weight))
+        warm_up = torch.where(run.progress < 0.1, 0.01, 1.0)  # the published weights start 100 times smaller
+        read_by = {name: weigh_gradient(features, w * (s.strength * warm_up)) for name, w in ENTROPY_WEIGHTS.items()}
+        domain_logits = model.domain(read_by["domain"])
         domain = F.cross_entropy(domain_logits, d)
-        probe_logits = apply_heads(model.probes, ciddg.reverse(features, 0.001 * weight))
-        probes = class_balanced_loss(probe_logits, y, member)
-        stabiliser_logits = apply_heads(model.stabilisers, ciddg.reverse(features, -0.05 * weight))
+        probes = class_balanced_loss(apply_heads(model.probes, read_by["probes"]), y, member)
+        stabiliser_logits = apply_heads(model.stabilisers, read_by["stabilisers"])
         others = class_balanced_loss(stabiliser_logits, y, 1 - member)
         loss = task + domain + probes + others
         run.step(loss, main_optimiser, discriminator.optimiser, task=task, domain=domain, probes=probes, others=others)
@@ -305,24 +314,21 @@ def train_entropy(run: runner.Run[Settings], model: WithAdversary) -> None:
 
 # What the methods share
 
-LOOPS: dict[str, Callable[[runner.Run[Settings], Any], None]] = {
-    "unconditional": train_plain,
-    "wide": train_plain,
-    "deep": train_plain,
-    "irm": train_irm_or_rex,
-    "rex": train_irm_or_rex,
-    "adversarial": train_adversarial,
-    "dann": train_dann,
-    "g2dm": train_g2dm,
-    "entropy": train_entropy,
-}
-
 
 def train(run: runner.Run[Settings]) -> None:
     s = run.settings
-    if s.method not in ("unconditional", "wide", "deep"):
-        run.need_domains()
-    LOOPS[s.method](run, build(s, run.classes, run.domains))
+    if s.method in ("unconditional", "wide", "deep"):
+        return train_plain(run, build(s, run.classes, run.domains))
+    run.need_domains()
+    loops: dict[str, Callable[[runner.Run[Settings], Any], None]] = {
+        "irm": train_irm_or_rex,
+        "rex": train_irm_or_rex,
+        "adversarial": train_adversarial,
+        "dann": train_dann,
+        "g2dm": train_g2dm,
+        "entropy": train_entropy,
+    }
+    loops[s.method](run, build(s, run.classes, run.domains))
 
 
 def build(s: Settings, classes: int, domains: int) -> nn.Module:
@@ -365,16 +371,13 @@ def _forward(run: runner.Run[Settings], classifier: nn.Module) -> Callable[[Tens
     return run.compile(forward)
 
 
-def _discriminator_log(run: runner.Run[Settings], logits: Tensor, d: Tensor) -> dict[str, Tensor]:
-    """The discriminator's accuracy, and that of always naming the largest source."""
-    accuracy = 100 * (logits.argmax(1) == d).float().mean()
-    chance = 1 / run.domains if run.balanced else run.counts.sum(1).max() / run.counts.sum()
-    return {"discriminator_accuracy": accuracy, "discriminator_chance": torch.full_like(accuracy, 100) * chance}
+def _discriminator_log(run: runner.Run[Settings], logits: Tensor, d: Tensor) -> dict[str, meter.Term]:
+    weights = logits.new_full((len(d), 1), 1 / len(d))
+    mass = logits.new_ones(run.domains, 1) if run.balanced else run.counts.sum(1, keepdim=True)
+    return meter.discriminator_terms("discriminator", logits, d, weights, mass)
 
 
 # Settings
-
-PUBLISHED_STRENGTHS = {"adversarial": 0.2, "dann": 1.0, "g2dm": 0.2, "entropy": 1.0, "irm": 100.0, "rex": 10.0}
 
 
 @dataclass(frozen=True)
@@ -390,27 +393,33 @@ class Settings(settings.Shared):
     film_lr: float = settings.option(1.0, "--film: FiLM's learning rate, as a multiple of --lr")
 
 
+PUBLISHED_STRENGTHS = {"adversarial": 0.2, "dann": 1.0, "g2dm": 0.2, "entropy": 1.0, "irm": 100.0, "rex": 10.0}
+# `quick` and `best`. In a short run at a high rate, the network meets irm's and rex's published penalties by
+# predicting all classes alike. And the features evade a discriminator that takes no extra steps.
+SHORT_RUNS: dict[str, dict[str, Any]] = {
+    "irm": dict(strength=1.0),
+    "rex": dict(anneal=0.5),
+    "dann": dict(discriminator_steps=2),
+    "g2dm": dict(discriminator_steps=2),
+    "entropy": dict(discriminator_steps=2),
+}
+NOTEBOOK = {"adversarial": dict(alternate=True, epochs=20.0)}  # `paper` on MNIST: half of the batches train the head
+SECTION_6 = {"adversarial": dict(film=True), "irm": dict(film=True)}  # `paper` elsewhere: Monteiro et al., 6.3.1
+
+
 def preset(s: Settings) -> dict[str, Any]:
     """Every method gets the conditional model's backbone, augmentation and budget."""
     conditional_recipe = conditional.preset(s)
     recipe = settings.only_shared(conditional_recipe)
-    if s.method in PUBLISHED_STRENGTHS:
-        recipe["strength"] = PUBLISHED_STRENGTHS[s.method]
+    recipe["strength"] = PUBLISHED_STRENGTHS.get(s.method, 0.0)
     if s.preset != "paper":
-        # In a short run at a high rate, the network meets the published penalties by predicting all classes alike.
-        if s.method == "irm":
-            recipe["strength"] = 1.0
-        if s.method == "rex":
-            recipe["anneal"] = 0.5
-        if s.method in ("dann", "g2dm", "entropy"):  # otherwise the features evade the discriminator
-            recipe["discriminator_steps"] = 2
+        recipe |= SHORT_RUNS.get(s.method, {})
     elif s.family == "transformed":
-        if s.method == "adversarial":  # half of the batches go to the domain head, so there are twice as many
-            recipe.update(alternate=True, epochs=20.0)
-    else:  # Monteiro et al., section 6.3.1
-        recipe["film"] = s.method in ("adversarial", "irm")
-    if s.method == "deep" and s.backbone in networks.NEXT_LARGER:
-        recipe["weights"] = settings.default_weights(networks.NEXT_LARGER[s.backbone], s.preset)
+        recipe |= NOTEBOOK.get(s.method, {})
+    else:
+        recipe |= SECTION_6.get(s.method, {})
+    if s.method == "deep" and s.backbone in choosing.NEXT_LARGER:
+        recipe["weights"] = choosing.default_weights(choosing.NEXT_LARGER[s.backbone], s.preset)
     if s.film:
         if s.method in ("wide", "deep"):
             raise Error(f"{s.method} adds capacity without FiLM, to compare with it; leave --film out")

@@ -27,7 +27,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanodg import adversary, meter, networks, runner, settings
+from nanodg import adversary, networks, runner, settings
+from nanodg.training import meter
 
 # The paper's method, then its ablations: DeepA, DeepD, DeepC and DeepN.
 METHODS = ("ciddg", "deep-all", "deep-domain", "deep-conditional", "deep-normalized")
@@ -179,12 +180,16 @@ def domain_losses(
     if model.conditional is not None:
         logits = model.conditional(features, y)
         l_con, weights = conditional_loss(logits, y, d, counts)
-        log |= _conditional_log(l_con, logits, y, d, weights, counts)
+        log["conditional"] = (l_con, weights.sum())
+        in_class = y[:, None] == torch.arange(counts.shape[1], device=y.device)
+        log |= meter.discriminator_terms("conditional", logits, d, weights[:, None] * in_class, (counts > 0).float())
     if model.marginal is not None:
         logits = model.marginal(features)
         betas = torch.ones_like(counts) if s.method == "deep-domain" else beta(counts)
         l_norm, weights = marginal_loss(logits, y, d, counts, betas)
-        log |= _marginal_log(l_norm, logits, d, weights, counts, betas)
+        log["marginal"] = (l_norm, weights.sum())
+        mass = (betas * counts).sum(1, keepdim=True) / counts.sum(1, keepdim=True)
+        log |= meter.discriminator_terms("marginal", logits, d, weights[:, None], mass)
     return l_con, l_norm, log
 
 
@@ -249,26 +254,6 @@ def train(run: runner.Run[Settings]) -> None:
         train_together(run, model)
 
 
-# What is logged: each discriminator's loss and accuracy, under the loss's own weights
-
-
-def _conditional_log(
-    loss: Tensor, logits: Tensor, y: Tensor, d: Tensor, weights: Tensor, counts: Tensor
-) -> dict[str, meter.Term]:
-    in_class = y[:, None] == torch.arange(counts.shape[1], device=y.device)  # (B, L)
-    domain_weights = (counts > 0).float()  # in Eq. 13, every domain that has a class counts equally
-    correct = logits.argmax(1) == d
-    return meter.discriminator_terms("conditional", loss, correct, weights[:, None] * in_class, domain_weights)
-
-
-def _marginal_log(
-    loss: Tensor, logits: Tensor, d: Tensor, weights: Tensor, counts: Tensor, betas: Tensor
-) -> dict[str, meter.Term]:
-    domain_weights = (betas * counts).sum(1, keepdim=True) / counts.sum(1, keepdim=True)
-    correct = logits.argmax(1) == d
-    return meter.discriminator_terms("marginal", loss, correct, weights[:, None], domain_weights)
-
-
 # Settings
 
 
@@ -305,31 +290,30 @@ def _number_of_terms(s: Settings, counts: Tensor) -> int:
     return max(terms, 1)
 
 
+# `quick` and `best` add these to the tables in nanodg/recipes.py, except for deep-all.
+ON_DIGITS = dict(strength=0.5, discriminator_steps=2, head_width=64)
+ON_IMAGES = dict(strength=0.5, discriminator_steps=2, head_width=128)
+
+# `paper`. The paper gives the networks and the splits. Lambda, the learning rate and the length are our choice.
+PAPER = dict(optimiser="sgd", batch_size=64, l2=5e-4, head_width=1024, ramp=False, strength=0.1, validation=0.0)
+TABLE_1 = PAPER | dict(backbone="digits-li", lr=0.01, steps=10_000)
+TABLE_3 = PAPER | dict(backbone="alexnet", image_size=227, augment=("crop", "flip"), lr=1e-3, epochs=30.0, test=0.0)
+TABLE_2 = TABLE_3 | dict(backbone="alexnet-fc6", validation=0.3)
+
+
 def preset(s: settings.Shared) -> dict[str, Any]:
-    if s.preset == "paper":
-        recipe = _paper_recipe(s)
-    elif s.method == "deep-all":
+    recipe: dict[str, Any]
+    if s.preset != "paper" and s.method == "deep-all":
         return settings.preset(s)
+    if s.preset != "paper":
+        recipe = settings.preset(s) | (ON_IMAGES if s.family == "images" else ON_DIGITS)
+    elif s.family == "images":
+        recipe = TABLE_2 if s.dataset == "vlcs" else TABLE_3
+    elif s.family == "transformed":  # one of its domains is a flip
+        recipe = TABLE_3 | {"augment": ()}
     else:
-        recipe = settings.preset(s)
-        recipe.update(strength=0.5, discriminator_steps=2, head_width=128 if s.family == "images" else 64)
-    recipe["narrow_heads"] = True
-    return recipe
-
-
-def _paper_recipe(s: settings.Shared) -> dict[str, Any]:
-    """The paper gives the networks and the splits. Lambda, the learning rate and the length are our choice."""
-    recipe: dict[str, Any] = {"optimiser": "sgd", "batch_size": 64, "l2": 5e-4}
-    recipe.update(head_width=1024, ramp=False, strength=0.1)
-    if s.family in ("rotated", "circle", "painted"):
-        recipe.update(backbone="digits-li", lr=0.01, steps=10_000, validation=0.0)
-        return recipe
-    recipe.update(backbone="alexnet", image_size=227, lr=1e-3, epochs=30.0, validation=0.0, test=0.0)
-    if s.family == "images":
-        recipe["augment"] = ("crop", "flip")
-    if s.dataset == "vlcs":
-        recipe.update(backbone="alexnet-fc6", validation=0.3)
-    return recipe
+        recipe = TABLE_1
+    return recipe | {"narrow_heads": True}
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ authors' notebook; docs/monteiro.md lists the choices that those leave open.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +28,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanodg import Error, distributed, film, networks, runner, settings
+from nanodg import Error, film, networks, runner, settings
+from nanodg.backbones import digit_nets
+from nanodg.training import distributed
 
 # The paper's model, then its ablations: without the domain loss, without FiLM's scale, without FiLM's offset,
 # and with z looked up by the true domain. `context` goes beyond the paper.
@@ -67,47 +70,47 @@ class Model(nn.Module):
         self.uses_context = s.method == "context"
         self.predicts_domain = s.method not in ("self-modulated", "embedding")
         if s.per_element and s.backbone == "digits-monteiro":  # the authors' FiLM does not start as the identity
-            networks.init_truncated_normal(self.domain)
-            networks.init_truncated_normal(self.films)
+            digit_nets.init_truncated_normal(self.domain)
+            digit_nets.init_truncated_normal(self.films)
 
     def forward(self, x: Tensor, domain: Tensor | None = None, z: Tensor | None = None) -> networks.Output:
         """Algorithm 1: y'_D, z = M_domain(x), then y' = M_task(x, z). x: (B, 3, H, W).
 
         If `z` is given, it is used in place of M_domain's.
         """
+        if z is None:
+            z = self.infer_z(x, domain)  # it is not detached, so the task loss trains M_domain too
         pairs = []
-        h = x
-        for stage, film_layer in zip(self.task.stages(), self.films, strict=True):
-            before = stage(h)
-            if z is None:  # z is computed once. It waits for stage 1, whose output --domain-net shared reads.
-                z = self.infer_z(x, before, domain)
-            h = film_layer(before, z)  # Eq. 4
-            pairs.append((before, h))
-        features = self.task.pool(h)
+        for stage, film_layer in zip(self.stages(), self.films, strict=True):
+            before = stage(x)
+            x = film_layer(before, z)  # Eq. 4
+            pairs.append((before, x))
+        features = self.task.pool(x)
         logits = self.task.classify(features)
         domain_logits = self.domain.classify(z) if self.predicts_domain else None
         return networks.Output(logits, features, z, domain_logits, pairs)
 
-    def infer_z(self, x: Tensor, first_map: Tensor, domain: Tensor | None) -> Tensor:
-        """z is M_domain's last hidden layer. It is not detached, so the task loss trains M_domain too."""
-        if self.needs_domain:
-            if domain is None:
-                raise Error("an embedding model must be told each image's source domain; give --domain")
-            return self.domain(domain)
-        z = self.own_z(x, first_map)
+    def stages(self) -> Sequence[Callable[[Tensor], Tensor]]:
+        return self.task.stages()
+
+    def own_z(self, x: Tensor) -> Tensor:
+        """The paper's z: M_domain's last hidden layer, for each image by itself."""
+        if isinstance(self.domain, StyleStatistics):
+            x = self.task.stages()[0](x)
+        return self.domain.embed(x)
+
+    def infer_z(self, x: Tensor, domain: Tensor | None) -> Tensor:
+        """`own_z`, except in the variants `embedding` and `context`."""
+        if self.needs_domain and domain is None:
+            raise Error("an embedding model must be told each image's source domain; give --domain")
+        return self.domain(domain) if self.needs_domain else self.in_context(self.own_z(x), domain)
+
+    def in_context(self, z: Tensor, domain: Tensor | None) -> Tensor:
         if not self.uses_context:
             return z
         if domain is None:  # the images are then taken to come from one domain
             domain = z.new_zeros(len(z))
         return distributed.on_whole_batch(context, z, domain) if self.training else context(z, domain)
-
-    def own_z(self, x: Tensor, first_map: Tensor | None = None) -> Tensor:
-        """Each image's z from that image alone."""
-        if not isinstance(self.domain, StyleStatistics):
-            return self.domain.embed(x)
-        if first_map is None:
-            first_map = self.task.stages()[0](x)
-        return self.domain.embed(first_map)
 
 
 def objective(out: networks.Output, y: Tensor, d: Tensor, s: Settings) -> tuple[Tensor, dict[str, Tensor]]:
@@ -160,6 +163,8 @@ def parameter_groups(model: nn.Module, film_lr: float) -> list[dict[str, Any]]:
 
 
 def build(s: Settings, classes: int, domains: int) -> Model:
+    if s.domain_net == "shared" and s.method != "embedding":
+        return SharedFirstStage(s, classes, domains)
     return Model(s, classes, domains)
 
 
@@ -211,6 +216,19 @@ class StyleStatistics(nn.Module):
         return self.fc(z)
 
 
+class SharedFirstStage(Model):
+    """--domain-net shared. Both networks read the output of M_task's first stage, so it runs only once."""
+
+    def forward(self, x: Tensor, domain: Tensor | None = None, z: Tensor | None = None) -> networks.Output:
+        first_map = self.task.stages()[0](x)
+        if z is None:
+            z = self.in_context(self.domain.embed(first_map), domain)
+        return super().forward(first_map, domain, z)
+
+    def stages(self) -> Sequence[Callable[[Tensor], Tensor]]:
+        return [nn.Identity(), *self.task.stages()[1:]]
+
+
 # Settings
 
 
@@ -227,48 +245,33 @@ class Settings(settings.Shared):
     film_lr: float = settings.option(1.0, "FiLM's learning rate, as a multiple of --lr")
 
 
+# `quick` and `best` add these to the tables in nanodg/recipes.py.
+ADDED: dict[str, dict[str, Any]] = {
+    "images": dict(domain_net="small", film_lr=0.1),
+    "transformed": dict(domain_net="small", lam=0.5, gamma=1.0),
+    "rotated": dict(domain_net="small", lam=0.5, gamma=1.0),
+    "dense": dict(domain_net="small", lam=0.5),
+}
+
+# `paper` on MNIST: section 5, as the authors' notebook has it. That has L_task + L_domain at a rate of 0.01.
+# lambda = 1/2 halves that loss, so the rate doubles for the methods that have a domain loss.
+NOTEBOOK = dict(backbone="digits-monteiro", per_element=True, precision="float32", validation=0.0)
+NOTEBOOK |= dict(optimiser="sgd", beta1=0.0, lr=0.01, lam=0.5, epochs=10.0, batch_size=100, fixed_batches=True)
+WITH_DOMAIN_LOSS = ("conditional", "no-scale", "no-offset", "context")
+
+# `paper` elsewhere: Table 12. The paper names no augmentation, so images get DomainBed's.
+TABLE_12 = dict(backbone="resnet50", image_size=224, batch_size=32, lr=3e-5, clip=200.0)
+PACS = dict(epochs=100, evaluations=100, beta1=0.6, beta2=0.9, l2=3e-4, label_smoothing=0.05, gamma=1e-10, lam=0.05)
+DOMAINNET = dict(epochs=50, evaluations=50, beta1=0.25, beta2=0.99, l2=7e-4, label_smoothing=0.2, gamma=9e-9, lam=3e-5)
+
+
 def preset(s: settings.Shared) -> dict[str, Any]:
-    if s.preset == "paper":
-        return _notebook_recipe(s) if s.family == "transformed" else _table_12_recipe(s)
-    recipe = settings.preset(s)
-    if s.family == "images":
-        recipe.update(domain_net="small", film_lr=0.1)
-    elif s.family in ("circle", "painted"):
-        recipe.update(domain_net="small", lam=0.5)
-    else:
-        recipe.update(domain_net="small", lam=0.5, gamma=1.0)
-    return recipe
-
-
-def _notebook_recipe(s: settings.Shared) -> dict[str, Any]:
-    """Section 5, as the authors' MNIST notebook has it."""
-    has_domain_loss = s.method in ("conditional", "no-scale", "no-offset", "context")
-    return {
-        "backbone": "digits-monteiro",
-        "per_element": True,
-        "optimiser": "sgd",
-        "beta1": 0.0,
-        # The notebook has L_task + L_domain at a rate of 0.01. lambda = 1/2 halves that loss, so the rate doubles.
-        "lam": 0.5,
-        "lr": 0.02 if has_domain_loss else 0.01,
-        "epochs": 10.0,
-        "batch_size": 100,
-        "fixed_batches": True,
-        "validation": 0.0,
-        "precision": "float32",
-    }
-
-
-def _table_12_recipe(s: settings.Shared) -> dict[str, Any]:
-    recipe: dict[str, Any] = {"backbone": "resnet50", "image_size": 224, "batch_size": 32, "lr": 3e-5, "clip": 200.0}
-    if s.family == "images":  # the paper names no augmentation, so this is DomainBed's; digits must not be flipped
-        recipe["augment"] = ("crop", "flip", "colour", "grey")
-    if s.dataset == "domainnet":
-        recipe.update(epochs=50, beta1=0.25, beta2=0.99, l2=7e-4, label_smoothing=0.2, gamma=9e-9, lam=3e-5)
-    else:
-        recipe.update(epochs=100, beta1=0.6, beta2=0.9, l2=3e-4, label_smoothing=0.05, gamma=1e-10, lam=0.05)
-    recipe["evaluations"] = recipe["epochs"]
-    return recipe
+    if s.preset != "paper":
+        return settings.preset(s) | ADDED[s.family]
+    if s.family == "transformed":
+        return NOTEBOOK | ({"lr": 0.02} if s.method in WITH_DOMAIN_LOSS else {})
+    augment = ("crop", "flip", "colour", "grey") if s.family == "images" else ()
+    return TABLE_12 | (DOMAINNET if s.dataset == "domainnet" else PACS) | {"augment": augment}
 
 
 if __name__ == "__main__":

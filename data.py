@@ -1,7 +1,7 @@
 """The datasets: what their domains are, and how they are split.
 
 The two papers' digit sets are built here, from MNIST or from the small digits that scikit-learn bundles.
-Images on disk are read into a table and split by nanodg/sources, and nanodg/batches.py turns a split into batches.
+Images on disk are read and split by nanodg/sources.
 
 As a script, it fetches a dataset and the pretrained weights ahead, for machines without internet:
 
@@ -9,28 +9,21 @@ As a script, it fetches a dataset and the pretrained weights ahead, for machines
 """
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
-from nanodg import Error, augment, console, registry, settings, summary, weights
-from nanodg.batches import TEST, TRAIN, VALIDATION, Domain, Index, Split, Splits
-from nanodg.sources import benchmarks, catalogue, folders, names, splitting, spreadsheet, table
+from nanodg import console
+from nanodg.sources import benchmarks
+from nanodg.sources.table import TEST, TRAIN, VALIDATION, Domain
 
-DIGIT_DOMAINS = {
-    "transformed": ["rotated", "blurred", "inverted", "mirrored", "clean"],  # Monteiro et al., section 5
-    "rotated": ["0", "30", "60", "90"],  # Li et al., section 5.1
-    # These two are in neither paper. Circle was designed to favour conditioning, and painted to favour CIDDG.
-    "circle": ["0", "45", "90", "135", "180", "225", "270", "315", "200"],
-    "painted": ["palette-1", "palette-2", "palette-3", "palette-4"],
-}
-DEFAULT_TARGETS = {"transformed": "clean", "circle": "200", "painted": "palette-4"}  # these are never trained on
+Index = NDArray[np.int64]
 COLOURS = [
     (1.0, 0.0, 0.0),
     (0.0, 1.0, 0.0),
@@ -45,20 +38,24 @@ COLOURS = [
 ]
 
 
-# The digit sets
+# How a digit looks in a domain. x: (N, 1, 28, 28) in [0, 1], and y: (N,), the classes.
 
 
-def transform(x: Tensor, domain: str) -> Tensor:
-    """Digits as they look in a domain. x: (N, 1, 28, 28) in [0, 1]. Angles run anticlockwise."""
+def turn(x: Tensor, y: Index, domain: str) -> Tensor:
+    """Li et al.'s Figure 2, anticlockwise. Around the whole circle, a 6 and a 9 differ only by the domain."""
     from torchvision.transforms.v2 import InterpolationMode, functional
 
-    if domain.isdecimal():  # Li et al.'s Figure 2. Around the whole circle, a 6 and a 9 differ only by the domain.
-        return functional.rotate(x, int(domain), InterpolationMode.BILINEAR)
-    # Monteiro et al.'s Figure 1, with the values of their notebook
+    return functional.rotate(x, int(domain), InterpolationMode.BILINEAR)
+
+
+def transform(x: Tensor, y: Index, domain: str) -> Tensor:
+    """Monteiro et al.'s Figure 1, with the values of their notebook."""
+    from torchvision.transforms.v2 import InterpolationMode, functional
+
     if domain == "rotated":
         return functional.rotate(x, 60, InterpolationMode.NEAREST)
     if domain == "blurred":
-        return augment.blur(x, before=3, after=4)
+        return blur(x, before=3, after=4)
     if domain == "inverted":
         return 1 - x
     if domain == "mirrored":
@@ -66,11 +63,50 @@ def transform(x: Tensor, domain: str) -> Tensor:
     return x
 
 
+def blur(x: Tensor, before: int = 3, after: int = 3) -> Tensor:
+    """A Gaussian blur of width 1, with taps from -before to after, and reflected edges. x: (B, C, H, W)."""
+    offsets = torch.arange(-before, after + 1, device=x.device)
+    taps = (-(offsets**2) / 2).softmax(0)
+
+    def matrix(n: int) -> Tensor:
+        """The filter along one axis. A matrix product is faster than a convolution with one channel."""
+        padded = F.pad(torch.eye(n, device=x.device), (before, after), mode="reflect")
+        return (padded.unfold(1, len(taps), 1) * taps).sum(2)
+
+    return matrix(x.shape[2]).T @ x @ matrix(x.shape[3])
+
+
 def paint(x: Tensor, y: Index, domain: str) -> Tensor:
     """Gives each class a colour, in the domain's own order. Colour tells the class in a domain, but not in the next."""
-    number = DIGIT_DOMAINS["painted"].index(domain)
+    number = int(domain.removeprefix("palette-")) - 1
     palette = torch.tensor(COLOURS)[np.random.default_rng(number).permutation(10)]
-    return x * palette[y].view(-1, 3, 1, 1)
+    return (x * palette[y].view(-1, 3, 1, 1) * 255).round().byte()  # as floats, three channels take 0.7 GB
+
+
+class DigitSet(NamedTuple):
+    domains: list[str]
+    target: str | None  # it is never trained on; with None, each domain is held out in turn
+    transform: Callable[[Tensor, Index, str], Tensor]  # it returns floats in [0, 1], or bytes
+    recipe: str  # a key of recipes.DIGITS
+    deal: str = "shares"  # a source gets a random share of the images, or "all" of them, or Li et al.'s "counts"
+
+
+MONTEIRO = DigitSet(["rotated", "blurred", "inverted", "mirrored", "clean"], "clean", transform, "transformed")
+LI = DigitSet(["0", "30", "60", "90"], None, turn, "rotated", deal="counts")
+# These two are in neither paper. Circle was designed to favour conditioning, and painted to favour CIDDG.
+CIRCLE = DigitSet(["0", "45", "90", "135", "180", "225", "270", "315", "200"], "200", turn, "dense")
+PAINTED = DigitSet(["palette-1", "palette-2", "palette-3", "palette-4"], "palette-4", paint, "dense")
+# A name that ends in "digits" gets the bundled digits, which need no download. Any other gets MNIST.
+DIGIT_SETS: dict[str, DigitSet] = {
+    "mnist": MONTEIRO,
+    "digits": MONTEIRO,
+    "rotated-mnist": LI,
+    "rotated-digits": LI,
+    "circle-mnist": CIRCLE,
+    "circle-digits": CIRCLE._replace(deal="all"),  # they are too few to share
+    "painted-mnist": PAINTED,
+    "painted-digits": PAINTED._replace(deal="all"),
+}
 
 
 class Digits(NamedTuple):
@@ -80,10 +116,10 @@ class Digits(NamedTuple):
     fingerprint: str
 
 
-def load_digits(s: settings.Shared) -> Digits:
+def load_digits(wanted: benchmarks.Request) -> Digits:
     """The digits before any transformation: MNIST, or scikit-learn's, which need no download."""
-    if s.dataset.endswith("mnist"):
-        train_x, train_y, test_x, test_y = benchmarks.mnist(s)
+    if not wanted.dataset.endswith("digits"):
+        train_x, train_y, test_x, test_y = benchmarks.mnist(wanted)
         pixels = np.concatenate([train_x, test_x])
         y = np.concatenate([train_y, test_y]).astype(np.int64)
         x = torch.from_numpy(pixels)[:, None] / 255
@@ -103,40 +139,49 @@ def _hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def digit_domains(s: settings.Shared, digits: Digits, sources: list[str], target: str | None) -> dict[str, Domain]:
+def digit_domains(s: Any, digits: Digits, sources: list[str], target: str | None) -> dict[str, Domain]:
     """Gives each source its training, validation and test digits, at random. The target gets all the test images."""
+    digit_set = DIGIT_SETS[s.dataset]
     rng = np.random.default_rng([s.seed, 1])
     held_out = round(digits.train_size * s.validation)
     shuffled = rng.permutation(digits.train_size)
     train = shuffled[held_out:]
     validation = shuffled[:held_out]
     test = np.arange(digits.train_size, len(digits.x))
-    source_of = rng.integers(len(sources), size=len(digits.x))  # each image goes to one source
+    source_of = rng.integers(len(sources), size=len(digits.x))
 
-    def deal(images: Index) -> list[Index]:
+    def shares(images: Index) -> list[Index]:
         return [images[source_of[images] == m] for m in range(len(sources))]
 
-    if s.family == "rotated":  # Li et al. take a set number of images for each angle and class
-        train_counts = rotated_counts(s, rng)
-        validation_counts = np.ceil(train_counts * len(validation) / len(train)).astype(int)
-        trains = [_take_by_class(train, digits.y, train_counts, name) for name in sources]
-        validations = [_take_by_class(validation, digits.y, validation_counts, name) for name in sources]
-    elif s.dataset in ("circle-digits", "painted-digits"):  # they are too few to share, so each source has all
+    if digit_set.deal == "counts":  # Li et al. take 80 to 160 training images for each angle and class
+        counts = rng.integers(80, 161, (len(digit_set.domains), 10))
+        if s.dataset.endswith("digits"):
+            counts //= 2  # the bundled set is small
+        validation_counts = np.ceil(counts * len(validation) / len(train)).astype(int)
+        angles = [digit_set.domains.index(name) for name in sources]
+        trains = [_take_by_class(train, digits.y, counts, angle) for angle in angles]
+        validations = [_take_by_class(validation, digits.y, validation_counts, angle) for angle in angles]
+    elif digit_set.deal == "all":
         trains = [train] * len(sources)
         validations = [validation] * len(sources)
     else:
-        trains = deal(train)
-        validations = deal(validation)
+        trains = shares(train)
+        validations = shares(validation)
     trains = shift_priors(trains, digits.y, s.prior_shift, rng)
     validations = shift_priors(validations, digits.y, s.prior_shift, rng)
-    tests = shift_priors(deal(test), digits.y, s.prior_shift, rng)
+    tests = shift_priors(shares(test), digits.y, s.prior_shift, rng)
 
-    result = {}
-    for m, name in enumerate(sources):
-        result[name] = _digit_domain(digits, name, trains[m], validations[m], tests[m])
+    def domain(name: str, train: Index, validation: Index, test: Index) -> Domain:
+        rows = np.concatenate([train, validation, test])
+        parts = np.repeat([TRAIN, VALIDATION, TEST], [len(train), len(validation), len(test)])
+        chunks = np.split(rows, range(2048, len(rows), 2048))
+        images = torch.cat([digit_set.transform(digits.x[chunk], digits.y[chunk], name) for chunk in chunks])
+        return Domain(images.permute(0, 2, 3, 1).numpy(), digits.y[rows], parts)
+
+    result = {name: domain(name, trains[m], validations[m], tests[m]) for m, name in enumerate(sources)}
     if target is not None:
         nothing = np.arange(0)
-        result[target] = _digit_domain(digits, target, nothing, nothing, test)
+        result[target] = domain(target, nothing, nothing, test)
     return result
 
 
@@ -153,17 +198,8 @@ def shift_priors(by_source: list[Index], y: Index, p: float, rng: np.random.Gene
     return [images[source_of == m] for m in range(C)]
 
 
-def rotated_counts(s: settings.Shared, rng: np.random.Generator) -> Index:
-    """(4 angles, 10 classes): Li et al.'s 80 to 160 training images for each."""
-    counts = rng.integers(80, 161, (4, 10))
-    if not s.dataset.endswith("mnist"):
-        counts //= 2  # the bundled set is small
-    return counts
-
-
-def _take_by_class(pool: Index, y: Index, counts: Index, name: str) -> Index:
+def _take_by_class(pool: Index, y: Index, counts: Index, angle: int) -> Index:
     """One angle's images of each class. It starts where the angles before it stopped, so on MNIST they share none."""
-    angle = DIGIT_DOMAINS["rotated"].index(name)
     taken = []
     for j in range(10):
         in_class = pool[y[pool] == j]
@@ -172,182 +208,21 @@ def _take_by_class(pool: Index, y: Index, counts: Index, name: str) -> Index:
     return np.concatenate(taken)
 
 
-def _digit_domain(digits: Digits, name: str, train: Index, validation: Index, test: Index) -> Domain:
-    rows = np.concatenate([train, validation, test])
-    parts = np.repeat([TRAIN, VALIDATION, TEST], [len(train), len(validation), len(test)])
-    images = torch.cat([transform(chunk, name) for chunk in digits.x[rows].split(2048)])
-    if name in DIGIT_DOMAINS["painted"]:
-        images = (paint(images, digits.y[rows], name) * 255).round().byte()  # as floats, three channels take 0.7 GB
-    return Domain(images.permute(0, 2, 3, 1).numpy(), digits.y[rows], parts)
-
-
-# Images on disk
-
-
-def read_table(
-    path: str, layout: str | None, exclude: Collection[str] = (), classes: Collection[str] = ()
-) -> table.Table:
-    """The user's folder or CSV file. `classes` are a trained model's, which help to find a folder's layout."""
-    source = Path(path).expanduser()
-    if path and source.is_dir():
-        return folders.read(source, layout, exclude, classes)
-    if not source.is_file():
-        raise Error(
-            f"unknown dataset {path!r}; choose from {', '.join(settings.DATASETS)}, or give a folder or CSV file"
-        )
-    if source.suffix.lower() not in spreadsheet.SUFFIXES:
-        raise Error(f"{source} is not a folder or a CSV file; save a spreadsheet as CSV, and unpack an archive")
-    if layout:
-        raise Error(f"--layout is for folders, and {source} is a file; leave the flag out")
-    listed = spreadsheet.read(source)
-    listed.exclude(exclude)
-    return listed
-
-
-def image_domains(images: table.Decoded, sides: list[str]) -> dict[str, Domain]:
-    """`sides` has each row's side of the split. A target's images are its test part."""
-    part_of = {"train": TRAIN, "validation": VALIDATION, "test": TEST, "target": TEST, "dropped": -1}
-    number_of = {name: j for j, name in enumerate(images.classes)}
-    result = {}
-    for name, pixels in images.pixels.items():
-        result[name] = Domain(pixels, labels=np.full(len(pixels), -1), parts=np.full(len(pixels), -1))
-    for row, place, side in zip(images.rows, images.places, sides, strict=True):
-        result[row.domain].labels[place] = number_of[row.label]
-        result[row.domain].parts[place] = part_of[side]
-    return result
-
-
-# Sources and target
-
-
-def domain_names(s: settings.Shared) -> list[str]:
-    """The domains that are not excluded. It downloads nothing."""
-    if s.own_data:
-        return read_table(s.dataset, s.layout, s.exclude).domains
-    if s.dataset in catalogue.BENCHMARKS:
-        return names.without(catalogue.BENCHMARKS[s.dataset].images, s.exclude)
-    return names.without(DIGIT_DOMAINS[s.family], s.exclude)
-
-
-def targets(s: settings.Shared, domains: list[str]) -> list[str | None]:
-    """The domains to hold out, one after another. None holds out nothing."""
-    if s.target is None:
-        if DEFAULT_TARGETS.get(s.family) in domains:
-            return [DEFAULT_TARGETS[s.family]]
-        return [*domains] if len(domains) > 1 else [None]
-    if s.target.lower() == "none" and s.target not in domains:
-        return [None]
-    if s.target in s.exclude:
-        raise Error(f"{s.target} is both --target and --exclude; hold out another domain")
-    return [names.choose("--target", s.target, domains)]
-
-
-class Dataset:
-    """What --dataset names. It is read once, and then split for each target."""
-
-    def __init__(self, s: settings.Shared) -> None:
-        self.settings = s
-        self.name = s.dataset
-        self.images: table.Decoded | None = None
-        if not s.own_data:
-            self.domains = domain_names(s)
-            targets(s, self.domains)  # a mistyped --target is refused before any download
-        if s.family != "images":
-            return
-        console.say(f"listing the images of {s.dataset}")
-        listed = read_table(s.dataset, s.layout, s.exclude) if s.own_data else benchmarks.read(s)
-        self.name = listed.name
-        self.domains = listed.domains
-        targets(s, self.domains)
-        if s.own_data and self.name in settings.DATASETS:  # so that a user's folder is never taken for the benchmark
-            self.name += "/"
-        self.images = table.decode(listed, s.image_size, settings.cache_folder(s))
-        if len(self.images.classes) < 2:
-            raise Error(
-                f"{listed.source} has readable images of only one class, {self.images.classes[0]!r}; add another"
-            )
-        if not s.own_data:
-            benchmarks.report_differences(s.dataset, self.images.rows, len(self.images.classes))
-
-    def split(self, target: str | None) -> Splits:
-        s = self.settings
-        others = [name for name in self.domains if name not in (target, DEFAULT_TARGETS.get(s.family))]
-        if not others:
-            raise Error("no source domain is left to train on; give --target none, or --exclude less")
-        if self.images is None:
-            digits = load_digits(s)
-            domains = digit_domains(s, digits, others, target)
-            splits = self._splits(domains, target, list("0123456789"), digits.fingerprint)
-            if target is not None:
-                splits.unlabelled = _unlabelled(domains[target], np.arange(len(domains[target].labels)), s.image_size)
-            return splits
-        sides = splitting.split(self.images.rows, target, s)
-        domains = image_domains(self.images, sides)
-        splits = self._splits(domains, target, self.images.classes, self.images.fingerprint())
-        splits.assignments = list(zip(self.images.rows, sides, strict=True))
-        splits.empty_classes = self.images.empty_classes
-        if target is not None:
-            splits.unlabelled = _unlabelled(domains[target], _to_adapt_to(self.images, sides, target), s.image_size)
-        return splits
-
-    def _splits(self, domains: dict[str, Domain], target: str | None, classes: list[str], fingerprint: str) -> Splits:
-        s = self.settings
-        others = [name for name in domains if name != target]
-        # The user's own split may keep a whole domain for validation or test. That domain is not a source.
-        sources = [name for name in others if (domains[name].parts == TRAIN).any()]
-
-        def part(chosen: list[str], which: int) -> Split:
-            rows = [np.flatnonzero(domains[name].parts == which) for name in chosen]
-            numbers = [sources.index(name) if name in sources else -1 for name in chosen]
-            return Split([domains[name] for name in chosen], rows, s.image_size, numbers)
-
-        sizes = []
-        for name, domain in domains.items():
-            role = "target" if name == target else "source" if name in sources else "not trained on"
-            sizes.append((name, role, [int((domain.parts == which).sum()) for which in (TRAIN, VALIDATION, TEST)]))
-        return Splits(
-            name=self.name,
-            fingerprint=fingerprint,
-            classes=classes,
-            domains=sources,
-            held_out=target,
-            all_targets=targets(replace(s, target=None), self.domains),
-            train=part(sources, TRAIN),
-            validation=part(others, VALIDATION),
-            test=part(others, TEST),
-            target=None if target is None else part([target], TEST),
-            sizes=sizes,
-        )
-
-
-def _to_adapt_to(images: table.Decoded, sides: list[str], target: str) -> Index:
-    """The target's images that are not scored, if it has any, as in DomainNet. Otherwise, those that are."""
-    own = [i for i, row in enumerate(images.rows) if row.domain == target]
-    chosen = [i for i in own if sides[i] == "dropped"] or own
-    chosen.sort(key=lambda i: images.rows[i].digest)  # the order of the files would give away their classes
-    return np.array([images.places[i] for i in chosen])
-
-
-def _unlabelled(target: Domain, rows: Index, size: int) -> Split:
-    hidden_labels = np.full_like(target.labels, -1)
-    return Split([target._replace(labels=hidden_labels)], [rows], size, numbers=[-1])
-
-
-def load(s: settings.Shared) -> Splits:
-    """The splits for the first target that `s` names."""
-    dataset = Dataset(s)
-    return dataset.split(targets(s, dataset.domains)[0])
-
-
 def main(argv: Sequence[str] | None = None) -> None:
+    from nanodg import settings  # these come after data.py, so only the command imports them
+    from nanodg.backbones import weights
+    from nanodg.reports import overview
+    from nanodg.runs import registry
+    from nanodg.training import loading
+
     parser = settings.parser(settings.Shared, list(registry.methods()), __doc__)
     flags = {"method": "conditional", **vars(parser.parse_args(argv))}
     module, _ = registry.find(flags["method"])  # the method's preset names the weights
     s = settings.resolve(module, flags)
     if s.dataset == "domainnet":
-        benchmarks.download_domainnet(s)
-    splits = load(replace(s, target=s.target or "none"))
-    console.say(summary.before_training(splits, None))
+        benchmarks.download_domainnet(settings.request(s))
+    splits = loading.load(replace(s, target=s.target or "none"))
+    console.say(overview.of_data(splits, None))
     print(
         f"{splits.name}: {len(splits.train):,} training, {len(splits.validation):,} validation and "
         f"{len(splits.test):,} test images of {len(splits.classes)} classes in {console.join(splits.domains)}"

@@ -17,8 +17,11 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from nanodg import Error, batches, console, devices, files, inference, registry, runs, tables
+from nanodg import Error, console, files
+from nanodg.reports import tables
+from nanodg.runs import opening, registry
 from nanodg.sources import decoding, images, names
+from nanodg.training import batches, devices, inference
 
 Item = str | Image.Image  # one image: a file's path, or its pixels
 
@@ -40,7 +43,7 @@ class Predictor:
     def __init__(self, run: str | Path, device: str = "auto", method: str | Path | None = None) -> None:
         """`method` is the path of the method's file, for a run of a method outside nanoDG."""
         self.device = devices.pick(device)
-        finished = runs.load(run, method)
+        finished = opening.load(run, method)
         self.folder = finished.folder
         self.model = finished.model
         self.classes: list[str] = finished.config["classes"]
@@ -222,7 +225,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("images", nargs="*", metavar="IMAGE_OR_FOLDER")
     parser.add_argument("--probabilities", action="store_true", help="add a column for every class's probability")
     parser.add_argument("--export", metavar="FILE.pt2", help="write the model as a program that needs torch alone")
-    parser.add_argument("--device", default="auto", help=devices.HELP)
+    parser.add_argument("--device", default="auto", help=console.DEVICE_HELP)
     parser.add_argument("--domain", help="the images' source domain, which only an embedding model needs")
     parser.add_argument("--method", metavar="FILE", help=registry.FILE_HELP)
     args = parser.parse_intermixed_args(argv)

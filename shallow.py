@@ -15,7 +15,6 @@ import warnings
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from nanodg import Error, batches, ciddg, console, devices, distributed, files, networks, runner, runs, settings
+from nanodg import Error, ciddg, console, files, networks, runner, settings
+from nanodg.runs import opening
+from nanodg.training import batches, devices, distributed
 
 METHODS = ("svm", "kda", "undo-bias", "dica", "sca", "mtae")
 KERNEL_METHODS = ("kda", "undo-bias", "dica", "sca")
@@ -304,10 +305,7 @@ def train(run: runner.Run[Settings]) -> None:
             _fit_encoder(s, model, x, y, d)
         grid = GRIDS[s.method]
         choices = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
-        run.steps = len(choices)
-        run.evaluations = len(choices)
-        for _ in run:  # the run scores each choice, and keeps the best; its batches are not used
-            choice = choices[run.done]
+        for choice in run.trials(choices):
             width = kernel.fit_projection(choice) if s.method in KERNEL_METHODS else len(model.weight)
             features = model.transform(x)[:, :width].cpu().double().numpy()
             _fit_classifier(model, features, y, d, choice)
@@ -322,19 +320,10 @@ def _load_deep_all(s: Settings, model: Model) -> None:
     lock = files.lock(flags["out"] / f"{files.safe_name(str(s.target))}-{s.seed}")
     with lock if distributed.rank() == 0 else nullcontext():  # jobs that start together wait for the first
         folder = runner.launch(ciddg, flags)[0]
-        if not distributed.broadcast(_opens(folder)):
-            console.say(f"{folder} is damaged, so it is trained again")
-            runner.launch(ciddg, {**flags, "fresh": True})
-    deep_all = runs.load(distributed.broadcast(folder)).model  # the broadcast waits until the first process has written
+    deep_all = opening.load(
+        distributed.broadcast(folder)
+    ).model  # the broadcast waits until the first process has written
     model.task.load_state_dict(deep_all.get_submodule("task").state_dict())
-
-
-def _opens(folder: Path) -> bool:
-    try:
-        runs.load(folder)
-    except Error:
-        return False
-    return True
 
 
 def _extract_features(run: runner.Run[Settings], model: Model) -> tuple[Tensor, Labels, Labels]:

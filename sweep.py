@@ -10,19 +10,24 @@ import argparse
 import json
 import math
 import multiprocessing
-import multiprocessing.connection
 import os
 import shlex
 import signal
 import sys
+from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import fields, replace
 from itertools import product
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from nanodg import Error, console, data, devices, evaluate, registry, results, runner, settings, tables
+from nanodg import Error, console, runner, settings
+from nanodg.reports import comparison, grouping, tables
+from nanodg.runs import registry
+from nanodg.training import devices, loading
 
 MAX_JOBS = 100_000
 Flags = dict[str, Any]
@@ -66,10 +71,10 @@ def plan(args: argparse.Namespace, other_flags: Sequence[str]) -> list[Job]:
     axes = [_grid_axis(item, modules, parser) for item in args.grid]
 
     shared = settings.from_dict(settings.Shared, settings.only_shared(given))
-    domains = data.domain_names(shared)
+    domains = loading.domain_names(shared)
     targets = []
     for target in args.targets or [None]:
-        targets += data.targets(replace(shared, target=target), domains)
+        targets += loading.targets(replace(shared, target=target), domains)
     count = len(modules) * len(targets) * len(args.seeds) * math.prod(len(axis) for axis in axes)
     if count > MAX_JOBS:
         raise Error(f"that is {count:,} jobs, past the limit of {MAX_JOBS:,}; make --grid or --seeds smaller")
@@ -127,11 +132,11 @@ def _grid_axis(item: str, modules: list[ModuleType], parser: argparse.ArgumentPa
 # Running. Each job has a process of its own, so one that crashes does not end the sweep.
 
 
-def work(job: Job, device: str, sender: multiprocessing.connection.Connection) -> None:
+def work(job: Job, device: str, answer: Any) -> None:
     """Runs in the job's process, and sends the run's folder back."""
     with console.command():
         folders = runner.train(job.name, **{**job.flags, "device": device})
-        sender.send(folders[0])
+        answer.put(folders[0])
 
 
 def device_slots(device: str) -> list[str]:
@@ -144,47 +149,33 @@ def device_slots(device: str) -> list[str]:
 def run_all(jobs: list[Job], slots: list[str]) -> list[Path | None]:
     """Returns each job's run folder, or None if it failed."""
     context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+    waiting = deque(range(len(jobs)))
     folders: list[Path | None] = [None] * len(jobs)
-    free = list(slots)
-    running: dict[Any, tuple[int, str, Any]] = {}  # by the end of its pipe: a job's number, device and process
     stop_signals: list[int] = []
 
     def stop(number: int, frame: object) -> None:
         stop_signals.append(number)
+        waiting.clear()
         if os.name == "posix":  # Windows sends Ctrl-C to the jobs itself
-            for _, _, process in running.values():
+            for process in multiprocessing.active_children():
                 process.terminate()  # the job saves before it exits
 
-    def start(number: int) -> None:
-        console.say(f"job {number + 1} of {len(jobs)}: {shlex.join(jobs[number].words())}")
-        device = free.pop(0)
-        receiver, sender = context.Pipe(duplex=False)
-        process = context.Process(target=work, args=(jobs[number], device, sender))
-        process.start()
-        sender.close()
-        running[receiver] = (number, device, process)
-        if stop_signals:  # it came while this job was starting
-            process.terminate()
-
-    def wait_for_one() -> None:
-        receiver: Any = multiprocessing.connection.wait(list(running))[0]
-        number, device, process = running[receiver]
-        try:
-            folders[number] = receiver.recv()
-        except EOFError:  # the job ended without sending its folder
-            folders[number] = None
-        process.join()
-        del running[receiver]
-        free.append(device)
+    def take_jobs(device: str) -> None:
+        with suppress(IndexError):  # no job is left
+            while True:
+                number = waiting.popleft()
+                console.say(f"job {number + 1} of {len(jobs)}: {shlex.join(jobs[number].words())}")
+                answer = context.SimpleQueue()
+                process = context.Process(target=work, args=(jobs[number], device, answer))
+                process.start()
+                if stop_signals:  # it came while this job was starting
+                    process.terminate()
+                process.join()
+                folders[number] = None if answer.empty() else answer.get()
 
     handlers = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
-    for number in range(len(jobs)):
-        if not free:
-            wait_for_one()
-        if not stop_signals:
-            start(number)
-    while running:
-        wait_for_one()
+    with ThreadPoolExecutor(len(slots)) as threads:
+        list(threads.map(take_jobs, slots))
     for kind, handler in handlers.items():
         signal.signal(kind, handler)
     if stop_signals:
@@ -209,8 +200,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
 
     folders = run_all(jobs, device_slots(jobs[0].flags.get("device", "auto")))
-    found = results.read(folder for folder in folders if folder)
-    for table in evaluate.make_tables(found, choose=bool(args.grid)):
+    found = grouping.read(folder for folder in folders if folder)
+    for table in comparison.make_tables(found, choose=bool(args.grid)):
         print(tables.markdown(table) + "\n")
     failed = [job.command() for job, folder in zip(jobs, folders, strict=True) if folder is None]
     if failed:

@@ -14,7 +14,9 @@ from typing import Any
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from nanodg import batches, data, devices, evaluate, registry, run_folder, runner, settings  # noqa: E402
+from nanodg import evaluate, runner, settings  # noqa: E402
+from nanodg.runs import registry, writing  # noqa: E402
+from nanodg.training import batches, devices, loading  # noqa: E402
 
 
 def now(device: torch.device) -> float:
@@ -51,12 +53,13 @@ def ours(method: str, warm: int, steps: int, score: bool, **flags: Any) -> dict[
             raise _Finished
 
     module, _ = registry.find(method)
-    s = settings.resolve(module, {"method": method, "steps": warm + steps + 1, "evaluations": 1, "average": 0, **flags})
+    short = {"steps": warm + steps + 1, "evaluations": 1, "average": 0, "compile": "off"}
+    s = settings.resolve(module, {"method": method, **short, **flags})
     device = devices.pick(s.device)
     runner.CHECKPOINT_SECONDS = float("inf")  # the plain recipe writes none either
     with devices.prepared(device), suppress(_Finished):
-        splits = data.load(s)
-        TimedRun(s, splits, device, run_folder.RunFolder(s, splits, module)).execute(module.train)
+        splits = loading.load(s)
+        TimedRun(s, splits, device, writing.RunFolder(s, splits, module)).execute(module.train)
     return figures
 
 

@@ -17,7 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision import models
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from nanodg import augment, batches, devices, networks, settings, tables  # noqa: E402
+from nanodg import networks, settings  # noqa: E402
+from nanodg.reports import tables  # noqa: E402
+from nanodg.training import augment, batches, devices  # noqa: E402
 
 META = torch.device("meta")
 AUGMENTATIONS = ("crop", "flip", "colour", "grey")

@@ -14,8 +14,10 @@ import harness
 import numpy as np
 from PIL import Image
 
-from nanodg import console, devices, tables
+from nanodg import console
+from nanodg.reports import tables
 from nanodg.sources import catalogue
+from nanodg.training import devices
 
 
 def generate(root: Path, files: int) -> None:

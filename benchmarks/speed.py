@@ -22,7 +22,9 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from nanodg import console, devices, tables
+from nanodg import console
+from nanodg.reports import tables
+from nanodg.training import devices
 
 SIZE = 224
 BATCH = 32

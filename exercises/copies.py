@@ -60,7 +60,7 @@ def blank(source: str, exercise: checks.Exercise) -> str:
 
 def make(folder: Path) -> None:
     """Copies the scripts and the package. A file that is there already is kept."""
-    for original in [*ROOT.glob("*.py"), *ROOT.glob("nanodg/**/*.py")]:
+    for original in [*ROOT.glob("*.py"), *ROOT.glob("nanodg/**/*.py"), *ROOT.glob("nanodg/**/*.csv")]:
         copy = folder / original.relative_to(ROOT)
         if copy.exists():
             continue

@@ -15,8 +15,11 @@ import grading
 import numpy as np
 from IPython.display import Image, display
 
-from nanodg import Error, data, plots, runs, settings
+from nanodg import Error, settings
+from nanodg.reports import plots
+from nanodg.runs import opening
 from nanodg.sources import benchmarks
+from nanodg.training import loading
 
 # The exercises that each method needs
 NEEDS = {"unconditional": [], "conditional": [1, 2, 3], "context": [1, 2, 3], "ciddg": [5, 6, 7, 8, 9, 10]}
@@ -30,17 +33,19 @@ for dataset in {datasets!r}:
 """
 ANALYSE = """
 import torch
-from nanodg import analyze, data, runs
-run = runs.load({folder!r})
+from nanodg import analyze
+from nanodg.runs import opening
+from nanodg.training import loading
+run = opening.load({folder!r})
 with torch.no_grad():
-    analyze.Analysis(run.folder, run.model, data.load(run.settings), torch.device("cpu")).{figure}()
+    analyze.Analysis(run.folder, run.model, loading.load(run.settings), torch.device("cpu")).{figure}()
 """
 
 
 def available_digits() -> str:
     """'mnist' if it is here or can be fetched, and otherwise 'digits', which come with scikit-learn."""
     try:
-        benchmarks.mnist(settings.Shared())
+        benchmarks.mnist(settings.request(settings.Shared()))
     except Error:
         print("MNIST can be neither found nor fetched, so the lab uses the bundled digits. They are noisier.")
         return "digits"
@@ -59,7 +64,7 @@ class Lab:
 
     def look(self, family: str) -> None:
         """One image of each class in each domain."""
-        splits = data.load(settings.Shared(dataset=f"{family}-{self.digits}"))
+        splits = loading.load(settings.Shared(dataset=f"{family}-{self.digits}"))
         assert splits.target is not None
         rows = {f"source {name}": (splits.train, m) for m, name in enumerate(splits.domains)}
         rows[f"target {splits.held_out}"] = (splits.target, -1)
@@ -120,7 +125,7 @@ class Lab:
         names = _python(code, TRAIN.format(datasets=datasets, method=method, steps=self.steps, out=str(out))).split()
         for family, dataset, name in zip(FAMILIES, datasets, names[-len(datasets) :], strict=True):
             self.runs[method, family] = out / dataset / method / name
-            result = runs.read_json(self.runs[method, family] / "result.json")
+            result = opening.read_json(self.runs[method, family] / "result.json")
             on_sources = result["in_domain_accuracy"]
             print(f"{dataset}: {on_sources:.1f}% on the sources, {result['target_accuracy']:.1f}% on the target")
 
@@ -142,7 +147,7 @@ class Lab:
             for axes, family in zip(figure.subplots(1, 2), FAMILIES, strict=True):
                 for k, method in enumerate(NEEDS):
                     if (method, family) in self.runs:
-                        accuracy = runs.read_json(self.runs[method, family] / "result.json")["target_accuracy"]
+                        accuracy = opening.read_json(self.runs[method, family] / "result.json")["target_accuracy"]
                         label = "context (sees unlabelled target)" if method == "context" else method
                         axes.bar_label(axes.barh(label, accuracy, color=plots.colour(k)), fmt="%.1f", padding=3)
                 axes.set(title=f"{family}-{self.digits}", xlim=(0, 112), xlabel="accuracy on the target (%)")

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanodg import distributed, runner
+from nanodg import runner
+from nanodg.training import distributed
 
 HELP = "steps of the discriminators' own Adam on recent, normalised features; 0 is the update of the method's paper"
 RECENT_BATCHES = 4

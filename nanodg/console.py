@@ -13,6 +13,8 @@ from tqdm import tqdm
 
 from nanodg import Error
 
+DEVICE_HELP = "cuda, cuda:N, mps or cpu (default: the first of these that is available)"
+
 
 def parser(description: str | None, **options: Any) -> argparse.ArgumentParser:
     """A script's parser. Flags may not be abbreviated, since a new flag would break the abbreviation."""

@@ -51,7 +51,7 @@ def delete(path: Path) -> None:
 
 def write(path: Path, *chunks: bytes, backup: Path | None = None) -> None:
     """Writes a temporary file, then renames it. The file that it replaces moves to `backup`."""
-    temporary = path.with_name(f".{path.name}.part")
+    temporary = _beside(path, "part")
     try:
         with temporary.open("wb") as file:
             file.writelines(chunks)
@@ -72,19 +72,34 @@ def write_json(path: Path, value: Any) -> None:
 
 
 @contextmanager
-def lock(path: Path) -> Iterator[None]:
-    """Waits until no other job is making `path`. The system frees the lock of a job that dies."""
+def lock(path: Path, refusal: str | None = None) -> Iterator[None]:
+    """Waits until no other job is making `path`, or stops with the refusal. The system frees a dead job's lock."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    file_lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
+    file_lock = filelock.FileLock(_beside(path, "lock"))
     try:
-        file_lock.acquire(timeout=2)
+        file_lock.acquire(timeout=0 if refusal else 2)
     except filelock.Timeout:
+        if refusal:
+            raise Error(refusal) from None
         console.say(f"waiting for another job to finish {path}")
         file_lock.acquire()
     try:
         yield
     finally:
         file_lock.release()
+
+
+def make_once(path: Path, make: Callable[[Path], Path]) -> Path:
+    """A file or folder that appears only when it is complete. `make` gets a temporary path, and returns its work."""
+    if not path.exists():
+        with lock(path):
+            if not path.exists():  # another job may have made it meanwhile
+                replace(make(_beside(path, "part")), path)
+    return path
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}.{suffix}")
 
 
 def need_space(folder: Path, size: int, what: str) -> None:

@@ -19,42 +19,34 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nanodg import (
-    Error,
-    batches,
-    checkpoint,
-    code_hash,
-    console,
-    data,
-    devices,
-    distributed,
-    evaluate,
-    meter,
-    registry,
-    report,
-    run_folder,
-    settings,
-    signals,
-    summary,
-    weights,
-)
+from nanodg import Error, console, evaluate, settings
+from nanodg.backbones import weights
+from nanodg.reports import closing, curves, overview
+from nanodg.runs import code_hash, registry, writing
+from nanodg.training import batches, checkpoint, devices, distributed, loading, meter, signals
 
 S = TypeVar("S", bound=settings.Shared)
 M = TypeVar("M", bound=nn.Module)
 P = ParamSpec("P")
 R = TypeVar("R")
 CHECKPOINT_SECONDS = 60.0
+COMPILE_PIXELS = 3e10  # 600,000 images at 224 pixels
 
 
 def main(name: str, argv: Sequence[str] | None = None) -> None:
     """The command line of the method file whose `__name__` is given."""
     module = sys.modules[name]
     parser = settings.parser(module.Settings, module.METHODS, module.__doc__)
+    help_text = "print each value and where it comes from, and run nothing"
+    parser.add_argument("--print-settings", action="store_true", help=help_text)
     flags = vars(parser.parse_args(argv))
     with console.command():
+        if flags.pop("print_settings"):
+            print(overview.of_settings(settings.resolve(module, flags), settings.layers(module, flags)))
+            return
         folders = launch(module, flags)
         if console.is_main_process():
-            print(report.summary(folders))
+            print(closing.table(folders))
 
 
 def train(method: str | Path, **flags: Any) -> list[Path]:
@@ -72,13 +64,13 @@ def launch(module: ModuleType, flags: dict[str, Any]) -> list[Path]:
     s = settings.resolve(module, flags)
     code_hash.of(registry.path_of(module))  # reads the code now, so that an edit during the run is not taken for it
     device = devices.pick(s.device)
-    dataset = data.Dataset(s)
+    dataset = loading.Dataset(s)
     folders = []
     with devices.prepared(device):
-        for target in data.targets(s, dataset.domains):
+        for target in loading.targets(s, dataset.domains):
             one = replace(s, target=target or "none")
             splits = dataset.split(target)
-            folder = run_folder.RunFolder(one, splits, module)
+            folder = writing.RunFolder(one, splits, module)
             if not folder.is_finished():
                 Run(one, splits, device, folder).execute(module.train)
             folders.append(folder.path)
@@ -88,7 +80,7 @@ def launch(module: ModuleType, flags: dict[str, Any]) -> list[Path]:
 class Run(Generic[S]):
     """One method on one target. A method calls `setup`, makes its optimisers, and takes a `step` for each batch."""
 
-    def __init__(self, s: S, splits: batches.Splits, device: torch.device, folder: run_folder.RunFolder) -> None:
+    def __init__(self, s: S, splits: batches.Splits, device: torch.device, folder: writing.RunFolder) -> None:
         self.settings = s
         self.splits = splits
         self.device = device
@@ -164,19 +156,18 @@ class Run(Generic[S]):
             trainable = [p for p in group["params"] if p.requires_grad]
             backbone = [p for p in trainable if p in self._backbone_parameters]
             added = [p for p in trainable if p not in self._backbone_parameters]
-            if backbone:
-                groups.append({"lr": s.lr, "weight_decay": s.l2, **group, "params": backbone})
-            if added:
-                groups.append({"lr": s.lr * s.head_lr, "weight_decay": s.l2, **group, "params": added})
+            for members, usual_lr in (backbone, s.lr), (added, s.lr * s.head_lr):
+                lr = group.get("lr", usual_lr)
+                l2 = group.get("weight_decay", s.l2)
+                if members:
+                    groups.append(group | {"params": members, "lr": lr, "initial_lr": lr, "weight_decay": l2})
         if not groups:
             raise Error(f"--freeze {s.freeze:g} leaves a part of {s.method} nothing to train; lower it")
-        for group in groups:
-            group["initial_lr"] = group["lr"]
         optimiser: torch.optim.Optimizer
         if s.optimiser == "adam":
             optimiser = torch.optim.Adam(groups, betas=(s.beta1, s.beta2), fused=True)
         else:
-            optimiser = devices.sgd(groups, s.beta1, fused=self.device.type == "cuda")
+            optimiser = torch.optim.SGD(groups, momentum=s.beta1)
         self.state.optimisers.append(optimiser)
         return optimiser
 
@@ -188,7 +179,7 @@ class Run(Generic[S]):
     def compile(self, function: Callable[P, R]) -> Callable[P, R]:
         """The function in the run's precision, and compiled if the run is long enough to repay that."""
         s = self.settings
-        is_long = self.steps * s.batch_size * s.image_size**2 > 3e10  # 600,000 images at 224 pixels
+        is_long = self.steps * s.batch_size * s.image_size**2 > COMPILE_PIXELS
         if s.compile == "on" or (s.compile == "auto" and is_long and devices.can_compile(self.device)):
             function = torch.compile(function, dynamic=False)
 
@@ -209,6 +200,15 @@ class Run(Generic[S]):
         for step in remaining:
             self._before_batch(step)
             yield next(source_batches)
+            self._after_batch()
+        self._bar.close()
+
+    def trials(self, choices: Sequence[R]) -> Iterator[R]:
+        """In place of the batches, for a method that is fitted in one go. The model is scored after each choice."""
+        self.steps = self.evaluations = len(choices)
+        self._begin()
+        for choice in choices[self.done :]:
+            yield choice
             self._after_batch()
         self._bar.close()
 
@@ -284,7 +284,8 @@ class Run(Generic[S]):
             f"{size:,} parameters, {self.steps:,} steps on {len(self.splits.train):,} images, "
             f"weights {s.weights}, {self.device.type} in {str(self.dtype).removeprefix('torch.')}"
         )
-        console.say(summary.before_training(self.splits, self.steps * s.batch_size if self.state.optimisers else None))
+        console.say(overview.of_optimisers(self.state.model, self.state.optimisers))
+        console.say(overview.of_data(self.splits, self.steps * s.batch_size if self.state.optimisers else None))
         self._cleanup.enter_context(self.folder.locked())
         self.folder.resume(self.state)
         facts = {
@@ -294,7 +295,7 @@ class Run(Generic[S]):
             "device": devices.describe(self.device),
             "dtype": str(self.dtype),
         }
-        self.folder.write_config(facts)
+        self.folder.write_config(facts, overview.split_csv(self.splits))
         self._cleanup.enter_context(self._signals.held_back())
         self._bar = self._cleanup.enter_context(console.progress("training", self.steps, self.done, "step"))
 
@@ -358,20 +359,15 @@ class Run(Generic[S]):
         if validation.loss is not None and self.state.optimisers:  # without an optimiser, scores need not be logits
             meter.check_loss(validation.loss, self.done, record)
         row = {"step": self.done, "validation_accuracy": validation.accuracy, "validation_loss": validation.loss}
-        figure = validation.accuracy
         if self.settings.balance_classes:
-            figure = validation.balanced_accuracy
-            row["balanced_validation_accuracy"] = figure
-        is_best = figure is None or figure >= record.best_figure  # without validation data, the last weights count
-        is_result = is_best and self.done == self.steps  # then `_finish` scores the target, so once is enough
-        target = self._score(self.splits.target if self.settings.oracle and not is_result else None, self.dtype)
-        row["target_accuracy"] = target.accuracy  # logged for the oracle, and never used to select
+            row["balanced_validation_accuracy"] = validation.balanced_accuracy
+        is_selected = selected([*record.rows, row]) is row
+        # The target is logged for the oracle, and never selects. `_finish` scores the final choice, so once is enough.
+        wants_target = self.settings.oracle and not (is_selected and self.done == self.steps)
+        row["target_accuracy"] = self._score(self.splits.target if wants_target else None, self.dtype).accuracy
         record.rows.append(row | meter.means(record.sums))
         record.sums = {}
-        if is_best:
-            record.selected = len(record.rows) - 1
-        if is_best and figure is not None:
-            record.best_figure = figure
+        if is_selected and validation.accuracy is not None:
             self.state.keep_as_best()
         if validation.accuracy is not None:
             self._bar.set_postfix_str(f"source validation {validation.accuracy:.1f}%", refresh=False)
@@ -382,10 +378,21 @@ class Run(Generic[S]):
         with devices.tf32(False):
             in_domain = self._score(self.splits.test, torch.float32)
             target = self._score(self.splits.target, torch.float32)
-        record = self.state.record
-        record.rows[record.selected]["target_accuracy"] = target.accuracy
+        row = selected(self.state.record.rows)
+        row["target_accuracy"] = target.accuracy
         uses_context = target.accuracy is not None and getattr(self.state.model, "uses_context", False)
-        self.folder.finish(self.state, in_domain, target, sees_target=self._adapt or uses_context)
+        result = self.folder.result(self.state, row, in_domain, target, sees_target=self._adapt or uses_context)
+        if self.folder.writes:
+            self.folder.finish(self.state, result, curves.png(result, self.state.record.rows))
+
+
+def selected(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The evaluation whose weights a run keeps: the best on source validation data, and of equals the last.
+
+    It is the default rule of `evaluate.select`. Training does not call that function, since it is an exercise.
+    """
+    key = "balanced_validation_accuracy" if "balanced_validation_accuracy" in rows[0] else "validation_accuracy"
+    return max(reversed(rows), key=lambda row: row[key] or 0)
 
 
 def schedule(step: int, steps: int, warmup: float, kind: str) -> float:

@@ -1,6 +1,6 @@
 """Settings are data: one frozen dataclass gives the flags, the help and the saved record.
 
-A value comes from the default, then from the preset, then from an explicit flag.
+A value comes from the field's default, then the recipe, then the values for a user's own data, then a flag.
 """
 
 import argparse
@@ -9,33 +9,18 @@ import math
 import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import Field, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import platformdirs
 
-from nanodg import Error, console, devices, files
-from nanodg.sources import catalogue
+from nanodg import Error, console, data, files, recipes
+from nanodg.backbones import choosing
+from nanodg.sources import benchmarks, catalogue
 
-DIGIT_SETS = {  # and the family of each. A set with "digits" in its name needs no download.
-    "mnist": "transformed",
-    "digits": "transformed",
-    "rotated-mnist": "rotated",
-    "rotated-digits": "rotated",
-    "circle-mnist": "circle",
-    "circle-digits": "circle",
-    "painted-mnist": "painted",
-    "painted-digits": "painted",
-}
-DATASETS = (*DIGIT_SETS, *catalogue.BENCHMARKS)
-DIGIT_NETS = ("digits-small", "digits-dense", "digits-pooled", "digits-monteiro", "digits-li")
-RESNETS = ("resnet18", "resnet50", "resnet101")
-ALEXNETS = ("alexnet", "alexnet-fc6")
-OWN_BACKBONES = (*RESNETS, *ALEXNETS, *DIGIT_NETS)  # any other is timm's
-DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
-CLIP_BASE = "vit_base_patch32_clip_quickgelu_224.openai"
+DATASETS = (*data.DIGIT_SETS, *catalogue.BENCHMARKS)
 AUGMENTATIONS = ("none", "crop", "flip", "colour", "grey", "shift", "jitter", "texture")
 SPELLINGS = {"color": "colour", "gray": "grey"}
 MAX_BATCH_SIZE = 2**16
@@ -60,16 +45,13 @@ class Shared:
     """What every method takes. Old runs leave out the values that equal these defaults, so they never change."""
 
     method: str = option("", "the method")
-    dataset: str = option(
-        "mnist",
-        f"{', '.join(DATASETS)}, a <domain>/<class>/<image> folder, or a CSV file of paths",
-    )
+    dataset: str = option("mnist", f"{', '.join(DATASETS)}, a <domain>/<class>/<image> folder, or a CSV file")
     layout: str | None = option(None, "the levels of a folder, such as domain/split/class (default: inferred)")
     target: str | None = option(None, "the held-out domain, or 'none' (default: a digit set's own, else each in turn)")
     exclude: tuple[str, ...] = option((), "domains that are never loaded")
     preset: str = option("quick", "the recipe that the other flags start from", ("quick", "paper", "best"))
     seed: int = option(0, "seeds the weights, the batches and the draw of the MNIST sets", high=2**32 - 1)
-    backbone: str = option("resnet18", f"the feature network: a model's name in timm, or {', '.join(OWN_BACKBONES)}")
+    backbone: str = option("resnet18", f"a model's name in timm, or {', '.join(choosing.OWN_BACKBONES)}")
     weights: str | None = option(None, "pretrained weights: torchvision, a Hugging Face name, a file, or none")
     freeze: float = option(0.0, "share of the backbone's blocks, from the first on, that is not trained", high=1)
     image_size: int = option(28, "images are resized to this square", low=8, high=2048)
@@ -98,7 +80,7 @@ class Shared:
     oracle: bool = option(True, "score the target at every evaluation, and not only with the selected weights")
     precision: str = option("auto", "auto is 16 bits where they are faster", ("auto", "float32", "bfloat16", "float16"))
     compile: str = option("auto", "torch.compile; auto is on for long CUDA runs", ("auto", "on", "off"))
-    device: str = option("auto", devices.HELP)
+    device: str = option("auto", console.DEVICE_HELP)
     data_root: str | None = option(None, "where datasets are (default: $NANODG_DATA, else the cache folder)")
     cache_dir: str | None = option(None, "where decoded images go (default: the user's cache folder)")
     out: str = option("runs", "root of the run folders")
@@ -106,8 +88,8 @@ class Shared:
 
     @property
     def family(self) -> str:
-        """The kind of data, which decides the preset's values: a family of digit sets, or 'images'."""
-        return DIGIT_SETS.get(self.dataset, "images")
+        """The kind of data, which decides the preset's values: the name of a digit set's recipe, or 'images'."""
+        return data.DIGIT_SETS[self.dataset].recipe if self.dataset in data.DIGIT_SETS else "images"
 
     @property
     def own_data(self) -> bool:
@@ -118,92 +100,17 @@ class Shared:
 S = TypeVar("S", bound=Shared)
 
 
-def preset(s: Shared) -> dict[str, Any]:
-    """The `quick` and `best` recipes, which every method shares. Each method file has its own `paper` recipe."""
-    if s.family == "transformed":
-        return {
-            "backbone": "digits-small",
-            "augment": ("jitter",),  # no flips, since mirroring is one of the domains
-            "steps": 2400,
-            "batch_size": 100,
-            "validation": 0.05,
-            "lr": 3e-3,
-            "warmup": 0.1,
-            "schedule": "cosine",
-        }
-    if s.family in ("circle", "painted"):
-        return {
-            "backbone": "digits-dense",
-            "steps": 1000,
-            "batch_size": 96,
-            "validation": 0.05,
-            "evaluations": 4,
-            "lr": 3e-3,
-            "warmup": 0.3,
-            "schedule": "cosine",
-        }
-    if s.family == "rotated":
-        return {
-            "backbone": "digits-pooled",
-            "augment": ("crop", "shift"),
-            "steps": 600,
-            "batch_size": 64,
-            "validation": 0.25,
-            "lr": 1e-2,
-            "head_lr": 0.1,  # for FiLM's M_domain, and a discriminator without its own optimiser
-            "warmup": 0.1,
-            "schedule": "cosine",
-        }
-    if s.weights != "none" and _is_transformer_or_convnext(s.backbone):
-        return _transformer_recipe(s)
-    return _resnet_recipe(s)
-
-
-def _is_transformer_or_convnext(backbone: str) -> bool:
-    if backbone in OWN_BACKBONES:
-        return False
-    if backbone in (DINOV2_SMALL, CLIP_BASE):  # so the defaults need not wait for timm's import
-        return True
-    from nanodg import timm_models
-
-    return timm_models.is_transformer_or_convnext(backbone)
-
-
-def _transformer_recipe(s: Shared) -> dict[str, Any]:
-    """These models need few steps, at a low rate. Scoring the target again and again would cost more than those."""
-    recipe: dict[str, Any] = {
-        "backbone": s.backbone,
-        "image_size": 126,
-        "augment": ("crop", "flip", "colour", "grey"),
-        "steps": 150,
-        "freeze": 0.5,
-        "lr": 2e-5,
-        "head_lr": 50.0,
-        "warmup": 0.15,
-        "average": 2 / 3,
-        "evaluations": 3,
-        "oracle": False,
-    }
-    if s.preset == "best":
-        recipe.update(image_size=224, freeze=2 / 3, steps=100, lr=1e-5, head_lr=100.0, evaluations=2)
-    return recipe
-
-
-def _resnet_recipe(s: Shared) -> dict[str, Any]:
-    recipe: dict[str, Any] = {
-        "backbone": s.backbone,
-        "image_size": 128,
-        "augment": ("crop", "flip", "colour", "grey"),
-        "steps": 400,
-        "lr": 3e-4,
-        "head_lr": 10.0,
-        "warmup": 0.1,
-        "average": 2 / 3,
-    }
-    if s.preset == "best":
-        recipe.update(image_size=192, steps=700, evaluations=2)
-        recipe["augment"] += ("texture",)
-    return recipe
+def preset(s: Shared) -> recipes.Recipe:
+    """The recipe that every method shares, for this data and backbone."""
+    if s.family != "images":
+        if s.family not in recipes.DIGITS:
+            raise Error(f"{s.dataset} names the recipe {s.family!r}; give it one of {console.join(recipes.DIGITS)}")
+        return dict(recipes.DIGITS[s.family])
+    if s.weights != "none" and choosing.is_transformer_or_convnext(s.backbone):
+        recipe = recipes.TRANSFORMER_BEST if s.preset == "best" else recipes.TRANSFORMER
+    else:
+        recipe = recipes.RESNET_BEST if s.preset == "best" else recipes.RESNET
+    return {"backbone": s.backbone, **recipe}
 
 
 def only_shared(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -232,32 +139,23 @@ def parser(cls: type[Shared], methods: Sequence[str], description: str | None = 
             options["action"] = argparse.BooleanOptionalAction
         else:
             options["type"] = kind
-        if f.name == "augment":
-            options["type"] = _spelling
         if f.name == "method":
             options["choices"] = methods
         elif f.metadata["choices"]:
-            options["choices"] = f.metadata["choices"]
+            options["metavar"] = "{" + ",".join(f.metadata["choices"]) + "}"
         if get_origin(hints[f.name]) is tuple:
             options["nargs"] = "+"
         result.add_argument(flag(f.name), **options)
     return result
 
 
-def _spelling(name: str) -> str:
-    return SPELLINGS.get(name, name)
-
-
 def from_dict(cls: type[S], values: Mapping[str, Any]) -> S:
-    """Settings from JSON, from argparse or from a Python caller. Each value is converted to its field's type."""
-    return cls(**_typed(cls, values))
-
-
-def _typed(cls: type[Shared], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings from JSON, from argparse or from a Python caller. Each value is converted and checked here."""
     hints = get_type_hints(cls)
+    known = {f.name: f for f in fields(cls)}
     typed: dict[str, Any] = {}
     for name, value in values.items():
-        if name not in hints:
+        if name not in known:
             raise Error(f"there is no setting {name!r}; {_suggestion(cls, name)}")
         kind = _value_type(hints[name])
         if hasattr(value, "tolist"):  # a NumPy or torch value
@@ -265,24 +163,19 @@ def _typed(cls: type[Shared], values: Mapping[str, Any]) -> dict[str, Any]:
         if value is None and type(None) in get_args(hints[name]):
             typed[name] = None
         elif get_origin(hints[name]) is tuple:
-            is_list = isinstance(value, Iterable) and not isinstance(value, str)
-            items = value if is_list else [value]
-            typed[name] = tuple(_convert(name, item, kind) for item in items)
+            items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+            typed[name] = tuple(_checked(known[name], _convert(name, item, kind)) for item in items)
         else:
-            typed[name] = _convert(name, value, kind)
-    return typed
+            typed[name] = _checked(known[name], _convert(name, value, kind))
+    return cls(**typed)
 
 
 def _convert(name: str, value: Any, kind: type) -> Any:
     """Converts what can have only one meaning, such as 90 to "90" or 10.0 to 10, and refuses the rest."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     is_whole = is_number and math.isfinite(value) and value == int(value)
-    if kind is bool and value in (True, False):
-        return bool(value)
-    if kind is int and is_whole:
-        return int(value)
-    if kind is float and is_number:
-        return float(value)
+    if (kind is bool and value in (True, False)) or (kind is int and is_whole) or (kind is float and is_number):
+        return kind(value)
     if kind is str and is_whole:
         return str(int(value))
     if kind is str and isinstance(value, str | os.PathLike):
@@ -293,6 +186,18 @@ def _convert(name: str, value: Any, kind: type) -> Any:
     raise Error(f"{flag(name)} is {value!r}; give {wanted[kind]}")
 
 
+def _checked(f: Field[Any], value: Any) -> Any:
+    choices = f.metadata["choices"]
+    low, high = f.metadata["range"]
+    if f.name == "augment":
+        value = SPELLINGS.get(value, value)
+    if choices and isinstance(value, str) and value not in choices:
+        raise Error(f"unknown {flag(f.name)} {value!r}; choose from {', '.join(choices)}")
+    if type(value) in (int, float) and not low <= value <= high:  # NaN fails this too
+        raise Error(f"{flag(f.name)} is {value}; give a number from {low:g} to {high:.10g}")
+    return value
+
+
 def _suggestion(cls: type[Shared], name: str) -> str:
     names = [f.name for f in fields(cls)]
     described_so = [f.name for f in fields(cls) if f.metadata["help"] == name.replace("_", " ")]
@@ -300,92 +205,52 @@ def _suggestion(cls: type[Shared], name: str) -> str:
     return f"did you mean {' or '.join(close)}?" if close else f"choose from {', '.join(names)}"
 
 
-def resolve(module: ModuleType, flags: Mapping[str, Any]) -> Any:
-    """The settings of a method file: its defaults, then its preset, then the flags. A flag of None is not given."""
-    given = {name: value for name, value in flags.items() if value is not None}
-    flags = _typed(module.Settings, {"method": module.METHODS[0], **given})
-    if flags["method"] not in module.METHODS:
-        raise Error(f"{module.__file__} has no method {flags['method']!r}; choose from {', '.join(module.METHODS)}")
+def layers(module: ModuleType, flags: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The values that replace the defaults, by where they come from. Later ones win. A flag of None is not given."""
+    flags = {name: value for name, value in flags.items() if value is not None}
+    s = from_dict(module.Settings, {"method": module.METHODS[0], **flags})
+    if s.method not in module.METHODS:
+        raise Error(f"{module.__file__} has no method {s.method!r}; choose from {', '.join(module.METHODS)}")
     if "steps" in flags and "epochs" in flags:
         raise Error("give --steps or --epochs, not both")
-    flags |= _backbone_and_weights(flags.get("backbone"), flags.get("weights"))
-    # The preset is asked twice. Some of its values depend on the backbone, which it may have chosen itself.
-    values: dict[str, Any] = {"backbone": _default_backbone(from_dict(module.Settings, flags))}
-    values = module.preset(from_dict(module.Settings, values | flags))
-    values = dict(module.preset(from_dict(module.Settings, values | flags)))
-    if from_dict(module.Settings, flags).own_data:  # its size and its class priors may be anything
-        values.update(min_epochs=1.0, balance_classes=True)
-    for f in fields(module.Settings):
-        if f.name in flags:
-            for name in f.metadata["cancels"]:
-                values.pop(name, None)
-    values.update(flags)
-    # Equal requests must give equal settings, and so the same run folder.
-    asked = [_spelling(name) for name in values.get("augment", ())]
-    check(from_dict(module.Settings, values | {"augment": asked}))
-    values["augment"] = [name for name in AUGMENTATIONS if name in asked and name != "none"]
-    values["exclude"] = sorted(set(values.get("exclude", ())))
+    flags |= choosing.from_flags(s.backbone if "backbone" in flags else None, s.weights)
+
+    # The backbone is chosen first, because the recipe depends on it.
+    backbones = recipes.BACKBONE if s.weights is None else recipes.BACKBONE_FOR_WEIGHTS
+    backbone = backbones[s.preset] if s.family == "images" else preset(s)["backbone"]
+    s = from_dict(module.Settings, {"method": s.method, "backbone": backbone} | flags)
+    recipe = dict(module.preset(s))
+    chosen = {name: recipe[name] for name in ("backbone", "weights") if name in recipe and name not in flags}
+    if replace(s, **chosen) != s:  # this preset chooses for itself, so it is asked with its own choice
+        recipe = dict(module.preset(replace(s, **chosen)))
+    if recipe.get("weights") is None:
+        backbone = flags.get("backbone", recipe.get("backbone", module.Settings.backbone))
+        recipe["weights"] = choosing.default_weights(backbone, s.preset)
+
+    own_data = dict(recipes.OWN_DATA) if s.own_data else {}
+    cancelled = [name for f in fields(s) if f.name in flags for name in f.metadata["cancels"]]
+    for name in cancelled:
+        recipe.pop(name, None)
+        own_data.pop(name, None)
+    return {"default": {"method": s.method}, "recipe": recipe, "own data": own_data, "flag": flags}
+
+
+def resolve(module: ModuleType, flags: Mapping[str, Any]) -> Any:
+    """The settings that a method file runs with."""
+    values: dict[str, Any] = {}
+    for layer in layers(module, flags).values():
+        values |= layer
     s = from_dict(module.Settings, values)
-    if s.weights is None:
-        s = replace(s, weights=default_weights(s.backbone, s.preset))
-    if s.batch_size > MAX_BATCH_SIZE or s.batch_size * s.image_size**2 > MAX_BATCH_PIXELS:
-        largest = min(MAX_BATCH_SIZE, MAX_BATCH_PIXELS // s.image_size**2)
-        raise Error(f"--batch-size is {s.batch_size:,}; at --image-size {s.image_size}, give {largest:,} at most")
-    return s
-
-
-def _backbone_and_weights(backbone: str | None, weights: str | None) -> dict[str, str]:
-    """timm's full name of a model is <architecture>.<weights>. Given to either flag, it decides both."""
-    name = backbone and backbone.removeprefix("timm/")
-    if weights and weights.startswith("timm/") and not Path(weights).is_file():
-        named = weights.removeprefix("timm/")
-        if name is None or name == named.partition(".")[0]:
-            name = named
-    if name is None:
-        return {}
-    architecture, _, tag = name.partition(".")
-    if architecture in RESNETS and tag:
-        return {"backbone": architecture, "weights": weights or f"timm/{name}"}
-    if name in OWN_BACKBONES:
-        return {"backbone": name}
-    from nanodg import timm_models
-
-    timm_models.outline(name)  # so that a model that cannot be used is refused before the data is read
-    return {"backbone": timm_models.full_name(name)}
-
-
-def _default_backbone(s: Shared) -> str:
-    """Weights that name no model, such as a file, are taken for a ResNet's."""
-    if s.family != "images" or s.preset == "paper" or s.weights is not None:
-        return "resnet50" if s.preset == "best" else "resnet18"
-    return CLIP_BASE if s.preset == "best" else DINOV2_SMALL
-
-
-def default_weights(backbone: str, preset: str) -> str:
-    if backbone in DIGIT_NETS:
-        return "none"
-    if backbone in ALEXNETS:
-        return "torchvision"
-    if backbone in (*RESNETS, "resnet152"):  # tv_in1k are torchvision's weights, which the papers used
-        return f"timm/{backbone}.tv_in1k" if preset == "paper" else f"timm/{backbone}.a1_in1k"
-    return f"timm/{backbone}"
-
-
-def check(s: Shared) -> None:
-    """Stops at the first value that is not allowed."""
-    for f in fields(s):
-        setting = getattr(s, f.name)
-        choices = f.metadata["choices"]
-        low, high = f.metadata["range"]
-        for value in setting if isinstance(setting, tuple) else [setting]:
-            if choices and isinstance(value, str) and value not in choices:
-                raise Error(f"unknown {flag(f.name)} {value!r}; choose from {', '.join(choices)}")
-            if type(value) in (int, float) and not low <= value <= high:  # NaN fails this too
-                raise Error(f"{flag(f.name)} is {value}; give a number from {low:g} to {high:.10g}")
     if s.layout and not s.own_data:
         raise Error(f"--layout is for a folder of your own, not for {s.dataset}; leave it out")
     if s.prior_shift and s.family == "images":
         raise Error(f"--prior-shift is for the digit sets, not for {s.dataset}; leave it out")
+    largest = min(MAX_BATCH_SIZE, MAX_BATCH_PIXELS // s.image_size**2)
+    if s.batch_size > largest:
+        raise Error(f"--batch-size is {s.batch_size:,}; at --image-size {s.image_size}, give {largest:,} at most")
+    # Equal requests must give equal settings, and so the same run folder.
+    augment = tuple(name for name in AUGMENTATIONS if name in s.augment and name != "none")
+    return replace(s, augment=augment, exclude=tuple(sorted(set(s.exclude))))
 
 
 def identity(s: Shared) -> dict[str, Any]:
@@ -419,5 +284,6 @@ def cache_folder(s: Shared) -> Path:
     return platformdirs.user_cache_path("nanodg", appauthor=False)
 
 
-def data_root(s: Shared) -> Path:
-    return Path(s.data_root or os.environ.get("NANODG_DATA") or cache_folder(s)).expanduser()
+def request(s: Shared) -> benchmarks.Request:
+    data_root = Path(s.data_root or os.environ.get("NANODG_DATA") or cache_folder(s)).expanduser()
+    return benchmarks.Request(s.dataset, s.exclude, data_root, cache_folder(s))

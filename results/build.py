@@ -14,10 +14,12 @@ import crossover
 import records
 from records import Record, by_seed, find, text
 
-from nanodg import evaluate, published, registry, tables
+from nanodg import evaluate
+from nanodg.reports import comparison, published, tables
+from nanodg.runs import registry
 
 PAGE = records.HERE.parent / "docs" / "results.md"
-PACS = list(published.TARGET_SIZES["pacs"])
+PACS = ["art_painting", "cartoon", "photo", "sketch"]
 ANGLES = ["0", "30", "60", "90"]
 Rows = list[list[str]]
 
@@ -44,7 +46,9 @@ def _probe(found: list[Record], question: str) -> str:
 
 def mnist() -> Rows:
     monteiro = {  # their Tables 1 and 2
-        "target_accuracy": {method: row[0] for method, row in published.TABLES[0].rows.items()},
+        "target_accuracy": {
+            row["method"]: float(row["accuracy"]) for row in published.ROWS if row["dataset"] == "mnist"
+        },
         "in_domain_accuracy": {
             "unconditional": 94.97,
             "adversarial": 89.19,
@@ -135,7 +139,7 @@ def _gain(experiment: str, method: str, baseline: str, **wanted: object) -> str:
         return "-"
     own = by_seed(find(experiment, method, **wanted))
     base = by_seed(find(experiment, baseline, **wanted))
-    return text(evaluate.paired_difference(own, base), signed=True)
+    return text(comparison.paired_difference(own, base), signed=True)
 
 
 def shifts() -> Rows:
@@ -167,13 +171,14 @@ def invariance() -> Rows:
 
 
 def rotated() -> Rows:
-    li = next(table for table in published.TABLES if table.dataset == "rotated-mnist")
     rows = [["method", *ANGLES, "mean", "published, 90"]]
     for experiment, stem in ("adversaries", "ciddg"), ("rotated-mnist", "shallow"):
         for method in registry.method_files()[stem]:
             found = find(experiment, method)
             *cells, mean, _ = _by_target(found, ANGLES)
-            rows.append([method, *cells, "-" if "-" in cells else mean, f"{li.rows[method][0]:.2f}"])
+            rows.append(
+                [method, *cells, "-" if "-" in cells else mean, f"{claims.in_the_paper(claims.ROTATED, method):.2f}"]
+            )
     return rows
 
 
@@ -184,7 +189,7 @@ def priors() -> Rows:
     for strength in 0.5, 2:
         ours = by_seed(find("prior-shift", "ciddg", strength=strength))
         rivals = [find("prior-shift", "deep-all"), find("prior-shift", "deep-domain", strength=strength)]
-        gains = [text(evaluate.paired_difference(ours, by_seed(rival)), signed=True) for rival in rivals]
+        gains = [text(comparison.paired_difference(ours, by_seed(rival)), signed=True) for rival in rivals]
         rows.append(["shifted by 0.6; at 90", f"{strength:g}", text(ours), *gains])
     return rows
 

@@ -1,11 +1,13 @@
 """The papers' claims, each as a difference that should be positive, and one rule that judges them all."""
 
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import records
 
-from nanodg import evaluate, published, tables
+from nanodg import evaluate
+from nanodg.reports import comparison, published, tables
 
 
 class Data(NamedTuple):
@@ -21,6 +23,7 @@ PACS = Data("PACS", "pacs", None, "Monteiro et al., Tables 3")
 CARTOON = Data("PACS, cartoon", "pacs pacs-ablations", "cartoon", "Monteiro et al., Tables 3")
 LI_PACS = Data("PACS, one step", "pacs", None, "Li et al., Table 3")
 ROTATED = Data("Rotated, 90°", "adversaries", "90", "Li et al., Table 1")
+TABLE_1 = Data("Rotated, 90°, paper", "li-paper", "90", "Li et al., Table 1")
 SHALLOW = Data("Rotated, 90°", "rotated-mnist", "90", "Li et al., Table 1")
 
 # A claim; the method that should be ahead; the methods that should be behind; and where that was measured.
@@ -48,7 +51,7 @@ def verdict(gains: Sequence[float], published: float) -> str:
     return "not testable at this scale"
 
 
-def measured(data: Data, method: str) -> evaluate.BySeed:
+def measured(data: Data, method: str) -> comparison.BySeed:
     if data == LI_PACS and method == "deep-all":
         method = "unconditional"  # under `quick` they give the same weights, so only one was run
     found = records.find(data.experiments, method)
@@ -56,10 +59,8 @@ def measured(data: Data, method: str) -> evaluate.BySeed:
 
 
 def in_the_paper(data: Data, method: str) -> float:
-    table = next(table for table in published.TABLES if table.name.startswith(data.table))
-    if data.target is None:
-        return sum(table.rows[method]) / len(table.rows[method])
-    return table.accuracy(method, data.target)
+    rows = [row for row in published.ROWS if row["source"].startswith(data.table) and row["method"] == method]
+    return statistics.fmean(float(row["accuracy"]) for row in rows if data.target in (None, row["target"]))
 
 
 def table() -> str:
@@ -67,7 +68,7 @@ def table() -> str:
     for claim, better, rivals, datasets in CLAIMS:
         for worse in rivals:
             for data in datasets:
-                gains = evaluate.paired_difference(measured(data, better), measured(data, worse))
+                gains = comparison.paired_difference(measured(data, better), measured(data, worse))
                 expected = in_the_paper(data, better) - in_the_paper(data, worse)
                 figures = [f"{expected:+.2f}", records.text(gains, True), verdict(list(gains.values()), expected)]
                 rows.append([claim, data.name, f"{better} − {worse}", *figures])

@@ -1,4 +1,4 @@
-"""Which shift calls for which method: four methods on two datasets, then one table and one figure.
+"""Which shift calls for which method: four methods on three datasets, then one table and one figure.
 
     python results/crossover.py
 
@@ -14,32 +14,48 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from nanodg import console, data, plots, runner, runs, settings, tables  # noqa: E402
+from typing import NamedTuple  # noqa: E402
+
+from nanodg import console, data, runner, settings  # noqa: E402
+from nanodg.reports import plots, tables  # noqa: E402
+from nanodg.runs import opening  # noqa: E402
+from nanodg.training import batches  # noqa: E402
 
 METHODS = {
-    "unconditional": "plain classifier",
+    "deep-all": "plain classifier",
     "conditional": "condition on the domain",
-    "context": "condition on its context\n(sees unlabelled target images)",
-    "ciddg": "remove the domain",
+    "deep-domain": "remove the domain",
+    "ciddg": "remove it class by class",
 }
-TITLES = {
-    "circle": "Circle: the domain tells how to read the image",
-    "painted": "Painted: the domain carries a false cue",
-}
-Accuracies = dict[str, dict[str, list[float]]]  # by family, then by method: one for each seed
 
 
-def _samples(family: str) -> np.ndarray:
-    """The digits 6, 9 and 2 in three sources and in the target, as one picture. They are scikit-learn's."""
-    digits = data.load_digits(settings.Shared(dataset="digits"))
-    rows = np.array([np.flatnonzero(digits.y == j)[0] for j in (6, 9, 2)])
-    domains = ["0", "90", "180", "200"] if family == "circle" else data.DIGIT_DOMAINS[family]
+class Panel(NamedTuple):
+    title: str
+    family: str
+    prior_shift: float
+
+
+PANELS = [
+    Panel("The domain tells how to read the image:\ncondition on it", "circle", 0.0),
+    Panel("The domain carries a false cue:\nremove it", "painted", 0.0),
+    Panel("The class priors differ too:\nremove it class by class", "painted", 0.9),
+]
+Accuracies = dict[Panel, dict[str, list[float]]]  # by panel, then by method: one for each seed
+
+
+def _samples(panel: Panel) -> np.ndarray:
+    """Three of scikit-learn's digits in three sources and in the target, as one picture."""
+    digits = data.load_digits(settings.request(settings.Shared(dataset="digits")))
+    digit_set = data.DIGIT_SETS[f"{panel.family}-digits"]
+    domains = ["0", "90", "180", "200"] if panel.family == "circle" else digit_set.domains
     strips = []
-    for name in domains:
-        x = data.transform(digits.x[rows], name)
-        if family == "painted":
-            x = data.paint(x, digits.y[rows], name)
-        strips += list(x.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).clamp(0, 1).numpy())
+    for m, name in enumerate(domains):
+        classes = [6, 9, 2] if panel.family == "circle" else [3, 4, 5]
+        if panel.prior_shift and name != digit_set.target:  # a source mostly has the classes that it favours
+            classes = [m, m + 3, m + 6]
+        rows = np.array([np.flatnonzero(digits.y == j)[0] for j in classes])
+        x = digit_set.transform(digits.x[rows], digits.y[rows], name)
+        strips += list(batches.to_images(x.permute(0, 2, 3, 1), 28).permute(0, 2, 3, 1).clamp(0, 1).numpy())
         strips.append(np.ones((28, 8, 3)))  # a gap between domains
     return np.concatenate(strips[:-1], axis=1)
 
@@ -51,22 +67,23 @@ def _draw_accuracies(axes: Any, by_method: dict[str, list[float]]) -> None:
         axes.text(max(seeds) + 1.5, k, f"{statistics.fmean(seeds):.1f}", va="center")
         if len(seeds) > 1:
             axes.plot(seeds, [k] * len(seeds), "k|", markersize=6)
-    axes.set_yticks(range(len(METHODS)), [f"{method}: {idea}" for method, idea in METHODS.items()])
+    axes.set_yticks(range(len(METHODS)), [f"{idea}\n({method})" for method, idea in METHODS.items()])
     axes.set(xlim=(0, 108), ylim=(len(METHODS) - 0.5, -0.5), xlabel="accuracy on the unseen domain (%)")
 
 
 def draw(accuracies: Accuracies, path: Path) -> None:
-    with plots.figure(path, 10.5, 3.3) as figure:
-        panels = figure.subplots(2, 2, height_ratios=(1, 4))
-        for column, (family, title) in enumerate(TITLES.items()):
-            picture = _samples(family)
+    with plots.figure(path, 11.5, 3.3) as figure:
+        axes = figure.subplots(2, len(PANELS), height_ratios=(1, 4))
+        for column, panel in enumerate(PANELS):
+            picture = _samples(panel)
             width = picture.shape[1]
-            panels[0, column].imshow(picture)
-            panels[0, column].set(title=title, yticks=[], frame_on=False)
-            panels[0, column].set_xticks([width * (k + 0.5) / 4 for k in range(4)], ["source"] * 3 + ["target"])
-            panels[0, column].tick_params(length=0)
-            _draw_accuracies(panels[1, column], accuracies[family])
-        panels[1, 1].set_yticklabels([])
+            axes[0, column].imshow(picture)
+            axes[0, column].set(title=panel.title, yticks=[], frame_on=False)
+            axes[0, column].set_xticks([width * (k + 0.5) / 4 for k in range(4)], ["source"] * 3 + ["target"])
+            axes[0, column].tick_params(length=0)
+            _draw_accuracies(axes[1, column], accuracies[panel])
+            if column > 0:
+                axes[1, column].set_yticklabels([])
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -75,15 +92,15 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, help="length of each run (default: the preset's)")
     parser.add_argument("--out", type=Path, default=Path("runs"), help="root of the run folders")
     args = parser.parse_args(argv)
-    datasets = {family: f"{family}-digits" if args.digits else f"{family}-mnist" for family in TITLES}
-    accuracies: Accuracies = {family: {} for family in TITLES}
-    rows = [["method", *datasets.values()]]
-    for method in METHODS:
-        for family, dataset in datasets.items():
-            folder = runner.train(method, dataset=dataset, steps=args.steps, out=args.out)[0]
-            accuracies[family][method] = [runs.read_json(folder / "result.json")["target_accuracy"]]
-        label = "context (sees unlabelled target)" if method == "context" else method
-        rows.append([label, *(f"{accuracies[family][method][0]:.2f}" for family in TITLES)])
+    accuracies: Accuracies = {panel: {} for panel in PANELS}
+    rows = [["dataset", "prior shift", *METHODS]]
+    for panel in PANELS:
+        dataset = f"{panel.family}-digits" if args.digits else f"{panel.family}-mnist"
+        for method in METHODS:
+            flags = dict(dataset=dataset, prior_shift=panel.prior_shift, steps=args.steps, out=args.out)
+            folder = runner.train(method, **flags)[0]
+            accuracies[panel][method] = [opening.read_json(folder / "result.json")["target_accuracy"]]
+        rows.append([dataset, str(panel.prior_shift), *(f"{accuracies[panel][method][0]:.2f}" for method in METHODS)])
     draw(accuracies, args.out / "crossover.png")
     print("Accuracy (%) on the unseen domain, seed 0, selected on source validation data\n")
     print(tables.grid(rows))

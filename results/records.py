@@ -16,7 +16,9 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
-from nanodg import console, evaluate, results, runs, tables  # noqa: E402
+from nanodg import console  # noqa: E402
+from nanodg.reports import comparison, grouping, tables  # noqa: E402
+from nanodg.runs import opening  # noqa: E402
 
 Record = dict[str, Any]
 LOGGED = ("step", "validation_accuracy", "validation_loss", "target_accuracy")
@@ -42,35 +44,35 @@ def find(experiments: str, method: str, **wanted: object) -> list[Record]:
     return found
 
 
-def by_seed(found: Sequence[Record], key: str = "target_accuracy") -> evaluate.BySeed:
+def by_seed(found: Sequence[Record], key: str = "target_accuracy") -> comparison.BySeed:
     """Each seed's figure, as the mean over the targets that these runs have."""
-    cells: dict[str, evaluate.BySeed] = {}
+    cells: dict[str, comparison.BySeed] = {}
     for record in found:
         if record[key] is not None:
             cell = cells.setdefault(record["target"], {})
             assert record["seed"] not in cell, f"two runs of {record['method']} have the same target and seed"
             cell[record["seed"]] = record[key]
-    return evaluate.mean_over_targets(list(cells.values())) if cells else {}
+    return comparison.mean_over_targets(list(cells.values())) if cells else {}
 
 
-def text(values: evaluate.BySeed, signed: bool = False) -> str:
-    return tables.cell_text(evaluate.summary(list(values.values())), signed)
+def text(values: comparison.BySeed, signed: bool = False) -> str:
+    return tables.cell_text(comparison.cell(list(values.values())), signed)
 
 
 def add(experiment: str, paths: Sequence[str]) -> None:
     new = []
-    for run in results.read(paths):
+    for run in grouping.read(paths):
         folder = run.pop("folder")
         for name in "origin", "reference_logits":
             run.pop(name, None)
-        run["log"] = [{key: row[key] for key in LOGGED} for row in runs.read_log(folder)]
+        run["log"] = [{key: row[key] for key in LOGGED} for row in opening.read_log(folder)]
         if (folder / "probes.json").exists():
             run["probes"] = json.loads((folder / "probes.json").read_text("utf-8"))
         for name in "data_root", "cache_dir", "out":
             run["config"]["settings"].pop(name, None)
         new.append({"experiment": experiment, **run})
     replaced = {(experiment, record["method"]) for record in new}
-    for same_dataset in results.group(new, lambda record: record["dataset"]):
+    for same_dataset in grouping.group(new, lambda record: record["dataset"]):
         path = HERE / f"{same_dataset[0]['dataset']}.jsonl"
         old = read(path) if path.exists() else []
         kept = [record for record in old if (record["experiment"], record["method"]) not in replaced]

@@ -7,7 +7,8 @@ import pytest
 import torch
 from helpers import REAL
 
-from nanodg import report, runner, settings
+from nanodg import runner, settings
+from nanodg.reports import curves
 
 # The tests run side by side, so each gets one thread.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -43,7 +44,7 @@ def real():
 @pytest.fixture
 def train(monkeypatch):
     """A few steps on the bundled digits, without the plot. Returns the run's folder."""
-    monkeypatch.setattr(report, "curves", lambda *_: b"")
+    monkeypatch.setattr(curves, "png", lambda *_: b"")
 
     def train(method, **flags):
         small = dict(dataset="rotated-digits", target="90", backbone="digits-small", steps=6, batch_size=12)

@@ -10,7 +10,9 @@ import safetensors.torch
 import torch
 from PIL import Image
 
-from nanodg import data, registry, settings
+from nanodg import settings
+from nanodg.runs import registry
+from nanodg.training import loading
 
 ROOT = Path(__file__).resolve().parents[1]
 REAL = os.environ.get("NANODG_DATA") and Path(os.environ["NANODG_DATA"]).resolve()
@@ -42,7 +44,7 @@ def build(method, classes=10, domains=3, **flags):
 
 
 def load(dataset, target, **flags):
-    return data.load(resolve(dataset=str(dataset), target=target, **{"image_size": 8} | flags))
+    return loading.load(resolve(dataset=str(dataset), target=target, **{"image_size": 8} | flags))
 
 
 def python(*words, check=True, **options):

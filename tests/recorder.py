@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from helpers import resolve
 
-from nanodg import registry
+from nanodg.runs import registry
 
 torch.manual_seed(0)
 X, TARGET, Y, D = torch.rand(12, 3, 8, 8), torch.rand(12, 3, 8, 8), torch.randint(4, (12,)), torch.arange(12) % 3

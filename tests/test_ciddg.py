@@ -10,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from helpers import build, load, own, resolve, result, tree, weights
 
-from nanodg import Error, adversary, ciddg, data, runner, runs, settings, summary
+from nanodg import Error, adversary, ciddg, data, runner
+from nanodg.reports import overview
+from nanodg.runs import opening
 
 C, L = 3, 4
 
@@ -161,7 +163,7 @@ def test_missing_classes_and_chance(train, tmp_path):
     tree(tmp_path / "set", "b", ("cat", "eel"), seed=1)
     tree(tmp_path / "set", "c", ("fox",), seed=2)
     folder = train("ciddg", **own(tmp_path / "set", batch_size=2, steps=30))
-    row = runs.read_log(folder)[-1]
+    row = opening.read_log(folder)[-1]
     assert row["conditional_chance"] == [50, 100, 50, None] and row["marginal_chance"] == 60
     assert row["conditional_accuracy"][3] is None and 0 <= row["marginal_accuracy"] <= 100
     assert all(t.isfinite().all() for t in weights(folder).values())
@@ -212,7 +214,7 @@ def test_heads_that_are_too_large_are_refused():
         build("ciddg", 345, dataset="digits", head_width=4096)
 
 
-@pytest.mark.parametrize("dataset", [name for name in settings.DIGIT_SETS if name.endswith("digits")])
+@pytest.mark.parametrize("dataset", [name for name in data.DIGIT_SETS if name.endswith("digits")])
 def test_prior_shift_has_one_meaning_on_every_digit_set(dataset):
     level, shifted, whole = (load(dataset, None, prior_shift=p) for p in (0, 0.8, 1))
     sources, classes = len(level.domains), np.arange(10)
@@ -231,7 +233,7 @@ def test_no_shift_moves_no_image():
 
 def test_the_table_before_training_shows_the_priors():
     splits = load("painted-digits", None, prior_shift=1)
-    rows = [line.split("|") for line in summary.before_training(splits, None).splitlines()[2:5]]
+    rows = [line.split("|") for line in overview.of_data(splits, None).splitlines()[2:5]]
     for m, row in enumerate(rows):
         priors = [int(word) for word in row[-2].split()]
         assert [share > 0 for share in priors] == [j % 3 == m for j in range(10)] and 98 <= sum(priors) <= 102

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from helpers import build, load, own, resolve, result, tree, weights
 
-from nanodg import Error, batches, conditional, film, inference, networks, predict
+from nanodg import Error, conditional, film, networks, predict
+from nanodg.training import batches, inference
 
 
 @pytest.mark.parametrize("shape, scale, offset", [*product([(3, 1, 1), (3, 2, 4)], [True, False], [True, False])])

@@ -4,7 +4,9 @@ import pytest
 import torch
 from helpers import DEEP, ROOT, SHALLOW, load, own, python, resolve, result, tree, weights
 
-from nanodg import analyze, batches, runner, runs
+from nanodg import analyze, runner
+from nanodg.runs import opening
+from nanodg.training import batches
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA card")
 
@@ -54,4 +56,4 @@ def test_pinned_streaming_gives_the_resident_batches(tmp_path, monkeypatch):
 def test_nccl():
     torchrun = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2
     python(*torchrun, ROOT / "ciddg.py", "--dataset", "rotated-digits", "--target", 30, "--steps", 200)
-    assert result(runs.finished("runs")[0])["in_domain_accuracy"] > 50
+    assert result(opening.finished("runs")[0])["in_domain_accuracy"] > 50

@@ -7,8 +7,9 @@ import torchvision.transforms.v2.functional as TF
 from helpers import load, resolve, tree
 from scipy import ndimage
 
-from nanodg import Error, augment, batches, data
+from nanodg import Error, data
 from nanodg.sources import benchmarks
+from nanodg.training import augment, batches, loading
 
 CPU = torch.device("cpu")
 
@@ -59,7 +60,7 @@ def test_rotated_mnist_draw(monkeypatch):
         return split.read(np.arange(len(split)))[:, 0, 0, 0].long().tolist()
 
     a, b, other = (
-        data.load(resolve(m, dataset="rotated-mnist", target="90", seed=k))
+        loading.load(resolve(m, dataset="rotated-mnist", target="90", seed=k))
         for m, k in [("ciddg", 0), ("irm", 0), ("ciddg", 1)]
     )
     assert a.counts.min() >= 80 and a.counts.max() <= 160 and a.counts.float().std() > 15

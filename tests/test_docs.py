@@ -11,7 +11,9 @@ from types import SimpleNamespace
 import pytest
 from helpers import ROOT, result
 
-from nanodg import registry, report, runner, runs, settings, sweep
+from nanodg import runner, settings, sweep
+from nanodg.reports import curves
+from nanodg.runs import opening, registry
 
 PAGES = [
     ROOT / "README.md",
@@ -19,7 +21,8 @@ PAGES = [
     *sorted((ROOT / "exercises").glob("*.md")),
     *sorted((ROOT / "docs").glob("*.md")),
 ]
-MODULES = {path.stem for path in [*ROOT.glob("*.py"), *ROOT.glob("nanodg/*.py")]}
+MODULES = {path.stem: f"nanodg.{path.stem}" for path in [*ROOT.glob("*.py"), *ROOT.glob("nanodg/*.py")]}
+MODULES |= {path.stem: f"nanodg.{path.parent.name}.{path.stem}" for path in ROOT.glob("nanodg/*/*.py")}
 FOREIGN = {"--nproc-per-node", "--array", "--gpus", "--requeue", "--wrap", "--help"}  # torchrun's, Slurm's, argparse's
 INIT = inspect.getsource(runner.Run.__init__)
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -29,8 +32,8 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.rel
 def test_functions_and_links_exist(page):
     text = page.read_text("utf-8")
     for first, rest in re.findall(r"`(\w+)\.([\w.]+)", text):
-        if first in MODULES and rest != "py":
-            reduce(getattr, rest.split("."), importlib.import_module(f"nanodg.{first}"))
+        if first in MODULES and rest not in ("py", "png", "csv", "json"):
+            reduce(getattr, rest.split("."), importlib.import_module(MODULES[first]))
         assert first != "run" or hasattr(runner.Run, rest) or re.search(rf"self\.{rest}\b.* = ", INIT), rest
     for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / link if link else page
@@ -46,6 +49,7 @@ def test_functions_and_links_exist(page):
 def test_flags_exist(page):
     scripts = [
         *ROOT.glob("*.py"),
+        ROOT / "nanodg" / "runner.py",
         *ROOT.glob("benchmarks/*.py"),
         *ROOT.glob("results/*.py"),
         ROOT / "exercises" / "run.py",
@@ -108,8 +112,8 @@ def test_a_verdict_follows_the_interval(gains, verdict, builder):
 
 
 def test_make_run_ends_with_a_table_and_a_figure(builder, capsys, tmp_path, monkeypatch):
-    monkeypatch.setattr(report, "curves", lambda *_: b"")
+    monkeypatch.setattr(curves, "png", lambda *_: b"")
     builder.crossover.main(["--digits", "--steps", "1"])
     printed = capsys.readouterr().out
-    assert all(f"{result(folder)['target_accuracy']:.2f}" in printed for folder in runs.finished("runs"))
-    assert len(runs.finished("runs")) == 8 and (tmp_path / "runs" / "crossover.png").stat().st_size > 10_000
+    assert all(f"{result(folder)['target_accuracy']:.2f}" in printed for folder in opening.finished("runs"))
+    assert len(opening.finished("runs")) == 8 and (tmp_path / "runs" / "crossover.png").stat().st_size > 10_000

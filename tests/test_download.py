@@ -17,8 +17,8 @@ import pytest
 from helpers import load, tree
 from pyarrow import parquet
 
-from nanodg import Error, data, files
-from nanodg.sources import archives, catalogue, download
+from nanodg import Error, data, download, files
+from nanodg.sources import archives, catalogue
 
 CONTENT = b"PK" + np.random.default_rng(0).bytes(50_000)
 MD5 = "md5:" + hashlib.md5(CONTENT).hexdigest()

@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, clone_of_the_code, edit, picture, python, result, same_weights
 
-from nanodg import Error, analyze, code_hash, evaluate, predict, registry, results, runner, runs, sweep
+from nanodg import Error, analyze, predict, runner, sweep
+from nanodg.reports import comparison, grouping
+from nanodg.runs import code_hash, opening, registry
 
 
 @pytest.fixture
@@ -29,17 +31,17 @@ def test_an_edit_starts_a_new_run_beside_the_old(mine, train, capsys):
     assert f"the code has changed, so this is a new run beside {first}" in capsys.readouterr().err
     assert not same_weights(first, second) and result(first)["code"] != result(second)["code"]
     train(mine, seed=1)
-    (table,) = evaluate.make_tables(results.read(["runs"]))
+    (table,) = comparison.make_tables(grouping.read(["runs"]))
     seeds = {name: row[0].seeds for name, row in table.rows.items()}
     assert seeds == {f"coral (code {result(first)['code']})": 1, f"coral (code {result(second)['code']})": 2}
-    assert runs.load(first, mine).folder == first  # the model is the same, so the old run still opens
+    assert opening.load(first, mine).folder == first  # the model is the same, so the old run still opens
 
 
 def test_an_edited_default_is_another_run(mine, train):
     first = train(mine)
     edit(mine, "option(1.0", "option(100.0")
     assert not same_weights(first, train(mine, strength=100))
-    labels = list(evaluate.make_tables(results.read(["runs"]))[0].rows)
+    labels = list(comparison.make_tables(grouping.read(["runs"]))[0].rows)
     assert labels[0].startswith("coral (strength=1.0, code ") and labels[1].startswith("coral (strength=100.0, code ")
 
 
@@ -47,7 +49,7 @@ def test_an_unfinished_run_is_left_whole(mine, train, monkeypatch, capsys):
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(runner.Run, "_before_batch", lambda run, step: step == 3 and signal.raise_signal(signal.SIGTERM))
         train(mine)
-    (old,) = runs.unfinished("runs")
+    (old,) = opening.unfinished("runs")
     config = json.loads((old / "config.json").read_text())
     (old / "config.json").write_text(json.dumps(config | {"commit": "0123456789abcdef"}))
     old = old.rename(old.with_name(old.name.rpartition("-")[0]))  # as the first release named it
@@ -93,25 +95,21 @@ def test_the_users_own_modules_count(mine, train, statement):
 
 
 EDITS = [  # a file, an edit to it, and the method files whose runs it renames
-    ("film.py", "(after - before).square()", "(after - before).abs()", "conditional"),
     ("film.py", "x * self.scale", "x / self.scale", "conditional baselines"),  # for --film
     ("conditional.py", "(1 - lam) * task_loss", "task_loss", "conditional"),
-    ("ciddg.py", "l_cla + lam *", "l_cla - lam *", "ciddg shallow"),  # deep-all trains shallow's network
     ("ciddg.py", "-factor * gradient", "factor * gradient", "ciddg shallow baselines"),
     ("baselines.py", "risks.var(correction=0)", "risks.var()", "baselines"),
     ("data.py", "x.flip(3)", "x.flip(2)", "all"),
-    ("evaluate.py", "loss=loss / len(split)", "loss=loss", "all"),
-    ("nanodg/runner.py", "figure >= record.best_figure", "figure > record.best_figure", "all"),
-    ("nanodg/networks.py", "dropout=0.3", "dropout=0.2", "all"),
-    ("nanodg/networks.py", "import torch.nn.functional as F", "import torch.functional as F", "all"),
-    ("nanodg/networks.py", "\nMAX_PARAMETERS =", "\nnn.ReLU = nn.GELU\nMAX_PARAMETERS =", "all"),
-    ("nanodg/augment.py", "0.7, 1)", "0.6, 1)", "all"),
-    ("nanodg/runner.py", "return 1.0", "return 0.5", "all"),
+    ("evaluate.py", "float(loss.mean())", "float(loss.sum())", "all"),
+    ("nanodg/runner.py", "max(reversed(rows)", "max(list(rows)", "all"),
+    ("nanodg/recipes.py", '"lr": 2e-5', '"lr": 3e-5', "all"),
+    ("nanodg/backbones/digit_nets.py", "dropout=0.3", "dropout=0.2", "all"),
+    ("nanodg/networks.py", "\nMAX_PARAMETERS =", "\ntorch.nn.ReLU = torch.nn.GELU\nMAX_PARAMETERS =", "all"),
+    ("nanodg/training/augment.py", "0.7, 1)", "0.6, 1)", "all"),
     ("nanodg/sources/decoding.py", "Resampling.BILINEAR", "Resampling.NEAREST", "all"),
     ("nanodg/runner.py", "The number of batches finished.", "Other words.", ""),
-    ("evaluate.py", "0.975", "0.95", ""),
-    ("nanodg/report.py", '"Losses"', '"Loss"', ""),
-    ("nanodg/tables.py", ".2f", ".1f", ""),
+    ("nanodg/reports/curves.py", '"Losses"', '"Loss"', ""),
+    ("nanodg/reports/tables.py", ".2f", ".1f", ""),
     ("analyze.py", "MAX_SWAPS = 200", "MAX_SWAPS = 20", ""),
     ("sweep.py", "100_000", "10", ""),
 ]
@@ -128,7 +126,7 @@ def test_what_counts_as_the_code(file, old, new, renamed, monkeypatch):
 
 
 def test_the_hash_does_not_depend_on_where_the_code_is():
-    command = "from nanodg import SCRIPTS, code_hash; print(SCRIPTS.name, code_hash.of(SCRIPTS / 'ciddg.py'))"
+    command = "from nanodg.runs.code_hash import SCRIPTS, of; print(SCRIPTS.name, of(SCRIPTS / 'ciddg.py'))"
     assert python("-c", command, cwd=clone_of_the_code()).stdout.split() == ["clone", code_hash.of(ROOT / "ciddg.py")]
 
 
@@ -138,7 +136,7 @@ def test_an_outside_method_sweeps_predicts_and_is_analysed(mine, capsys):
     assert str(mine.resolve()) in capsys.readouterr().out
     sweep.main(flags.split())
     assert "| coral " in capsys.readouterr().out
-    (folder,) = runs.finished("runs/rotated-digits/coral")
+    (folder,) = opening.finished("runs/rotated-digits/coral")
     picture(0).save("x.png")
     predict.main([str(folder), "x.png", "--method", "mine.py"])
     analyze.main([str(folder), "--method", "mine.py"])

@@ -10,7 +10,8 @@ import pytest
 from helpers import edit
 from scipy import stats
 
-from nanodg import Error, evaluate, results
+from nanodg import Error, evaluate
+from nanodg.reports import comparison, grouping
 
 LOG = [
     dict(step=1, validation_accuracy=80, validation_loss=0.2, target_accuracy=61),
@@ -32,7 +33,7 @@ def write(method="erm", target="a", seed=0, accuracy=62.0, settings=None, **othe
 
 
 def tables(**options):
-    return evaluate.make_tables(results.read(["runs"]), **options)
+    return comparison.make_tables(grouping.read(["runs"]), **options)
 
 
 @pytest.mark.parametrize("n", [2, 3, 5, 30])
@@ -130,13 +131,13 @@ def test_a_repeat_with_another_result_is_never_dropped():
         folder = write(seed=seed)
         for top in "old", "new":
             shutil.copytree(folder, f"{top}/set/erm/a-seed{seed}")
-    assert list(evaluate.make_tables(results.read(["old", "new"]))[0].rows) == ["erm"]
+    assert list(comparison.make_tables(grouping.read(["old", "new"]))[0].rows) == ["erm"]
     edit("new/set/erm/a-seed0/result.json", "62.0", "70.0")
     for choose in False, True:
-        (table,) = evaluate.make_tables(results.read(["old", "new"]), choose=choose)
+        (table,) = comparison.make_tables(grouping.read(["old", "new"]), choose=choose)
         assert {name: row[0].mean for name, row in table.rows.items()} == {"erm (in new)": 66, "erm (in old)": 62}
     shutil.move("new/set/erm/a-seed0", "old/set/erm/again")
-    assert len(results.read(["old"])) == 3
+    assert len(grouping.read(["old"])) == 3
 
 
 def test_versions_of_the_code_are_never_pooled():

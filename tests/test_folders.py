@@ -11,7 +11,8 @@ import pytest
 from helpers import load, own, picture, result, same_weights, tree
 from PIL import Image
 
-from nanodg import Error, files, runner, summary
+from nanodg import Error, files, runner
+from nanodg.reports import overview
 from nanodg.sources import decoding, images
 
 RAMP = np.linspace(0, 255, 48).astype(np.uint8)
@@ -115,7 +116,7 @@ def test_one_class_index(tmp_path):
     splits = load(tmp_path / "set", "c", validation=0, test=0)
     assert splits.classes == ["ant", "cat", "zebra", nfc]
     assert splits.counts.tolist() == [[0, 4, 4, 4], [0, 0, 1, 1]] and list(splits.target.y) == [0, 0, 1, 1, 2, 2]
-    assert "only the target c has these classes, so they count as errors: ant" in summary.before_training(splits, 1)
+    assert "only the target c has these classes, so they count as errors: ant" in overview.of_data(splits, 1)
 
 
 @pytest.mark.skipif(os.name == "nt", reason="links need privileges")
@@ -274,7 +275,7 @@ def test_the_summary_before_training(train, tmp_path, capsys):
     said = capsys.readouterr().err
     rows = [line.replace(" ", "").split("|")[1:-1] for line in said.splitlines() if line.startswith("|")][2:]
     assert [row[:2] for row in rows] == [["a", "source"], ["b", "source"], ["c", "target"]]
-    assert np.array([row[2:] for row in rows], int).sum(0).tolist() == [41, 5, 35]
+    assert np.array([row[2:5] for row in rows], int).sum(0).tolist() == [41, 5, 35]
     for text in "4 classes: cat, dog, elk, fox", "1.76 passes", "left out: bat", "training images: elk", "a has no cat":
         assert text in said
     train("conditional", target="30")

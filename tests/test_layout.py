@@ -2,20 +2,26 @@
 
 import ast
 import graphlib
+import importlib
 import inspect
 import re
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, python
 
 from nanodg import baselines, ciddg, conditional, film
 
-LAYERS = [  # a module may import from its own layer and from those before it; the rest of nanodg/ comes first
-    {"film", "data"},
-    {"new_data"},
+LAYERS = [  # a module may import from its own layer and from those before it
+    {"nanodg", "console", "files", "download"},
+    {"sources", "backbones", "film"},
+    {"data", "recipes"},
+    {"settings"},
+    {"networks"},
+    {"training"},
     {"evaluate"},
-    {"run_folder"},
+    {"runs"},
+    {"reports"},
     {"runner"},
     {"adversary"},
     {"conditional", "ciddg", "baselines", "adaptation", "shallow"},
@@ -32,9 +38,11 @@ FOREIGN |= {"_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backwar
 
 
 def imports(source):
-    """The modules of nanoDG that this source imports, at its top or inside a function."""
+    """The modules of nanoDG that this source imports. A script's `main` is its command, and may import any."""
+    tree = ast.parse(source)
+    tree.body = [node for node in tree.body if not (isinstance(node, ast.FunctionDef) and node.name == "main")]
     names = set()
-    for node in ast.walk(ast.parse(source)):
+    for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("nanodg"):
             names |= {*node.module.split("."), *(alias.name for alias in node.names)}
         if isinstance(node, ast.Import):
@@ -57,11 +65,37 @@ def borrowed_private_names(source):
 
 
 def layer(module):
-    return next((k for k, members in enumerate(LAYERS) if module in members), -1)
+    folder = MODULES[module].parent
+    name = folder.name if folder.parent == ROOT / "nanodg" else module
+    (number,) = [k for k, members in enumerate(LAYERS) if name in members]
+    return number
 
 
 def test_the_root_holds_the_scripts_and_nothing_else():
     assert {path.stem for path in ROOT.glob("*.py")} == set(SCRIPTS.split())
+
+
+def test_the_package_has_five_folders_and_few_loose_modules():
+    folders = {path.parent.name for path in ROOT.glob("nanodg/*/__init__.py")}
+    assert folders == {"sources", "backbones", "training", "runs", "reports"}
+    assert len(list(ROOT.glob("nanodg/*.py"))) <= 10
+    assert len(MODULES) == len([*ROOT.glob("*.py"), *ROOT.glob("nanodg/**/[a-z]*.py")])  # no two share a name
+
+
+@pytest.mark.parametrize(
+    "first, second", [("import {}", "from nanodg import {}"), ("from nanodg import {}", "import {}")]
+)
+def test_a_root_script_is_one_module_under_both_names(first, second):
+    lines = [f"{first.format(name)} as a; {second.format(name)} as b; assert a is b" for name in SCRIPTS.split()]
+    lines.append("import film, conditional; layer = film.FiLM(2, (3, 1, 1))")
+    lines.append("print([len(group['params']) for group in conditional.parameter_groups(layer, 1.0)])")
+    assert python("-c", "\n".join(lines), cwd=ROOT).stdout.strip() == "[0, 4]"
+
+
+@pytest.mark.parametrize("name", ["tests", "results", "docs", "exercises"])
+def test_the_roots_folders_are_no_part_of_the_package(name):
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module(f"nanodg.{name}")
 
 
 def test_imports_point_one_way():
@@ -84,6 +118,8 @@ def test_the_equations_paste_into_a_file_that_imports_torch_alone():
     x, y, d, counts = torch.ones(2, 3, requires_grad=True), torch.tensor([0, 1]), torch.tensor([1, 0]), torch.ones(2, 2)
     assert pasted["penalty"]([(x, pasted["FiLM"](3, (3,))(x, x))]) == 0
     assert pasted["total_loss"](1.0, 2.0, 3.0, lam=0.25, gamma=2.0) == 7.25
+    batch = torch.arange(8.0).view(4, 2).requires_grad_(), torch.zeros(4, dtype=torch.int64), torch.ones(4, 1)
+    assert pasted["irm_penalty"](*batch).item() == pytest.approx(torch.sigmoid(torch.tensor(1.0)).item() ** 2)
 
     parts = [ciddg.beta, ciddg.conditional_loss, ciddg.marginal_loss, ciddg.total_loss, ciddg.GradientReversal]
     exec("\n".join(inspect.getsource(part) for part in [*parts, ciddg.reverse, ciddg.ramp, ciddg.Heads]), pasted)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from nanodg import Error, data
+from nanodg import Error
+from nanodg.training import loading
 
 WORDS = dict(
     D=["day", "dusk", "night"],
@@ -30,7 +31,7 @@ def plant(*patterns):
 
 
 def read(layout=None, path="set", **options):
-    rows = data.read_table(path, layout, **options).rows
+    rows = loading.read_table(path, layout, **options).rows
     return [sorted({getattr(row, field) for row in rows}) for field in ("domain", "label", "split")]
 
 
@@ -79,7 +80,7 @@ def test_several_readings_stop_and_show_a_flag_for_each(patterns, right):
         read()
     offered = re.findall(r"--layout (\S+)", str(error.value))
     assert right in offered and read(right)[1] == ["cat", "dog"] and all(read(layout) for layout in offered)
-    assert len(data.read_table("set", right).rows) == len(list(Path("set").rglob("*.png")))
+    assert len(loading.read_table("set", right).rows) == len(list(Path("set").rglob("*.png")))
 
 
 @pytest.mark.parametrize(
@@ -104,13 +105,13 @@ def test_train_can_be_a_class():
 
 def test_subfolders_of_a_class_are_groups():
     plant("D/C/U")
-    assert len({row.group for row in data.read_table("set", None).rows}) == 12
+    assert len({row.group for row in loading.read_table("set", None).rows}) == 12
 
 
 def test_a_video_that_is_alone_in_its_class_is_a_group_too():
     plant("day/C/U", "night/cat/video", "night/dog/clip")
-    assert all(row.group for row in data.read_table("set", None).rows)
-    assert not any(row.group for row in data.read_table("set", "domain/class").rows)
+    assert all(row.group for row in loading.read_table("set", None).rows)
+    assert not any(row.group for row in loading.read_table("set", "domain/class").rows)
 
 
 def test_a_loosely_named_split_is_kept_when_the_flag_says_so():
@@ -168,7 +169,8 @@ def test_a_csv_file_as_it_is_really_saved(form):
     plant("D/C")
     Path("set/labels.csv").write_bytes(SAVED_AS[form])
     assert [
-        (row.path, row.label, row.domain, row.split, row.group) for row in data.read_table("set/labels.csv", None).rows
+        (row.path, row.label, row.domain, row.split, row.group)
+        for row in loading.read_table("set/labels.csv", None).rows
     ] == [
         ("day/cat/0.png", "café", "day", "train", "p1"),
         ("day/dog/0.png", "dog", "day", "test", "p2"),

@@ -9,7 +9,9 @@ import pytest
 import torch
 from helpers import ROOT, build, python, result, same_weights
 
-from nanodg import Error, batches, devices, files, networks, predict, runner
+from nanodg import Error, files, predict, runner
+from nanodg.backbones import imagenet
+from nanodg.training import batches, devices
 
 
 @pytest.mark.parametrize("device, precision", [("cuda:0", "bfloat16"), ("cuda:0", "float16"), ("meta", "float32")])
@@ -29,11 +31,15 @@ def test_a_gpu_launches_about_as_many_operations_as_for_torchvisions_model(backb
 
 
 def test_the_benchmark_times_an_uncompiled_run(monkeypatch):
+    compiled = []
     monkeypatch.setattr(devices, "can_compile", lambda _: True)
-    monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: pytest.fail("it compiled"))
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compiled.append(function) or function)
+    monkeypatch.setattr(runner, "COMPILE_PIXELS", 0)  # so that this run is long enough to compile
     monkeypatch.setattr(runner, "CHECKPOINT_SECONDS", 60)  # the benchmark changes it
     timed = runpy.run_path(str(ROOT / "benchmarks" / "harness.py"))["ours"]
-    assert timed("unconditional", warm=1, steps=2, score=False, dataset="digits")["train"] > 0
+    assert timed("unconditional", warm=1, steps=2, score=False, dataset="digits")["train"] > 0 and not compiled
+    timed("unconditional", warm=1, steps=2, score=False, dataset="digits", compile="auto")
+    assert compiled
 
 
 @pytest.fixture
@@ -94,23 +100,6 @@ print(torch.backends.{switch.replace(" = ", " == ")}, torch.backends.cudnn.allow
     assert python("-c", code).stdout.split() == ["True", "True"]
 
 
-def test_fused_sgd_is_sgd_even_if_its_first_step_overflows(monkeypatch):
-    monkeypatch.setattr(torch, "empty_like", lambda x: torch.full_like(x, torch.nan))  # what stale memory may hold
-    ends = []
-    for fused in True, False:
-        weight = torch.nn.Parameter(torch.ones(3))
-        optimiser = devices.sgd([{"params": [weight], "lr": 0.1}], 0.9, fused)
-        scaler = torch.amp.GradScaler("cpu")
-        for factor in torch.inf, 1.0, 2.0:
-            scaler.scale(factor * weight.square().sum()).backward()
-            scaler.step(optimiser)
-            scaler.update()
-            optimiser.zero_grad()
-        ends.append(weight.detach())
-    torch.testing.assert_close(*ends)
-    assert (ends[0] < 0.5).all()
-
-
 def test_on_mps_no_batch_norm_gets_channels_last(monkeypatch):
     on_mps = devices.layout(torch.device("mps"))
     monkeypatch.setattr(devices, "layout", lambda _: on_mps)
@@ -128,7 +117,7 @@ def test_alexnet_pools_as_torchvision_does_without_adaptive_pooling(side, monkey
     x = torch.rand(2, 4, side, side)
     expected = torch.nn.functional.adaptive_avg_pool2d(x, 6)
     monkeypatch.delattr(torch.nn.functional, "adaptive_avg_pool2d")
-    torch.testing.assert_close(networks.average_pool(x, 6), expected)
+    torch.testing.assert_close(imagenet.average_pool(x, 6), expected)
 
 
 def hold_open(monkeypatch, name, refusals):

@@ -9,9 +9,8 @@ import torch.nn.functional as F
 import torchvision
 from helpers import build, own, tree, weights
 
-import nanodg.weights
-from nanodg import Error
-from nanodg.sources import download
+from nanodg import Error, download
+from nanodg.backbones import weights as pretrained
 
 MEAN, STD = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1), torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
 
@@ -75,14 +74,14 @@ def test_both_resnets_get_the_weights_in_any_usual_file():
     torch.save({"state_dict": {f"module.{k}": v for k, v in start.items()}, "epoch": 3}, "wrapped.ckpt")
     for file in "plain.safetensors", "wrapped.ckpt":
         model = build("conditional", dataset="pacs", backbone="resnet18", domain_net="full", image_size=32)
-        filled, _ = nanodg.weights.load(model, file)
+        filled, _ = pretrained.load(model, file)
         assert all(torch.equal(net.conv1.weight, start["conv1.weight"]) for net in (model.task, model.domain))
         assert model.task.fc.weight not in filled and model.task.bn1.bias in filled
 
 
 def test_torchvision_means_version_1(monkeypatch):
     monkeypatch.setattr(download, "fetch", lambda urls, path, checksum: (path.name, checksum))
-    assert nanodg.weights.locate("torchvision", "resnet50") == ("resnet50-0676ba61.pth", "sha256:0676ba61")
+    assert pretrained.locate("torchvision", "resnet50") == ("resnet50-0676ba61.pth", "sha256:0676ba61")
 
 
 class Bomb:
@@ -105,7 +104,7 @@ def test_weights_that_cannot_be_had_stop_the_run(source, monkeypatch, tmp_path):
     torch.save({"conv1.weight": torch.zeros(3)}, "other.pth")
     (tmp_path / "text.pth").write_text("<html>")
     with pytest.raises(Error, match=f"(?s){source}.*torchvision, timm/resnet18.a1_in1k, a file .* or none"):
-        nanodg.weights.load(build("unconditional", dataset="pacs", backbone="resnet18", image_size=32), source)
+        pretrained.load(build("unconditional", dataset="pacs", backbone="resnet18", image_size=32), source)
     assert not os.path.exists("exploded")
 
 
@@ -148,12 +147,12 @@ def test_weights_load_from_under_any_wrapper():
     ]:
         torch.save(content, "x.pth")
         model = build("unconditional", dataset="digits")
-        nanodg.weights.load(model, "x.pth")
+        pretrained.load(model, "x.pth")
         assert (model.layers[0][0].weight == 1).all()
     for content, message in (
         ({"student": start, "teacher": start}, "student., teacher."),
-        (model, "networks.ConvNet object"),
+        (model, "digit_nets.ConvNet object"),
     ):
         torch.save(content, "x.pth")
         with pytest.raises(Error, match=f"{message}.*save it again"):
-            nanodg.weights.load(model, "x.pth")
+            pretrained.load(model, "x.pth")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, clone_of_the_code, python, tree
 
-from nanodg import runs
+from nanodg.runs import opening
 
 PIP = "-m", "pip", "--disable-pip-version-check"
 OFFLINE = "--no-deps", "--no-build-isolation", "--no-index"
@@ -24,6 +24,7 @@ def test_installed_beside_another_evaluate(way):
         (source,) = Path().glob("*.whl")
         names = {name for name in zipfile.ZipFile(source).namelist() if ".dist-info/" not in name}
         package = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("nanodg/**/*.py")}
+        package.add("nanodg/reports/published.csv")
         assert names == package | {f"nanodg/{path.name}" for path in ROOT.glob("*.py")}
     elif way == "sdist":
         python("-c", "from setuptools import build_meta; build_meta.build_sdist('..')", cwd=clone)
@@ -37,7 +38,7 @@ def test_installed_beside_another_evaluate(way):
         Path("site", f"{name}.py").write_text("raise ImportError('another library')")
     command = ["nanodg.sweep", "--methods", "conditional"] if way == "git" else ["nanodg.conditional"]
     python("-m", *command, "--dataset", "digits", "--steps", 2, env=os.environ | {"PYTHONPATH": "site"})
-    config = json.loads((runs.finished("runs")[0] / "config.json").read_text())
+    config = json.loads((opening.finished("runs")[0] / "config.json").read_text())
     assert config["module"] == "conditional" and config["commit"] is None  # so it was not the checkout that ran
 
 
@@ -47,7 +48,7 @@ def test_a_new_method_is_one_file(tmp_path):
     tree(tmp_path / "set")
     flags = "--dataset set --targets c --backbone digits-small --image-size 8 --steps 4 --test 0.4"
     assert "| coral " in python(clone / "sweep.py", "--methods", "coral", *flags.split()).stdout
-    (run,) = runs.finished("runs")
-    assert runs.read_log(run)[-1]["coral"] > 0
+    (run,) = opening.finished("runs")
+    assert opening.read_log(run)[-1]["coral"] > 0
     assert len(python(clone / "predict.py", run, "set/c").stdout.splitlines()) == 21
     assert "grad-cam.png" in python(clone / "analyze.py", run).stdout

@@ -10,7 +10,9 @@ import pytest
 import torch
 from helpers import DEEP, ROOT, SHALLOW, own, picture, python, result, tree
 
-from nanodg import Error, data, evaluate, predict, runs
+from nanodg import Error, evaluate, predict
+from nanodg.runs import opening
+from nanodg.training import loading
 
 FIXTURE = ROOT / "tests" / "format-1"
 
@@ -30,8 +32,8 @@ def test_predictions_give_the_reported_accuracy(train, method, tmp_path):
 
 def test_saved_weights_give_the_reported_accuracies(train):
     folder = train("conditional", steps=30, average=0.5, backbone="digits-pooled", precision="bfloat16")
-    _, _, s, model = runs.load(folder)
-    splits, figures = data.load(s), result(folder)
+    _, _, s, model = opening.load(folder)
+    splits, figures = loading.load(s), result(folder)
     test, target = (
         evaluate.score(model, part, torch.device("cpu"), torch.float32) for part in (splits.test, splits.target)
     )
@@ -89,6 +91,12 @@ def test_format_1_always_opens(tmp_path, capsys):
     accuracy = 100 * sum(p.label == Path(p.path).parent.name for p in labelled) / len(labelled)
     assert accuracy == result(FIXTURE)["target_accuracy"] == 100
     assert labelled[0].confidence == pytest.approx(0.9999, abs=1e-3)
+    model = opening.load("run").model
+    size = json.loads((FIXTURE / "config.json").read_text())["settings"]["image_size"]
+    out = model(torch.arange(2 * 3 * size**2).view(2, 3, size, size) * 5 % 31 / 30)
+    # As the last release computes them. Without FiLM, they would be -0.148, 0.850, -0.450 and 1.290.
+    assert out.logits.flatten().tolist() == pytest.approx([0.3086, 0.4952, -0.0974, 1.0537], abs=1e-3)
+    assert out.domain_logits.flatten().tolist() == pytest.approx([-0.3594, -0.2955, -0.2927, -0.3174], abs=1e-3)
     for rule in evaluate.RULES:
         evaluate.main(["run", "--selection", rule])
         assert "| conditional | 100.00 (1)" in capsys.readouterr().out
@@ -134,7 +142,7 @@ def test_exported_models_load_without_nanodg(train, tmp_path):
     ]:
         folder = train(method, **flags | more)
         predict.main([str(folder), "--export", f"{method}.pt2", "--domain", "b"])
-        expected[method] = runs.load(folder).model(x, torch.ones(5, dtype=torch.int64)).logits.detach()
+        expected[method] = opening.load(folder).model(x, torch.ones(5, dtype=torch.int64)).logits.detach()
     torch.save((x, expected), "expected.pt")
     check = """
 import sys, torch

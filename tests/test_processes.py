@@ -8,7 +8,9 @@ import torch
 import torchvision  # noqa: F401 (before any layer is swapped)
 from helpers import DEEP, ROOT, build, python, result, same_weights, weights
 
-from nanodg import report, run_folder, runner, runs
+from nanodg import runner
+from nanodg.reports import curves
+from nanodg.runs import opening, writing
 
 TORCHRUN = "-m", "torch.distributed.run", "--nproc-per-node", 2, "--rdzv-backend", "c10d"
 TORCHRUN += "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
@@ -20,8 +22,10 @@ SMOOTH = {"ReLU": "SiLU", "MaxPool2d": "AvgPool2d", "AdaptiveMaxPool2d": "Adapti
 EVERY_METHOD = f"""
 import sys, torch, torchvision
 sys.path.insert(0, {str(ROOT)!r})
-from nanodg import devices, report, runner
-report.curves = lambda *_: b""
+from nanodg import runner
+from nanodg.reports import curves
+from nanodg.training import devices
+curves.png = lambda *_: b""
 for kinked, smooth in {SMOOTH}.items():
     setattr(torch.nn, kinked, getattr(torch.nn, smooth))
 with devices.prepared(torch.device("cpu")):
@@ -33,15 +37,15 @@ with devices.prepared(torch.device("cpu")):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="the killer forks")
 def test_sigkill_at_twenty_random_moments():
     python(ROOT / "tests" / "killer.py")
-    pairs = list(zip(runs.finished("straight"), runs.finished("killed"), strict=True))
+    pairs = list(zip(opening.finished("straight"), opening.finished("killed"), strict=True))
     assert len(pairs) == 2
     for straight, killed in pairs:
-        assert same_weights(straight, killed) and runs.read_log(straight) == runs.read_log(killed)
+        assert same_weights(straight, killed) and opening.read_log(straight) == opening.read_log(killed)
         assert result(killed)["resumed_from_step"] > 50 and len(list(killed.iterdir())) == 5
 
 
 def test_two_processes_take_the_steps_of_one(monkeypatch):
-    monkeypatch.setattr(report, "curves", lambda *_: b"")
+    monkeypatch.setattr(curves, "png", lambda *_: b"")
     for kinked, smooth in SMOOTH.items():
         monkeypatch.setattr(torch.nn, kinked, getattr(torch.nn, smooth))
     Path("every.py").write_text(EVERY_METHOD)
@@ -55,17 +59,17 @@ def test_two_processes_take_the_steps_of_one(monkeypatch):
             for end in (weights(one), weights(two))
         ]
         assert (moves[0] - moves[1]).norm() < 1e-3 * moves[0].norm(), method
-        for key, value in runs.read_log(one)[0].items():
+        for key, value in opening.read_log(one)[0].items():
             tolerance = 0.3 if key.endswith("accuracy") else 1e-3  # one image in 360 may tip
-            assert runs.read_log(two)[0][key] == pytest.approx(value, abs=tolerance), (method, key)
+            assert opening.read_log(two)[0][key] == pytest.approx(value, abs=tolerance), (method, key)
 
 
 def test_torchrun_gives_one_result_and_resumes_a_one_process_run(monkeypatch):
-    flags, save = dict(dataset="digits", steps=6, evaluations=2, device="cpu"), run_folder.RunFolder.save
+    flags, save = dict(dataset="digits", steps=6, evaluations=2, device="cpu"), writing.RunFolder.save
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(run_folder.RunFolder, "save", lambda *args: save(*args) or 1 / 0)
+        patch.setattr(writing.RunFolder, "save", lambda *args: save(*args) or 1 / 0)
         runner.train("conditional", **flags)
     done = python(*TORCHRUN, ROOT / "conditional.py", *(f"--{name}={value}" for name, value in flags.items()))
-    (folder,) = runs.finished("runs")
+    (folder,) = opening.finished("runs")
     assert done.stdout.count("curves.png") == 1 and result(folder)["resumed_from_step"] == 3
     assert result(folder)["n_target"] == 360

@@ -10,21 +10,10 @@ import pytest
 import torch
 from helpers import ADAPTING, DEEP, ROOT, SHALLOW, build, own, python, resolve, result, same_weights, tree, weights
 
-from nanodg import (
-    Error,
-    batches,
-    checkpoint,
-    conditional,
-    devices,
-    evaluate,
-    files,
-    registry,
-    report,
-    run_folder,
-    runner,
-    runs,
-    settings,
-)
+from nanodg import Error, conditional, evaluate, files, runner, settings
+from nanodg.reports import closing
+from nanodg.runs import opening, registry, writing
+from nanodg.training import batches, checkpoint, devices
 
 KEYS = "format dataset method preset target seed selected_step resumed_from_step in_domain_accuracy target_accuracy"
 KEYS += " oracle_target_accuracy n_target seconds train_images_per_second domain_accuracy"
@@ -32,12 +21,12 @@ KEYS += " oracle_target_accuracy n_target seconds train_images_per_second domain
 
 def test_the_main_command(tmp_path):
     done = python(ROOT / "conditional.py", "--dataset", "rotated-digits", "--steps", 10, "--backbone", "digits-small")
-    folders = runs.finished("runs")
+    folders = opening.finished("runs")
     assert [result(folder)["target"] for folder in folders] == ["0", "30", "60", "90"]
     for folder in folders:
         names = {"config.json", "log.jsonl", "model.safetensors", "curves.png", "result.json"}
         assert {path.name for path in folder.iterdir()} == names and set(KEYS.split()) <= set(result(folder))
-        assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG") and len(runs.read_log(folder)) == 10
+        assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG") and len(opening.read_log(folder)) == 10
         assert f"{result(folder)['target_accuracy']:.2f}" in done.stdout and str(folder / "curves.png") in done.stdout
     assert "| mean" in done.stdout and "selected on the target" in done.stdout and "\r" not in done.stderr
 
@@ -47,7 +36,7 @@ def test_each_script(file, capsys):
     small = ["--samples", "50", "--anchors", "30"] * (file == "shallow")
     flags = ["--dataset", "rotated-digits", "--target", "0", "--steps", "4", "--batch-size", "12", "--image-size", "12"]
     runner.main(registry.module(file).__name__, flags + small)
-    (folder,) = runs.finished("runs")
+    (folder,) = opening.finished("runs")
     assert result(folder)["method"] == registry.module(file).METHODS[0] and "curves.png" in capsys.readouterr().out
 
 
@@ -58,7 +47,7 @@ def test_a_published_figure_stands_only_beside_its_like(train):
         figures = result(folder) | dict(dataset="pacs", target="sketch", n_target=3929) | changes
         (copy := folder.parent / "copy").mkdir(exist_ok=True)
         (copy / "result.json").write_text(json.dumps(figures))
-        header, _, row = (line.split("|")[1:-1] for line in report.summary([copy]).splitlines() if line[:1] == "|")
+        header, _, row = (line.split("|")[1:-1] for line in closing.table([copy]).splitlines() if line[:1] == "|")
         return {name.strip(): cell.strip() for name, cell in zip(header, row, strict=True) if "published" in name}
 
     assert columns() == {"published": "71.76", "published oracle": "77.34"}  # Monteiro et al.'s Tables 5 and 3
@@ -135,7 +124,7 @@ def test_what_makes_a_run(train, capsys, monkeypatch):
 def test_a_run_keeps_its_name_in_every_release(train):
     """That is how an earlier version's run of the same experiment is found."""
     s = conditional.Settings(method="conditional", dataset="digits", steps=5, lam=0.5)
-    assert run_folder.name_for(s, "0123", "clean") == "clean-seed0-a5f224c657"
+    assert writing.name_for(s, "0123", "clean") == "clean-seed0-a5f224c657"
 
 
 def test_the_average_is_the_mean_of_the_last_iterates(train):
@@ -149,7 +138,7 @@ def test_the_average_is_the_mean_of_the_last_iterates(train):
 def test_the_selected_step_is_what_is_saved(train):
     flags = dict(warmup=0, schedule="constant", lr=0.1)
     folder = train("unconditional", steps=12, evaluations=12, **flags)
-    rows, figures = runs.read_log(folder), result(folder)
+    rows, figures = opening.read_log(folder), result(folder)
     assert figures["validation_accuracy"] == max(row["validation_accuracy"] for row in rows)
     assert figures["oracle_target_accuracy"] == max(row["target_accuracy"] for row in rows)
     assert figures["selected_step"] < 12
@@ -264,7 +253,7 @@ def test_a_full_disk_costs_no_earlier_state(train, monkeypatch, tmp_path):
 
 def test_checkpoints_come_by_the_clock_too(train, monkeypatch):
     saved = []
-    monkeypatch.setattr(checkpoint, "write", lambda run, tensors, rest: saved.append(rest["record"]["done"]))
+    monkeypatch.setattr(checkpoint, "write", lambda folder, state: saved.append(state["record"]["done"]))
     train("conditional")
     monkeypatch.setattr(runner, "CHECKPOINT_SECONDS", -1)
     train("conditional", seed=1)
@@ -273,7 +262,7 @@ def test_checkpoints_come_by_the_clock_too(train, monkeypatch):
 
 def test_a_second_process_is_refused(train):
     folder = train("conditional")
-    with run_folder.lock(folder), pytest.raises(Error, match="another process is running"):
+    with files.lock(folder / "run"), pytest.raises(Error, match="another process is running"):
         train("conditional", fresh=True)
     assert (folder / "result.json").exists()
 
@@ -329,9 +318,11 @@ def test_importing_changes_nothing():
         "(torch.get_rng_state().tolist(), torch.get_num_threads(), torch.backends.cudnn.benchmark, dict(os.environ),"
     )
     state += " torch.backends.cuda.matmul.allow_tf32, signal.getsignal(2), PIL.Image.MAX_IMAGE_PIXELS)"
-    paths = [*ROOT.glob("*.py"), *ROOT.glob("nanodg/[a-z]*.py")]
-    names = ", ".join(path.stem for path in paths if path.stem != "timm_models")  # only a run imports that
-    code = f"import os, signal, sys, torch, PIL.Image; before = {state}; from nanodg import files, settings, {names}; "
+    paths = [path.relative_to(ROOT).with_suffix("") for path in ROOT.glob("nanodg/**/[a-z]*.py")]
+    names = [".".join(path.parts) for path in paths if path.stem != "timm_models"]  # only a run imports that
+    names += [f"nanodg.{path.stem}" for path in ROOT.glob("*.py")]
+    assert len(names) > 50
+    code = f"import os, signal, sys, torch, PIL.Image; before = {state}; import {', '.join(names)}; "
     code += (
         f"print(before == {state}, [m for m in ('sklearn', 'matplotlib', 'torchvision', 'scipy') if m in sys.modules])"
     )
@@ -356,7 +347,8 @@ def test_python_arguments_mean_what_flags_do(train):
     assert resolve(**loose, epochs=None) == resolve(**typed) and resolve(**loose).augment == ("colour", "grey")
     assert train("conditional", **loose) == train("conditional", **typed)
     assert resolve(exclude=30, augment="crop") == resolve(exclude=np.array([30]), augment=("crop",))
-    assert settings.parser(settings.Shared, ["x"]).parse_args(["--augment", "color"]).augment == ["colour"]
+    assert settings.parser(settings.Shared, ["x"]).parse_args(["--augment", "color"]).augment == ["color"]
+    assert resolve(augment=["color"]).augment == ("colour",)
 
 
 @pytest.mark.parametrize(
@@ -397,10 +389,10 @@ def test_fresh_keeps_the_old_result_until_the_new_one_is_whole(train, monkeypatc
     with monkeypatch.context() as patch, pytest.raises(Error, match="disk is full"):
         patch.setattr(files, "write", full_disk)
         train("conditional", fresh=True)
-    assert {path: path.read_bytes() for path in before} == before and runs.load("runs").folder == folder
+    assert {path: path.read_bytes() for path in before} == before and opening.load("runs").folder == folder
     train("conditional", fresh=True)
     assert not (folder / "probes.json").exists() and not (folder / "swap.png").exists()
-    assert (folder / "my notes.txt").exists() and not (folder / ".fresh").exists() and runs.load(folder)
+    assert (folder / "my notes.txt").exists() and not (folder / ".fresh").exists() and opening.load(folder)
 
 
 def test_a_stopped_fresh_run_goes_on_without_the_flag(train, monkeypatch):
@@ -421,7 +413,7 @@ def test_a_run_that_resumes_in_another_precision_records_both(train, monkeypatch
 @pytest.mark.parametrize("seed, validation", [(0, 0.1), (1, 0.02), (2, 0.02), (3, 0)])
 def test_training_keeps_the_row_that_the_rule_selects(train, seed, validation):
     folder = train("unconditional", seed=seed, validation=validation, steps=12, evaluations=12, lr=0.03)
-    rows = runs.read_log(folder)
+    rows = opening.read_log(folder)
     assert result(folder)["selected_step"] == evaluate.select(rows)["step"]
     assert result(folder)["oracle_target_accuracy"] == evaluate.select(rows, "oracle")["target_accuracy"]
 

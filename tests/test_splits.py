@@ -11,9 +11,12 @@ import pytest
 import torch
 from helpers import load, own, picture, resolve, result, tree
 
-from nanodg import Error, analyze, batches, evaluate, predict, report, results, runs
+from nanodg import Error, analyze, evaluate, predict, settings
+from nanodg.reports import closing, comparison, grouping
+from nanodg.runs import opening
 from nanodg.sources import splitting
 from nanodg.sources.table import Row
+from nanodg.training import batches, loading
 
 
 def rows_of(n, domain="a", label="x", **fields):
@@ -21,7 +24,7 @@ def rows_of(n, domain="a", label="x", **fields):
 
 
 def split(rows, target=None, dataset="mine"):
-    return splitting.split(rows, target, resolve(dataset=dataset))
+    return splitting.split(rows, target, loading.rules(resolve(dataset=dataset)))
 
 
 @pytest.mark.parametrize("n", [10, 95, 1000])
@@ -95,7 +98,7 @@ def test_a_domain_that_is_kept_whole_for_validation(train, tmp_path):
     tree(tmp_path / "set" / "val", "d", seed=1)
     for method in "ciddg", "rex", "context":
         folder = train(method, **own("set"))
-        assert runs.load(folder).config["domains"] == ["a", "b"]
+        assert opening.load(folder).config["domains"] == ["a", "b"]
     assert {row["domain"] for row in saved_split(folder) if row["split"] == "validation"} == {"d"}
 
 
@@ -107,10 +110,10 @@ def test_a_csv_file_trains_as_its_folder_does(train, tmp_path):
     assert (
         result(folder)["dataset"] == "labels" and Counter(row["split"] for row in saved_split(folder))["target"] == 20
     )
-    run = runs.load(folder)
+    run = opening.load(folder)
     with torch.no_grad():
         assert (
-            len(analyze.Analysis(folder, run.model, analyze.data.load(run.settings), torch.device("cpu")).sources.y)
+            len(analyze.Analysis(folder, run.model, analyze.loading.load(run.settings), torch.device("cpu")).sources.y)
             == 16
         )
 
@@ -136,25 +139,25 @@ def test_rare_classes_count_in_training_selection_and_tables(train, tmp_path):
     assert result(folder)["balanced_target_accuracy"] == 100
     blind = train("unconditional", **own(root, steps=3, balance_classes=False))
     assert (result(blind)["target_accuracy"], result(blind)["balanced_target_accuracy"]) == (95, 50)
-    printed = report.summary([blind])
+    printed = closing.table([blind])
     assert "balanced" in printed and "50.00" in printed and "oracle" not in printed and "paper" not in printed
-    plain, balanced = evaluate.make_tables(results.read([blind]))
+    plain, balanced = comparison.make_tables(grouping.read([blind]))
     assert (plain.rows["unconditional"][0].mean, balanced.rows["unconditional"][0].mean) == (95, 50)
     log = [
         dict(validation_accuracy=90, balanced_validation_accuracy=90),
         dict(validation_accuracy=95, balanced_validation_accuracy=50),
     ]
-    assert evaluate.select(log) is log[0] and "balanced_validation_accuracy" in runs.read_log(folder)[0]
+    assert evaluate.select(log) is log[0] and "balanced_validation_accuracy" in opening.read_log(folder)[0]
 
 
 def test_quick_makes_a_whole_pass_over_own_data(train, tmp_path, monkeypatch):
-    preset = analyze.data.settings.preset
-    monkeypatch.setattr(analyze.data.settings, "preset", lambda s: preset(s) | {"steps": 2})
+    preset = settings.preset
+    monkeypatch.setattr(settings, "preset", lambda s: preset(s) | {"steps": 2})
     root = tree(tmp_path / "set")
-    assert runs.load(train("unconditional", **own(root, steps=None, batch_size=5))).config["steps"] == 7  # 32 images
-    assert runs.load(train("unconditional", **own(root, steps=3, batch_size=5))).config["steps"] == 3
+    assert opening.load(train("unconditional", **own(root, steps=None, batch_size=5))).config["steps"] == 7  # 32 images
+    assert opening.load(train("unconditional", **own(root, steps=3, batch_size=5))).config["steps"] == 3
     tree(root, "a", n=60)
-    run = runs.load(train("rex", **own(root, steps=None, batch_size=8, validation=0, test=0)))
+    run = opening.load(train("rex", **own(root, steps=None, batch_size=8, validation=0, test=0)))
     assert run.config["steps"] == 120 / 4  # half of each batch comes from the large source
 
 

@@ -2,12 +2,14 @@ import os
 import shlex
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, python, result, tree
 
-from nanodg import Error, runs, sweep
+from nanodg import Error, sweep
+from nanodg.runs import opening
 
 
 def commands(capsys, *flags):
@@ -18,7 +20,7 @@ def commands(capsys, *flags):
 def test_a_sweep_goes_on_past_a_failure_and_skips_what_is_finished():
     flags = "--dataset digits --methods unconditional --steps 3 --optimiser sgd --grid lr=1e30,0.01"
     done = python(ROOT / "sweep.py", *flags.split(), check=False)
-    (folder,) = runs.finished("runs")
+    (folder,) = opening.finished("runs")
     assert done.returncode == 1 and "1 of 2 jobs failed" in done.stderr and "--lr 1e+30" in done.stderr.splitlines()[-1]
     assert f"| unconditional | {result(folder)['target_accuracy']:.2f} (1)" in done.stdout
     stamp = (folder / "result.json").stat().st_mtime_ns
@@ -42,7 +44,7 @@ def test_printed_commands_are_quoted(tmp_path, capsys):
     flags = ["--dataset", str(root), f"--targets={target}", "--methods", "unconditional", "--backbone", "digits-small"]
     sweep.main([*flags, "--steps", "1", "--image-size", "8", "--print"])
     subprocess.run(["sh"], input=capsys.readouterr().out, text=True, check=True)
-    assert result(runs.finished("runs")[0])["target"] == target and not os.path.exists("executed")
+    assert result(opening.finished("runs")[0])["target"] == target and not os.path.exists("executed")
 
 
 @pytest.mark.parametrize("flags", ["--grid nope=1", "--grid lr", "--grid lr=-1", "--targets nope", "--seeds 0 -1"])
@@ -53,19 +55,21 @@ def test_bad_flags_stop_it_before_any_job(flags):
 
 
 def test_each_gpu_has_one_job_at_a_time(monkeypatch):
-    busy, most = set(), []
+    busy, all_started = set(), threading.Barrier(3, timeout=60)
 
     class Process:
+        exitcode = 0
+
         def __init__(self, target, args):
-            self.job, self.gpu, self.sender = args
+            self.job, self.gpu, self.answer = args
 
         def start(self):
             assert self.gpu not in busy
             busy.add(self.gpu)
-            most.append(len(busy))
-            self.sender.send(self.job.method)
+            self.answer.put(self.job.method)
 
         def join(self):
+            all_started.wait()  # it breaks unless three jobs run at once
             busy.remove(self.gpu)
 
     monkeypatch.setattr(sweep.devices, "gpus", lambda: [0, 1, 2])
@@ -73,7 +77,7 @@ def test_each_gpu_has_one_job_at_a_time(monkeypatch):
     slots = sweep.device_slots("auto")
     assert slots == ["cuda:0", "cuda:1", "cuda:2"] and sweep.device_slots("cuda:1") == ["cuda:1"]
     assert sweep.run_all([sweep.Job(name, [], name, {}) for name in "abcdef"], slots) == list("abcdef")
-    assert max(most) == 3 and not busy
+    assert not busy
 
 
 @pytest.mark.skipif(os.name != "posix", reason="SIGTERM")

@@ -10,8 +10,10 @@ import torch
 import torch.nn.functional as F
 from helpers import DEEP, ROOT, build, own, resolve, result, tree, weights
 
-from nanodg import Error, analyze, evaluate, networks, predict, published, report, results, settings
-from nanodg import weights as pretrained
+from nanodg import Error, analyze, evaluate, predict, settings
+from nanodg.backbones import choosing
+from nanodg.backbones import weights as pretrained
+from nanodg.reports import closing, comparison, grouping, published
 
 VIT = "test_vit.r160_in1k"  # timm's own tiny models: six blocks, and patches of 16 pixels
 FAMILIES = [VIT, "test_convnext.r160_in1k", "test_efficientnet.r160_in1k", "test_resnet.r160_in1k"]
@@ -73,7 +75,7 @@ def test_any_image_size_works(size, hub):
 
 @pytest.mark.parametrize("method", [*DEEP, "svm"])
 def test_every_method_trains_a_transformer(method, train, hub, tmp_path, monkeypatch):
-    monkeypatch.setitem(networks.NEXT_LARGER, VIT, VIT)
+    monkeypatch.setitem(choosing.NEXT_LARGER, VIT, VIT)
     flags = own(tree(tmp_path / "set"), backbone=VIT, image_size=32, steps=4, freeze=0.5)
     folder = train(method, **flags | ({"rounds": 1} if method == "dctn" else {}))
     start = reference(result(folder)["backbone"]).state_dict()
@@ -116,31 +118,31 @@ def test_freeze_counts_a_resnets_blocks(train, tmp_path):
 
 
 def test_the_target_is_scored_once_without_the_oracle(train, monkeypatch):
-    with_oracle, score, sizes = result(train("unconditional")), evaluate.score, []
+    with_oracle, score, domains = result(train("unconditional")), evaluate.score, []
     monkeypatch.setattr(
-        evaluate, "score", lambda m, split, *rest: sizes.append(len(split or [])) or score(m, split, *rest)
+        evaluate, "score", lambda m, split, *rest: domains.append(split and split.d.max()) or score(m, split, *rest)
     )
     folder = train("unconditional", oracle=False)
-    assert sizes.count(with_oracle["n_target"]) - (sizes[-2] == sizes[-1]) == 1
+    assert domains.count(-1) == 1  # only the target's images have the domain -1
     assert result(folder)["target_accuracy"] == with_oracle["target_accuracy"]
     assert (
-        result(folder)["oracle_target_accuracy"] is None and "oracle" not in report.summary([folder]).split("curves")[0]
+        result(folder)["oracle_target_accuracy"] is None and "oracle" not in closing.table([folder]).split("curves")[0]
     )
-    (table,) = evaluate.make_tables(results.read([folder]), "oracle")
+    (table,) = comparison.make_tables(grouping.read([folder]), "oracle")
     assert table.rows == {"unconditional": [None]} and "--oracle" in "".join(table.notes)
 
 
 @pytest.mark.parametrize(
     "flags, backbone, source, size",
     [
-        ({}, settings.DINOV2_SMALL, None, 126),
-        (dict(backbone="vit_small_patch14_dinov2"), settings.DINOV2_SMALL, None, 126),
-        (dict(preset="best"), settings.CLIP_BASE, None, 224),
+        ({}, choosing.DINOV2_SMALL, None, 126),
+        (dict(backbone="vit_small_patch14_dinov2"), choosing.DINOV2_SMALL, None, 126),
+        (dict(preset="best"), choosing.CLIP_BASE, None, 224),
         (dict(backbone="resnet18"), "resnet18", "timm/resnet18.a1_in1k", 128),
         (dict(preset="best", backbone="resnet50"), "resnet50", "timm/resnet50.a1_in1k", 192),
         (dict(preset="paper"), "resnet50", "timm/resnet50.tv_in1k", 224),
         (dict(preset="paper", method="deep"), "resnet50", "timm/resnet101.tv_in1k", 224),
-        (dict(method="deep"), settings.DINOV2_SMALL, "timm/vit_base_patch14_dinov2.lvd142m", 126),
+        (dict(method="deep"), choosing.DINOV2_SMALL, "timm/vit_base_patch14_dinov2.lvd142m", 126),
         (dict(weights="timm/resnet50.tv_in1k"), "resnet50", "timm/resnet50.tv_in1k", 128),
         (dict(backbone="resnet50.tv_in1k"), "resnet50", "timm/resnet50.tv_in1k", 128),
         (dict(weights="timm/convnext_tiny.fb_in1k"), "convnext_tiny.fb_in1k", None, 126),
@@ -172,7 +174,7 @@ def test_the_resnet_recipes_are_those_of_the_recorded_runs(name, flags):
 
 
 def test_timms_weights_for_our_resnets_all_have_imagenets_normalisation():
-    records = [timm.get_pretrained_cfg(name) for name in timm.list_pretrained([f"{r}.*" for r in settings.RESNETS])]
+    records = [timm.get_pretrained_cfg(name) for name in timm.list_pretrained([f"{r}.*" for r in choosing.RESNETS])]
     assert len(records) > 30 and {tuple(record.mean) for record in records} == {(0.485, 0.456, 0.406)}
 
 
@@ -191,8 +193,8 @@ def test_what_cannot_work_is_refused_at_once():
 @pytest.mark.parametrize(
     "name, is_web",
     [
-        (settings.DINOV2_SMALL, True),
-        (settings.CLIP_BASE, True),
+        (choosing.DINOV2_SMALL, True),
+        (choosing.CLIP_BASE, True),
         ("convnext_base.clip_laion2b_augreg_ft_in1k", True),
         ("resnet50.fb_swsl_ig1b_ft_in1k", True),
         ("resnet50.a1_in1k", False),
@@ -206,9 +208,9 @@ def test_web_pretraining_is_told_from_imagenet(name, is_web):
 
 
 def test_web_pretrained_rows_are_marked_and_never_ranked_with_others(train):
-    (plain,) = results.read([train("conditional")])
+    (plain,) = grouping.read([train("conditional")])
     plain |= dict(dataset="pacs", target="sketch", n_target=3929)
-    web = plain | {"settings": plain["settings"] | {"weights": f"timm/{settings.DINOV2_SMALL}"}}
-    first, second = evaluate.make_tables([plain, web])
+    web = plain | {"settings": plain["settings"] | {"weights": f"timm/{choosing.DINOV2_SMALL}"}}
+    first, second = comparison.make_tables([plain, web])
     assert "web" not in first.title and "web-pretrained" in second.title and published.WEB_NOTE in second.notes
     assert published.comparable(plain) and not published.comparable(web)

@@ -1,1 +1,1 @@
-"""Where images come from: downloads, archives, folders, and the cache of decoded images."""
+"""From folders, label files and downloads to one table of decoded images, and its split."""

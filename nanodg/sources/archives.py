@@ -24,26 +24,21 @@ def unpack(parts: list[Path], cache: Path) -> Path:
     _check_shards(parts)
     states = [(str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns) for part in parts]
     key = zlib.crc32("".join(repr(state) for state in states).encode())
-    folder = cache / "unpacked" / f"{parts[0].name}-{key:08x}"
-    if folder.exists():
-        return folder
-    temporary = folder.with_name(f".{folder.name}.part")
-    with files.lock(folder):
-        if folder.exists():  # another job has unpacked it meanwhile
-            return folder
+
+    def extract_all(temporary: Path) -> Path:
         shutil.rmtree(temporary, ignore_errors=True)
         temporary.mkdir()
-        try:
-            for archive in parts:
+        for archive in parts:
+            try:
                 _extract(archive, temporary)
-            files.replace(temporary, folder)
-        except Error:
-            raise
-        except Exception as error:  # each format has its own errors
-            raise Error(f"cannot unpack {archive} ({console.reason(error)}); delete it or get another copy") from error
-        finally:
-            shutil.rmtree(temporary, ignore_errors=True)
-    return folder
+            except Exception as error:  # each format has its own errors
+                shutil.rmtree(temporary, ignore_errors=True)
+                if isinstance(error, Error):
+                    raise
+                raise Error(f"cannot unpack {archive} ({console.reason(error)}); get another copy") from error
+        return temporary
+
+    return files.make_once(cache / "unpacked" / f"{parts[0].name}-{key:08x}", extract_all)
 
 
 def _check_shards(parts: list[Path]) -> None:

@@ -6,58 +6,65 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nanodg import Error, console, files, settings
-from nanodg.sources import archives, catalogue, download, images, names
+from nanodg import Error, console, download, files
+from nanodg.sources import archives, catalogue, images, names
 from nanodg.sources.table import Row, Table
 
 FETCH_DOMAINNET = "python data.py --dataset domainnet"
 
 
-def _roots(s: settings.Shared) -> list[Path]:
-    return list(dict.fromkeys([settings.data_root(s), settings.cache_folder(s)]))
+class Request(NamedTuple):
+    dataset: str
+    exclude: Sequence[str]
+    data_root: Path
+    cache: Path
 
 
-def _fetch(s: settings.Shared, remote: catalogue.Remote | catalogue.OnHub) -> Path:
+def _roots(wanted: Request) -> list[Path]:
+    return list(dict.fromkeys([wanted.data_root, wanted.cache]))
+
+
+def _fetch(wanted: Request, remote: catalogue.Remote | catalogue.OnHub) -> Path:
     """Downloads into the data root, or into the cache if the data root is read-only."""
-    path = settings.data_root(s) / remote.name
+    path = wanted.data_root / remote.name
     probe = path.with_name(f".{path.name}.probe")
     try:  # on Windows, trying is the only way to find out
         path.parent.mkdir(parents=True, exist_ok=True)
         probe.touch()
         probe.unlink(missing_ok=True)
     except OSError:
-        path = settings.cache_folder(s) / remote.name
+        path = wanted.cache / remote.name
     if isinstance(remote, catalogue.OnHub):
-        download.from_hub(remote.repository, remote.revision, path)
-        return path
+        return download.from_hub(remote.repository, remote.revision, path)
     return download.fetch(remote.urls, path, remote.checksum)
 
 
-def _missing(s: settings.Shared, remedy: str, failures: Sequence[object] = ()) -> Error:
-    places = " or ".join(str(root) for root in _roots(s))
+def _missing(wanted: Request, remedy: str, failures: Sequence[object] = ()) -> Error:
+    places = " or ".join(str(root) for root in _roots(wanted))
     tried = "".join(f"\n  could not fetch {failure}" for failure in failures)
-    return Error(f"{s.dataset} is not in {places}{tried}\n{remedy}")
+    return Error(f"{wanted.dataset} is not in {places}{tried}\n{remedy}")
 
 
 # MNIST
 
 
-def mnist(s: settings.Shared) -> list[NDArray[np.uint8]]:
+def mnist(wanted: Request) -> list[NDArray[np.uint8]]:
     """The training images and labels, then the test images and labels."""
-    if not all(_find_mnist_file(s, remote) for remote in catalogue.MNIST):
+    if not all(_find_mnist_file(wanted, remote) for remote in catalogue.MNIST):
         console.say(f"fetching MNIST: {catalogue.MNIST_NOTICE}")
     arrays: list[NDArray[np.uint8]] = []
     for remote in catalogue.MNIST:
         try:
-            path = _find_mnist_file(s, remote) or _fetch(s, remote)
+            path = _find_mnist_file(wanted, remote) or _fetch(wanted, remote)
         except Error as error:
-            wanted = settings.data_root(s) / remote.name
-            remedy = f"Put {wanted.name} and the other three files in {wanted.parent}, give --data-root, or use digits"
-            raise _missing(s, remedy, [error]) from error
+            path = wanted.data_root / remote.name
+            remedy = f"Put {path.name} and the other three files in {path.parent}, give --data-root, or use digits"
+            raise _missing(wanted, remedy, [error]) from error
         is_labels = "labels" in remote.name
         try:
             array = _read_idx(path, (-1,) if is_labels else (-1, 28, 28))
@@ -69,9 +76,9 @@ def mnist(s: settings.Shared) -> list[NDArray[np.uint8]]:
     return arrays
 
 
-def _find_mnist_file(s: settings.Shared, remote: catalogue.Remote) -> Path | None:
+def _find_mnist_file(wanted: Request, remote: catalogue.Remote) -> Path | None:
     name = Path(remote.name).stem
-    for root in _roots(s):
+    for root in _roots(wanted):
         for folder in "MNIST/raw", "MNIST/MNIST/raw", "MNIST", "mnist", "":
             for spelling in name, f"{name}.gz", name.replace("-idx", ".idx"):
                 if (root / folder / spelling).is_file():
@@ -93,31 +100,31 @@ def _read_idx(path: Path, shape: tuple[int, ...]) -> NDArray[np.uint8]:
 # PACS, VLCS, OfficeHome and DomainNet
 
 
-def read(s: settings.Shared) -> Table:
-    domains = names.without(catalogue.BENCHMARKS[s.dataset].images, s.exclude)
-    places = _locate(s, domains)
-    if not places and s.dataset == "domainnet":
+def read(wanted: Request) -> Table:
+    domains = names.without(catalogue.BENCHMARKS[wanted.dataset].images, wanted.exclude)
+    places = _locate(wanted, domains)
+    if not places and wanted.dataset == "domainnet":
         notice = catalogue.BENCHMARKS["domainnet"].notice
-        raise _missing(s, f"{_where_to_put(s, domains)}. To fetch it ({notice}): {FETCH_DOMAINNET}")
-    places = places or _download(s, domains)
+        raise _missing(wanted, f"{_where_to_put(wanted, domains)}. To fetch it ({notice}): {FETCH_DOMAINNET}")
+    places = places or _download(wanted, domains)
     some_folder = next(iter(places.values())).parent
     lacking = [domain for domain in domains if domain not in places]
     if lacking:
-        remedy = f"fetch it with {FETCH_DOMAINNET}" if s.dataset == "domainnet" else "add what is missing"
+        remedy = f"fetch it with {FETCH_DOMAINNET}" if wanted.dataset == "domainnet" else "add what is missing"
         raise Error(f"{some_folder} lacks {console.join(lacking)}; {remedy}, or name it in --exclude")
-    table = Table(s.dataset, some_folder, some_folder, [])
+    table = Table(wanted.dataset, some_folder, some_folder, [])
     for domain, place in places.items():
-        folder = archives.unpack([place], settings.cache_folder(s)) if place.is_file() else place
-        rows = _domain_rows(s, domain, folder, table.root)
-        if s.dataset == "domainnet":
-            rows = _with_official_split(s, domain, place, rows, table)
+        folder = archives.unpack([place], wanted.cache) if place.is_file() else place
+        rows = _domain_rows(wanted, domain, folder, table.root)
+        if wanted.dataset == "domainnet":
+            rows = _with_official_split(wanted, domain, place, rows, table)
         if not rows:
             raise Error(f"{folder} holds no <class>/<image>; get {domain} again, or name it in --exclude")
         table.rows += rows
     return table
 
 
-def _domain_rows(s: settings.Shared, domain: str, folder: Path, root: Path) -> list[Row]:
+def _domain_rows(wanted: Request, domain: str, folder: Path, root: Path) -> list[Row]:
     """Labels come from the folders' names, and split folders are pooled. So every layout gives the same table."""
     inner = _domains_in(folder, [domain]).get(domain)
     if inner and inner.is_dir():  # as in clipart.zip/clipart/<class>
@@ -126,7 +133,7 @@ def _domain_rows(s: settings.Shared, domain: str, folder: Path, root: Path) -> l
     tops = {parts[0].lower() for parts in found if parts}
     has_splits = len(tops) > 1 and all(names.split_of(top) or top == "full" for top in tops)
     level = 1 if has_splits else 0  # of the classes
-    if s.dataset == "vlcs" and {"full", "test"} <= tops:  # in Dassl's copy, full repeats train and crossval
+    if wanted.dataset == "vlcs" and {"full", "test"} <= tops:  # in Dassl's copy, full repeats train and crossval
         found = {parts: listed for parts, listed in found.items() if parts and parts[0].lower() in ("full", "test")}
     prefix = folder.relative_to(root) if folder.is_relative_to(root) else folder.absolute()
     rows = []
@@ -136,7 +143,7 @@ def _domain_rows(s: settings.Shared, domain: str, folder: Path, root: Path) -> l
             left_out += [Path(folder, *parts, file) for file in listed]
             continue
         label = parts[level]
-        if s.dataset == "vlcs":
+        if wanted.dataset == "vlcs":
             label = catalogue.VLCS_CLASSES.get(label, label)
         place = prefix.joinpath(*parts).as_posix()
         rows += [Row(f"{place}/{file}", domain, label, "/".join((*parts[level + 1 :], file))) for file in listed]
@@ -155,16 +162,16 @@ def report_differences(dataset: str, rows: list[Row], classes: int) -> None:
         console.say(f"{dataset} has {classes} classes; the benchmark has {benchmark.classes}")
 
 
-def _locate(s: settings.Shared, domains: Sequence[str]) -> dict[str, Path]:
+def _locate(wanted: Request, domains: Sequence[str]) -> dict[str, Path]:
     """The folder or archive of each domain that is there. DomainBed, Dassl and TLlib differ in what lies above."""
     found: dict[str, Path] = {}
-    for root in _roots(s):
+    for root in _roots(wanted):
         in_root = _domains_in(root, domains)
         if len(in_root) == len(domains):
             return in_root
-        usual_names = catalogue.BENCHMARKS[s.dataset].folders
+        usual_names = catalogue.BENCHMARKS[wanted.dataset].folders
         tops = [path for path in [*_children(root), root] if _simple_name(path) in usual_names and path.exists()]
-        for place in _places(tops, settings.cache_folder(s)):
+        for place in _places(tops, wanted.cache):
             here = _domains_in(place, domains)
             if len(here) == len(domains):
                 return here
@@ -216,26 +223,26 @@ def _places_in(top: Path, cache: Path, depth: int = 3) -> Iterator[Path]:
         yield from _places_in(archives.unpack(parts, cache), cache, depth - 1)
 
 
-def _download(s: settings.Shared, domains: Sequence[str]) -> dict[str, Path]:
-    benchmark = catalogue.BENCHMARKS[s.dataset]
-    console.say(f"fetching {s.dataset}: {benchmark.notice}")
+def _download(wanted: Request, domains: Sequence[str]) -> dict[str, Path]:
+    benchmark = catalogue.BENCHMARKS[wanted.dataset]
+    console.say(f"fetching {wanted.dataset}: {benchmark.notice}")
     failures = []
     for remote in benchmark.copies:
         try:
-            _fetch(s, remote)
+            _fetch(wanted, remote)
         except files.InUse:
             raise
         except Error as error:
             failures.append(error)
             continue
-        found = _locate(s, domains)
+        found = _locate(wanted, domains)
         if len(found) == len(domains):
             return found
-    raise _missing(s, _where_to_put(s, domains), failures)
+    raise _missing(wanted, _where_to_put(wanted, domains), failures)
 
 
-def _where_to_put(s: settings.Shared, domains: Sequence[str]) -> str:
-    folder = settings.data_root(s) / s.dataset
+def _where_to_put(wanted: Request, domains: Sequence[str]) -> str:
+    folder = wanted.data_root / wanted.dataset
     remedy = f"Put the archive at {folder}.zip or the images in {folder / '<domain>' / '<class>'}, or give --data-root"
     return f"{remedy}. The domains are {console.join(domains)}"
 
@@ -243,9 +250,9 @@ def _where_to_put(s: settings.Shared, domains: Sequence[str]) -> str:
 # DomainNet's official lists
 
 
-def _find_list(s: settings.Shared, domain_folder: Path | None, name: str) -> Path | None:
+def _find_list(wanted: Request, domain_folder: Path | None, name: str) -> Path | None:
     """It is beside the domain's folder, or where it is downloaded to."""
-    tops = [root / "domainnet" for root in _roots(s)]
+    tops = [root / "domainnet" for root in _roots(wanted)]
     if domain_folder:
         tops = [*domain_folder.parents[:2], *tops]
     for top in tops:
@@ -255,11 +262,11 @@ def _find_list(s: settings.Shared, domain_folder: Path | None, name: str) -> Pat
     return None
 
 
-def _with_official_split(s: settings.Shared, domain: str, place: Path, rows: list[Row], table: Table) -> list[Row]:
+def _with_official_split(wanted: Request, domain: str, place: Path, rows: list[Row], table: Table) -> list[Row]:
     """The lists also leave out the duplicates that the archives still hold. Without them, the table is renamed."""
     listed = {}
     for split in "train", "test":
-        path = _find_list(s, place, f"{domain}_{split}.txt")
+        path = _find_list(wanted, place, f"{domain}_{split}.txt")
         if path is None:
             table.name = "domainnet-unofficial"
             console.say(
@@ -273,17 +280,17 @@ def _with_official_split(s: settings.Shared, domain: str, place: Path, rows: lis
     return [row._replace(split=listed[row.label, row.name]) for row in rows if (row.label, row.name) in listed]
 
 
-def download_domainnet(s: settings.Shared) -> None:
+def download_domainnet(wanted: Request) -> None:
     """Fetches all of DomainNet if a domain is missing, and otherwise the lists that the user's copy lacks."""
-    domains = names.without(catalogue.BENCHMARKS["domainnet"].images, s.exclude)
-    found = _locate(s, domains)
+    domains = names.without(catalogue.BENCHMARKS["domainnet"].images, wanted.exclude)
+    found = _locate(wanted, domains)
     if len(found) < len(domains):
-        found = _download(s, domains)
+        found = _download(wanted, domains)
     for remote in catalogue.DOMAINNET_LISTS:
         name = Path(remote.name).name
         domain = name.partition("_")[0]
-        if domain in domains and not _find_list(s, found[domain], name):
+        if domain in domains and not _find_list(wanted, found[domain], name):
             try:
-                _fetch(s, remote)
+                _fetch(wanted, remote)
             except Error as error:
-                raise _missing(s, f"Put {name} at {settings.data_root(s) / remote.name}", [error]) from error
+                raise _missing(wanted, f"Put {name} at {wanted.data_root / remote.name}", [error]) from error

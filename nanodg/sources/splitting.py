@@ -7,22 +7,30 @@ of their names, so no seed, layout or machine changes the split.
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Hashable
+from typing import NamedTuple
 
-from nanodg import Error, console, settings
+from nanodg import Error, console
 from nanodg.sources import names
 from nanodg.sources.table import Row
 
 Unit = list[int]  # positions in the table
 
 
-def split(rows: list[Row], target: str | None, s: settings.Shared) -> list[str]:
+class Rules(NamedTuple):
+    validation: float  # the share of the sources that is held out for it
+    test: float
+    by_class: bool  # these are shares of each class, so that rare classes are scored; else of each domain
+    own_data: bool
+
+
+def split(rows: list[Row], target: str | None, rules: Rules) -> list[str]:
     """The side of each row: "train", "validation", "test", "target" or "dropped"."""
-    sides = ["target" if row.domain == target else "train" for row in rows]
-    if not s.own_data:  # DomainNet scores only the test list of a target
-        sides = [
-            "dropped" if row.domain == target and row.split == "train" else side
-            for row, side in zip(rows, sides, strict=True)
-        ]
+    sides = []
+    for row in rows:
+        if row.domain != target:
+            sides.append("train")
+        else:  # DomainNet scores only the test list of a target
+            sides.append("target" if rules.own_data or row.split != "train" else "dropped")
     _drop_what_the_target_has(rows, sides, target)
     free = []
     clashes = 0
@@ -43,12 +51,12 @@ def split(rows: list[Row], target: str | None, s: settings.Shared) -> list[str]:
             "no source image is left to train on: each is marked as validation or test, or is a copy of a held-out "
             "image or in a group with one; correct the split or the groups"
         )
-    _hold_out(rows, sides, free, s)
+    _hold_out(rows, sides, free, rules)
     return sides
 
 
 def _drop_what_the_target_has(rows: list[Row], sides: list[str], target: str | None) -> None:
-    """The target stays whole, and the sources give way."""
+    """Drops source images that are copies of a target image, or in a group with one."""
     in_target = [row for row, side in zip(rows, sides, strict=True) if side == "target"]
     sources = [i for i, side in enumerate(sides) if side == "train"]
     contents = {row.content for row in in_target}
@@ -97,11 +105,8 @@ def _rank(row: Row) -> bytes:
     return hashlib.sha256(name.encode(errors="surrogatepass")).digest()
 
 
-def _hold_out(rows: list[Row], sides: list[str], free: list[Unit], s: settings.Shared) -> None:
-    """Moves units from training to validation and test, as far as the data's own split leaves that open.
-
-    They are a share of each domain, or with --balance-classes of each class, so that rare classes are scored.
-    """
+def _hold_out(rows: list[Row], sides: list[str], free: list[Unit], rules: Rules) -> None:
+    """Moves units from training to validation and test, as far as the data's own split leaves that open."""
     given = {(row.domain, row.split) for row, side in zip(rows, sides, strict=True) if side != "target"}
     has_validation = any(side == "validation" for _, side in given)
 
@@ -110,17 +115,21 @@ def _hold_out(rows: list[Row], sides: list[str], free: list[Unit], s: settings.S
             return side == "validation" and not has_validation
         return (row.domain, side) not in given
 
-    cell_of = [row.label if s.balance_classes else row.domain for row in rows]
+    cell_of = [row.label if rules.by_class else row.domain for row in rows]
     class_sizes = Counter(rows[i].label for unit in free for i in unit)
     domain_sizes = Counter(rows[i].domain for unit in free for i in unit)
-    shares = {"test": s.test, "validation": s.validation}
-    for side in reversed(shares) if s.balance_classes else shares:  # a tiny class serves validation first
+    shares = [("test", rules.test), ("validation", rules.validation)]
+    if rules.by_class:  # a tiny class serves validation first
+        shares.reverse()
+    for side, share in shares:
+        if share == 0:
+            continue
         candidates = [unit for unit in free if all(may_move(rows[i], side) for i in unit)]
         sizes = Counter(cell_of[i] for unit in candidates for i in unit)
         taken: Counter[str] = Counter()
-        for unit in candidates if shares[side] else []:
+        for unit in candidates:
             cell = cell_of[unit[0]]
-            wanted = max(1, round(shares[side] * sizes[cell]))
+            wanted = max(1, round(share * sizes[cell]))
             if sides[unit[0]] != "train" or taken[cell] >= wanted:
                 continue
             classes = Counter(rows[i].label for i in unit)

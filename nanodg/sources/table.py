@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,15 @@ from nanodg.sources import names
 from nanodg.sources.cache import Cached
 
 NO_DOMAIN = "all"  # the one domain of data that has none
+TRAIN, VALIDATION, TEST = range(3)
+
+
+class Domain(NamedTuple):
+    """One domain's images, split."""
+
+    images: NDArray[Any]  # (N, H, W, C): bytes, or floats in [0, 1]
+    labels: NDArray[np.int64]
+    parts: NDArray[np.int64]  # TRAIN, VALIDATION or TEST for each image, or -1 to leave it out
 
 
 class Row(NamedTuple):

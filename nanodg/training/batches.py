@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,19 +13,14 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nanodg import augment, devices, distributed, settings
+from nanodg import settings
 from nanodg.sources import table
+from nanodg.sources.table import Domain
+from nanodg.training import augment, devices, distributed
 
 Index = NDArray[np.int64]
 Transform = Callable[[Tensor], Tensor]
-TRAIN, VALIDATION, TEST = range(3)
 RESIDENT_BYTES = 2**28  # a larger split streams from the cache; on CUDA, the limit is a quarter of the free memory
-
-
-class Domain(NamedTuple):
-    images: NDArray[Any]  # (N, H, W, C): bytes, or floats in [0, 1]
-    labels: Index
-    parts: Index  # TRAIN, VALIDATION or TEST for each image, or -1 to leave it out
 
 
 class Batch(NamedTuple):
@@ -164,58 +159,59 @@ def to_images(pixels: Tensor, size: int, transform: Transform | None = None) -> 
     return x.expand(-1, 3, -1, -1).contiguous(memory_format=devices.layout(x.device))
 
 
-def repeats(split: Split, s: settings.Shared) -> Index:
-    """How often an epoch holds each image: once, or with --balance-classes more often for a rare class.
+def epoch_of(split: Split, s: settings.Shared) -> Index:
+    """The indices of one epoch's images, before shuffling. With --balance-classes, those of a rare class are repeated.
 
     A class is repeated up to the size of the largest, but not past twice the mean size. That keeps an epoch short.
     """
     if not s.balance_classes or split.y.min() < 0:  # unlabelled images have the class -1
-        return np.ones(len(split), np.int64)
+        return np.arange(len(split))
     sizes = np.bincount(split.y)
     goal = min(sizes.max(), 2 * sizes[sizes > 0].mean())
-    return np.maximum(1, np.round(goal / sizes[split.y])).astype(np.int64)
+    repeats = np.maximum(1, np.round(goal / sizes[split.y])).astype(np.int64)
+    return np.repeat(np.arange(len(split)), repeats)
 
 
-def epoch_of(split: Split, s: settings.Shared) -> Index:
-    """The indices of one epoch's images, before shuffling."""
-    return np.repeat(np.arange(len(split)), repeats(split, s))
+@lru_cache(64)
+def _shuffled(n: int, seed: int, *stream: int) -> Index:
+    return np.random.default_rng([seed, 2, *stream]).permutation(n)
+
+
+def _draw(pool: Index, draws: Index, seed: int, stream: int) -> Index:
+    """Training runs through the pool in one shuffled epoch after another. These are its draws of these numbers."""
+    epochs = draws // len(pool)
+    places = draws % len(pool)
+    index = np.empty_like(draws)
+    for epoch in np.unique(epochs).tolist():
+        shuffled = _shuffled(len(pool), seed, 0, stream, epoch)
+        index[epochs == epoch] = pool[shuffled[places[epochs == epoch]]]
+    return index
+
+
+def pooled_batch(pool: Index, s: settings.Shared, step: int) -> Index:
+    """The indices of a step's images. They depend on the seed alone, so there is no state to save."""
+    if s.fixed_batches:  # every epoch repeats the batches of the first, in another order
+        per_epoch = math.ceil(len(pool) / s.batch_size)
+        step = _shuffled(per_epoch, s.seed, 1, step // per_epoch)[step % per_epoch]
+    return _draw(pool, step * s.batch_size + np.arange(s.batch_size), s.seed, 0)
+
+
+def balanced_batch(pools: list[Index], s: settings.Shared, step: int) -> Index:
+    """It takes an image from each domain's pool in turn. Each domain has its own epochs."""
+    draws = step * s.batch_size + np.arange(s.batch_size)
+    index = np.empty_like(draws)
+    for m, pool in enumerate(pools):
+        its_turn = draws % len(pools) == m
+        index[its_turn] = _draw(pool, draws[its_turn] // len(pools), s.seed, m)
+    return index
 
 
 def order(split: Split, s: settings.Shared, balanced: bool = False) -> Callable[[int], Index]:
-    """Returns a function from a step to its batch's indices. It depends on the seed alone, so it has no state to save.
-
-    Batches run through one shuffled epoch after another. Balanced batches take an image from each domain in turn,
-    and each domain has its own epochs.
-    """
+    """Returns a function from a step to its batch's indices."""
     pool = epoch_of(split, s)
-    groups = [pool]
     if balanced:
-        groups = [pool[split.d[pool] == m] for m in np.unique(split.d)]
-    batches_per_epoch = math.ceil(len(pool) / s.batch_size)
-
-    @lru_cache(2 * len(groups) + 2)
-    def permutation(n: int, *key: int) -> Index:
-        """Each key is a separate random stream."""
-        return np.random.default_rng([s.seed, 2, *key]).permutation(n)
-
-    def indices(step: int) -> Index:
-        batch = step
-        if s.fixed_batches and not balanced:  # every epoch repeats the batches of the first, in another order
-            epoch, place = divmod(step, batches_per_epoch)
-            batch = permutation(batches_per_epoch, 1, epoch)[place]
-        # Number all the images that training draws. Draw k is the (k // groups)-th one from group k % groups.
-        draws = batch * s.batch_size + np.arange(s.batch_size)
-        positions, group_of = np.divmod(draws, len(groups))
-        index = np.empty(s.batch_size, np.int64)
-        for m, members in enumerate(groups):
-            epochs, places = np.divmod(positions, len(members))
-            for epoch in np.unique(epochs[group_of == m]).tolist():
-                chosen = (group_of == m) & (epochs == epoch)
-                shuffled = permutation(len(members), 0, m, epoch)
-                index[chosen] = members[shuffled[places[chosen]]]
-        return index
-
-    return indices
+        return partial(balanced_batch, [pool[split.d[pool] == m] for m in np.unique(split.d)], s)
+    return partial(pooled_batch, pool, s)
 
 
 def for_training(

@@ -15,26 +15,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import filelock
+import safetensors.torch
 
-from nanodg import (
-    SCRIPTS,
-    Error,
-    batches,
-    checkpoint,
-    code_hash,
-    console,
-    distributed,
-    evaluate,
-    files,
-    registry,
-    report,
-    runs,
-    settings,
-    summary,
-    weights,
-)
+from nanodg import SCRIPTS, Error, console, evaluate, files, settings
+from nanodg.backbones import weights
+from nanodg.runs import code_hash, opening, registry
+from nanodg.training import batches, checkpoint, distributed
 
+Score = evaluate.Score
 CHECKPOINTS = [checkpoint.LATEST, checkpoint.PREVIOUS]
 ANALYSES = ["probes.json", "probes.png", "samples.png", "confusion.png", "grad-cam.png", "swap.png", "table.png"]
 ANALYSES += ["projection-features.png", "projection-z.png"]
@@ -46,24 +34,6 @@ def name_for(s: settings.Shared, fingerprint: str, target: str | None) -> str:
     identity = json.dumps([settings.identity(s), digit_set, fingerprint, target, s.seed], sort_keys=True)
     digest = hashlib.sha256(identity.encode()).hexdigest()[:10]
     return f"{files.safe_name(target or 'none')}-seed{s.seed}-{digest}"
-
-
-@contextmanager
-def lock(folder: Path) -> Iterator[None]:
-    """Refuses a second process on the same run. The system frees the lock of a process that dies."""
-    folder.mkdir(parents=True, exist_ok=True)
-    file_lock = filelock.FileLock(folder / ".lock")
-    try:
-        file_lock.acquire(timeout=0)
-    except filelock.Timeout:
-        raise Error(f"another process is running {folder}; wait for it, or give another --out") from None
-    try:
-        yield
-    finally:
-        file_lock.release()
-        if (folder / "result.json").exists():
-            with suppress(OSError):
-                (folder / ".lock").unlink()
 
 
 def _delete(folder: Path, names: list[str]) -> None:
@@ -111,16 +81,21 @@ class RunFolder:
                 self.path = folder
             elif (folder / "config.json").exists():
                 self.other_versions.append(folder)
-        self.staging = self.path / runs.STAGING
+        self.staging = self.path / opening.STAGING
         self.work = self.path  # where training writes
 
     def is_finished(self) -> bool:
         """Whether there is nothing to train. A --fresh run that was stopped counts as unfinished."""
-        finished = (self.path / "result.json").exists() and not self.settings.fresh and not self._has_staged_work()
+        finished = self._has_sound_result() and not self.settings.fresh and not self._has_staged_work()
         finished = distributed.broadcast(finished)
         if finished:
             console.say(f"{self.path} is finished; --fresh trains it again")
         return finished
+
+    def _has_sound_result(self) -> bool:
+        with suppress(Error):
+            return opening.is_sound(self.path / "model.safetensors", opening.read_json(self.path / "result.json"))
+        return False
 
     def _has_staged_work(self) -> bool:
         return any((self.staging / name).exists() for name in CHECKPOINTS)
@@ -132,9 +107,11 @@ class RunFolder:
             return
         if self.other_versions and not self.path.exists():
             self._mention_other_version()
-        with lock(self.path):
+        with files.lock(
+            self.path / "run", f"another process is running {self.path}; wait for it, or give another --out"
+        ):
             has_result = (self.path / "result.json").exists()
-            if has_result and not self.settings.fresh and not self._has_staged_work():
+            if self._has_sound_result() and not self.settings.fresh and not self._has_staged_work():
                 raise Error(f"another process has just finished {self.path}; run the command again to see it")
             if has_result or self._has_staged_work():  # an old result stays until the new one is complete
                 self.work = self.staging
@@ -142,14 +119,17 @@ class RunFolder:
             if self.settings.fresh:
                 _delete(self.work, [*CHECKPOINTS, "log.jsonl"])
             yield
+        with suppress(OSError):
+            if (self.path / "result.json").exists():
+                (self.path / ".run.lock").unlink()
 
     def _mention_other_version(self) -> None:
         latest = max(self.other_versions, key=lambda folder: (folder / "config.json").stat().st_mtime)
         text = f"the code has changed, so this is a new run beside {latest}"
         if not (latest / "result.json").exists():
             with suppress(Error):  # a damaged neighbour is no reason to stop
-                config = runs.read_json(latest / "config.json")
-                text += f", which is unfinished; {runs.code_that_ran(config)} can continue it"
+                config = opening.read_json(latest / "config.json")
+                text += f", which is unfinished; {opening.code_that_ran(config)} can continue it"
         console.say(text)
 
     def resume(self, state: checkpoint.State) -> None:
@@ -158,22 +138,22 @@ class RunFolder:
         saved = distributed.broadcast(saved)
         if saved is None:
             return
-        with runs.reading(self.work / checkpoint.LATEST):
-            state.load(*saved)
+        with opening.reading(self.work / checkpoint.LATEST):
+            state.load(saved)
         self.resumed_from = state.record.done
         self.start_time -= state.record.seconds
         console.say(f"resuming from step {self.resumed_from}")
 
-    def write_config(self, facts: dict[str, Any]) -> None:
+    def write_config(self, facts: dict[str, Any], split_csv: bytes) -> None:
         if not self.writes:
             return
         precisions = [facts["dtype"]]
         if self.resumed_from:  # another machine may have trained the first part
             with suppress(Error):
-                precisions += runs.read_json(self.work / "config.json").get("precisions", [])
+                precisions += opening.read_json(self.work / "config.json").get("precisions", [])
         method_file = registry.path_of(self.module)
         config = {
-            "format": runs.FORMAT,
+            "format": opening.FORMAT,
             "module": method_file.stem,
             "method_file": str(method_file) if registry.is_outside(self.module) else None,
             "settings": settings.to_dict(self.settings),
@@ -191,7 +171,7 @@ class RunFolder:
         }
         files.write_json(self.work / "config.json", config)
         if self.splits.assignments:
-            files.write(self.work / "split.csv", summary.split_csv(self.splits))
+            files.write(self.work / "split.csv", split_csv)
             hashes = sorted({row.content for row, side in self.splits.assignments if side == "train"})
             files.write(self.work / "trained-on.txt", "\n".join(hashes).encode())
 
@@ -199,7 +179,7 @@ class RunFolder:
         if self.writes:
             state.record.seconds = time.monotonic() - self.start_time
             try:
-                checkpoint.write(self.work, *state.save())
+                checkpoint.write(self.work, state.save())
                 self._write_log(state.record.rows)
             except files.InUse as error:  # the next save may succeed, so training goes on
                 console.say(f"{error.path} is open in another program, so it was not updated")
@@ -208,21 +188,16 @@ class RunFolder:
         lines = [json.dumps(row) + "\n" for row in rows]
         files.write(self.work / "log.jsonl", "".join(lines).encode())
 
-    def finish(
-        self, state: checkpoint.State, in_domain: evaluate.Score, target: evaluate.Score, sees_target: bool
-    ) -> None:
+    def finish(self, state: checkpoint.State, result: dict[str, Any], curves_png: bytes) -> None:
         """Writes the selected model and the results. result.json comes last, so it marks a finished run."""
-        if not self.writes:
-            return
         model = state.scored_model()
-        content = checkpoint.to_safetensors(model.state_dict())
+        content = safetensors.torch.save({name: x.cpu().contiguous() for name, x in model.state_dict().items()})
         device = next(model.parameters()).device
-        result = self._result(state, in_domain, target, sees_target)
         result["model_sha256"] = hashlib.sha256(content).hexdigest()
-        result["reference_logits"] = runs.reference_logits(model, self.settings.image_size, device).tolist()
+        result["reference_logits"] = opening.reference_logits(model, self.settings.image_size, device).tolist()
         files.write(self.work / "model.safetensors", content)
         self._write_log(state.record.rows)
-        files.write(self.work / "curves.png", report.curves(result, state.record.rows))
+        files.write(self.work / "curves.png", curves_png)
         files.write_json(self.work / "result.json", result)
         if self.work == self.staging:
             self._replace_old_result()
@@ -238,12 +213,12 @@ class RunFolder:
         _delete(self.staging, CHECKPOINTS)
         shutil.rmtree(self.staging, ignore_errors=True)
 
-    def _result(
-        self, state: checkpoint.State, in_domain: evaluate.Score, target: evaluate.Score, sees_target: bool
+    def result(
+        self, state: checkpoint.State, selected: dict[str, Any], in_domain: Score, target: Score, sees_target: bool
     ) -> dict[str, Any]:
+        """result.json. `selected` is a row of the log."""
         s = self.settings
         record = state.record
-        selected = record.rows[record.selected]
         backbones = weights.backbones(state.model)
         oracle = None
         if s.oracle and target.accuracy is not None:
@@ -252,7 +227,7 @@ class RunFolder:
         if record.timed_steps and state.optimisers:
             speed = record.timed_steps * s.batch_size / record.timed_seconds
         return {
-            "format": runs.FORMAT,
+            "format": opening.FORMAT,
             "dataset": self.splits.name,
             "method": s.method,
             "preset": s.preset,

@@ -24,46 +24,38 @@ class _WebPage(http.client.HTTPException):
 
 def fetch(urls: Sequence[str], path: Path, checksum: str | None) -> Path:
     """Downloads `path` from the first address that works. `checksum` is 'algorithm:hex digits', or their start."""
-    if path.exists():
-        return path
-    failures = []
-    with files.lock(path):
-        if path.exists():  # another job has fetched it meanwhile
-            return path
+
+    def from_any(part: Path) -> Path:
+        failures = []
         for url in urls:
-            try:
-                _fetch_from(url, path, checksum)
-                return path
+            try:  # each address has its own partial file, since two addresses need not hold the same bytes
+                return _fetch_from(url, part.with_suffix(f".{zlib.crc32(url.encode()):08x}.part"), path, checksum)
             except FAILURES as error:
                 failures.append(f"{url}: {console.reason(error)}")
-    raise Error("; ".join(failures))
+        raise Error("; ".join(failures))
+
+    return files.make_once(path, from_any)
 
 
-def from_hub(repository: str, revision: str, folder: Path) -> None:
-    """Downloads a dataset's parquet files from the Hugging Face hub. The folder appears only when it is complete."""
-    import huggingface_hub
+def from_hub(repository: str, revision: str, folder: Path) -> Path:
+    """Downloads a dataset's parquet files from the Hugging Face hub."""
+    import huggingface_hub as hub
 
-    partial = folder.with_name(f".{folder.name}.part")
-    with files.lock(folder):
-        if folder.exists():  # another job has fetched it meanwhile
-            return
+    def parquet_files(part: Path) -> Path:
         try:
-            names = huggingface_hub.list_repo_files(repository, repo_type="dataset", revision=revision)
-            for name in names:
+            for name in hub.list_repo_files(repository, repo_type="dataset", revision=revision):
                 if name.endswith(".parquet"):
-                    huggingface_hub.hf_hub_download(
-                        repository, name, repo_type="dataset", revision=revision, local_dir=partial
-                    )
+                    hub.hf_hub_download(repository, name, repo_type="dataset", revision=revision, local_dir=part)
         except Exception as error:  # the hub's errors come from several HTTP libraries
             raise Error(f"{repository} from the Hugging Face hub: {console.reason(error)}") from error
-        if not partial.exists():
+        if not part.exists():
             raise Error(f"{repository} from the Hugging Face hub: it has no parquet files")
-        files.replace(partial, folder)
+        return part
+
+    return files.make_once(folder, parquet_files)
 
 
-def _fetch_from(url: str, path: Path, checksum: str | None) -> None:
-    # Each address has its own partial file, since two addresses need not hold the same bytes.
-    partial = path.with_name(f".{path.name}.{zlib.crc32(url.encode()):08x}.part")
+def _fetch_from(url: str, partial: Path, path: Path, checksum: str | None) -> Path:
     algorithm, _, expected = (checksum or "").partition(":")
     failures = 0
     most_bytes = 0
@@ -73,8 +65,7 @@ def _fetch_from(url: str, path: Path, checksum: str | None) -> None:
             _transfer(url, partial, path.name)
             if checksum and not files.checksum(partial, algorithm).startswith(expected):
                 raise ValueError("the checksum is wrong")
-            files.replace(partial, path)
-            return
+            return partial
         except FAILURES as error:
             if isinstance(error, OSError) and error.errno == errno.ENOSPC:
                 raise Error(f"the disk of {path} is full; make room and run the command again") from error

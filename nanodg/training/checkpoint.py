@@ -1,15 +1,12 @@
 """Everything that training changes, and how it is saved and restored."""
 
 import copy
-import json
 import zlib
-from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, field
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -17,7 +14,7 @@ from nanodg import Error, console, files
 
 LATEST = "checkpoint.bin"
 PREVIOUS = "checkpoint-previous.bin"
-Checkpoint = tuple[dict[str, Tensor], dict[str, Any]]  # the tensors, and the rest
+Checkpoint = dict[str, Any]
 
 
 @dataclass
@@ -26,8 +23,6 @@ class Record:
 
     done: int = 0  # batches
     rows: list[dict[str, Any]] = field(default_factory=list)  # the log
-    selected: int = 0  # the row with the best source validation accuracy; of equals, the last
-    best_figure: float = 0.0  # that accuracy
     sums: dict[str, list[Any]] = field(default_factory=dict)  # of the logged terms, since the last row
     first_loss: float = 1.0  # at least 1; a loss far above this means that training has diverged
     averaged: int = 0  # steps in the average of the weights
@@ -74,41 +69,29 @@ class State:
             self.model.load_state_dict(self.best)  # this one too, since the average takes buffers from it
             self.scored_model().load_state_dict(self.best)
 
-    def save(self) -> Checkpoint:
-        parts: dict[str, Mapping[str, Tensor]] = {"model": self.model.state_dict(), "best": self.best}
-        parts["extras"] = self.extras.state_dict()
-        if self.mean is not None and self.record.averaged:
-            parts["mean"] = self.mean.state_dict()
-        for k, optimiser in enumerate(self.optimisers):
-            for i, moments in optimiser.state_dict()["state"].items():
-                parts[f"optimiser{k}.{i}"] = moments
-        tensors = {}
-        for part, members in parts.items():
-            for name, tensor in members.items():
-                if tensor is not None:
-                    tensors[f"{part}/{name}"] = tensor
-        return tensors, {"record": vars(self.record), "scaler": self.scaler.state_dict()}
+    def _parts(self) -> list[Any]:
+        return [self.model, self.extras, self.scaler, *self.optimisers, *([self.mean] if self.mean is not None else [])]
 
-    def load(self, tensors: dict[str, Tensor], rest: dict[str, Any]) -> None:
-        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for key, tensor in tensors.items():
-            part, _, name = key.partition("/")
-            parts[part][name] = tensor
-        self.record = Record(**rest["record"])
-        self.best = parts["best"]
-        self.model.load_state_dict(parts["model"])
-        self.extras.load_state_dict(parts["extras"])
-        if self.mean is not None and self.record.averaged:
-            self.mean.load_state_dict(parts["mean"])
-        if rest["scaler"]:
-            self.scaler.load_state_dict(rest["scaler"])
-        for k, optimiser in enumerate(self.optimisers):
-            saved = optimiser.state_dict()
-            for i, parameter in enumerate(parameters_of(optimiser)):
-                moments = parts[f"optimiser{k}.{i}"]
-                if moments:
-                    saved["state"][i] = _laid_out_like(parameter, moments)
-            optimiser.load_state_dict(saved)
+    def save(self) -> Checkpoint:
+        return {"record": vars(self.record), "best": self.best, "parts": [part.state_dict() for part in self._parts()]}
+
+    def load(self, saved: Checkpoint) -> None:
+        self.record = Record(**saved["record"])
+        self.best = saved["best"]
+        for part, state in zip(self._parts(), saved["parts"], strict=True):
+            if isinstance(part, torch.optim.Optimizer):
+                state = _for_this_device(part, state)
+            if state:  # a scaler has no state unless the precision was float16
+                part.load_state_dict(state)
+
+
+def _for_this_device(optimiser: torch.optim.Optimizer, saved: Checkpoint) -> Checkpoint:
+    """Fused optimisers walk through memory in order, so each moment needs the memory layout of its parameter."""
+    parameters = parameters_of(optimiser)
+    for i, moments in saved["state"].items():
+        for name in moments.keys() - {"step"}:
+            moments[name] = torch.empty_like(parameters[i]).copy_(moments[name])
+    return optimiser.state_dict() | {"state": saved["state"]}
 
 
 def parameters_of(*optimisers: torch.optim.Optimizer) -> list[Tensor]:
@@ -128,23 +111,12 @@ def _averaged_tensors(model: nn.Module) -> list[Tensor]:
     return [*model.parameters(), *statistics]
 
 
-def _laid_out_like(parameter: Tensor, moments: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Fused optimisers walk through memory in order, so each moment needs the memory layout of its parameter."""
-    copies = {}
-    for name, tensor in moments.items():
-        copies[name] = tensor.clone() if name == "step" else torch.empty_like(parameter).copy_(tensor)
-    return copies
-
-
-def to_safetensors(tensors: Mapping[str, Tensor]) -> bytes:
-    return safetensors.torch.save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
-
-
-def write(folder: Path, tensors: Mapping[str, Tensor], rest: Mapping[str, Any]) -> None:
-    """The file is a CRC-32, then safetensors. One of its tensors holds `rest` as JSON."""
-    record = torch.frombuffer(bytearray(json.dumps(rest).encode()), dtype=torch.uint8)
-    content = to_safetensors({**tensors, "record": record})
-    files.write(folder / LATEST, zlib.crc32(content).to_bytes(4), content, backup=folder / PREVIOUS)
+def write(folder: Path, saved: Checkpoint) -> None:
+    """The file is a CRC-32, then what torch.save writes. torch.load alone would accept a flipped bit."""
+    content = BytesIO()
+    torch.save(saved, content)
+    crc = zlib.crc32(content.getbuffer()).to_bytes(4)
+    files.write(folder / LATEST, crc, content.getvalue(), backup=folder / PREVIOUS)
 
 
 def read(folder: Path) -> Checkpoint | None:
@@ -162,9 +134,7 @@ def read(folder: Path) -> Checkpoint | None:
         if damaged:
             console.say(f"{damaged[0]} is damaged; resuming from the checkpoint before it")
             files.delete(damaged[0])
-        tensors = safetensors.torch.load(content)
-        rest = json.loads(tensors.pop("record").numpy().tobytes())
-        return tensors, rest
+        return torch.load(BytesIO(content), "cpu", weights_only=True)
     if damaged:
         raise Error(f"{damaged[0]} is damaged, with no sound checkpoint before it; give --fresh to start again")
     return None

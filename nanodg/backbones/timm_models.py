@@ -4,7 +4,9 @@ timm takes seconds to import, so this file is imported only when a run needs it.
 """
 
 import difflib
-from typing import Any
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any, Self
 
 import timm
 import torch
@@ -14,8 +16,10 @@ from timm.layers.patch_embed import PatchEmbed
 from torch import Tensor, nn
 
 from nanodg import Error, console
+from nanodg.backbones.base import Network, Stage, freeze_statistics, last_layer
 
 FAMILIES = "a plain vision transformer, a ConvNeXt, an EfficientNet or a ResNet"
+TRANSFORMER_OR_CONVNEXT = (models.VisionTransformer, models.ConvNeXt)
 
 
 def full_name(name: str) -> str:
@@ -39,6 +43,7 @@ def hub_file(name: str) -> tuple[str, str]:
     return record.hf_hub_id, record.hf_hub_filename or usual
 
 
+@cache
 def outline(name: str) -> Any:
     """The model without any memory for its weights. It stops unless the model can be cut into stages."""
     with torch.device("meta"):
@@ -49,24 +54,54 @@ def outline(name: str) -> Any:
     return model
 
 
-def is_transformer_or_convnext(name: str) -> bool:
-    return isinstance(outline(name), models.VisionTransformer | models.ConvNeXt)
-
-
 def _is_plain_transformer(model: nn.Module) -> bool:
     if not isinstance(model, models.VisionTransformer):
         return False
     return isinstance(model.patch_embed, PatchEmbed) and hasattr(model.blocks[0], "attn")
 
 
-def build(name: str, image_size: int) -> "Transformer | Convolutional":
-    """The model with random weights."""
-    model = outline(name)
-    if not _is_plain_transformer(model):
-        return Convolutional(name)
-    patch_size = model.patch_embed.patch_size[0]
-    patches = max(1, round(image_size / patch_size))
-    return Transformer(name, patches * patch_size)
+class TimmNetwork(Network):
+    """One of timm's models, and a new last layer. If it is pretrained, batch norm's statistics are frozen."""
+
+    def __init__(self, name: str, size: int, classes: int, pretrained: bool) -> None:
+        super().__init__()
+        self.name = name
+        self.pretrained = pretrained
+        self.body = Transformer(name, size) if _is_plain_transformer(outline(name)) else Convolutional(name)
+        self.measure(size)
+        self.fc = last_layer(self.width, classes)
+        if pretrained:  # a random classifier's first gradients would disturb the features
+            for parameter in self.fc.parameters():
+                nn.init.zeros_(parameter)
+
+    def stages(self) -> Sequence[Stage]:
+        return [partial(self.body.stage, k) for k in range(len(self.body.stages))]
+
+    def pretrained_part(self) -> tuple[nn.Module, str]:
+        return self.body.model, self.body.model.pretrained_cfg["classifier"]
+
+    def convert(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """timm renames CLIP's weights, and resamples position embeddings for this image size."""
+        if isinstance(self.body.model, models.VisionTransformer):
+            return models.vision_transformer.checkpoint_filter_fn(weights, self.body.model)
+        if isinstance(self.body.model, models.ConvNeXt):
+            return models.convnext.checkpoint_filter_fn(weights, self.body.model)
+        return weights
+
+    def blocks(self) -> list[nn.Module]:
+        return [block for stage in self.body.stages for block in stage]
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.pretrained:
+            freeze_statistics(self)
+        return self
+
+    def pool(self, x: Tensor) -> Tensor:
+        return self.body.pool(x)
+
+    def classify(self, features: Tensor) -> Tensor:
+        return self.fc(features)
 
 
 class Body(nn.Module):
@@ -76,21 +111,8 @@ class Body(nn.Module):
         super().__init__()
         model: Any = timm.create_model(name, num_classes=0, **options)
         self.model = model
-        self.record = model.pretrained_cfg  # what timm knows of its weights
-        self.mean = nn.Buffer(torch.tensor(self.record["mean"]).view(3, 1, 1))
-        self.std = nn.Buffer(torch.tensor(self.record["std"]).view(3, 1, 1))
-
-    def fill(self, weights: dict[str, Tensor]) -> None:
-        """timm converts the weights first: it renames CLIP's, and resamples position embeddings for this image size."""
-        if isinstance(self.model, models.VisionTransformer):
-            weights = models.vision_transformer.checkpoint_filter_fn(weights, self.model)
-        elif isinstance(self.model, models.ConvNeXt):
-            weights = models.convnext.checkpoint_filter_fn(weights, self.model)
-        missing, extra = self.model.load_state_dict(weights, strict=False)
-        classifier = self.record["classifier"]
-        misfits = [*missing, *(key for key in extra if not key.startswith(classifier))]
-        if misfits:
-            raise ValueError(f"they differ at {misfits[0]}")
+        self.mean = nn.Buffer(torch.tensor(model.pretrained_cfg["mean"]).view(3, 1, 1))
+        self.std = nn.Buffer(torch.tensor(model.pretrained_cfg["std"]).view(3, 1, 1))
 
     def normalise(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std
@@ -134,15 +156,16 @@ class Convolutional(Body):
 
 
 class Transformer(Body):
-    """A stage is a quarter of the blocks. Images are first resized to `size`, a whole number of patches.
+    """A stage is a quarter of the blocks. Images are first resized to a whole number of patches.
 
     Between stages, the tokens are a feature map of one column, (B, C, tokens, 1). So FiLM acts on each channel of every
     token, the class token too.
     """
 
     def __init__(self, name: str, size: int) -> None:
-        super().__init__(name, img_size=size)
-        self.size = size
+        patch_size = outline(name).patch_embed.patch_size[0]
+        self.size = patch_size * max(1, round(size / patch_size))
+        super().__init__(name, img_size=self.size)
         blocks = list(self.model.blocks)
         depth = len(blocks)
         self.stages: list[list[Any]] = [blocks[k * depth // 4 : (k + 1) * depth // 4] for k in range(4)]

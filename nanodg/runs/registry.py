@@ -7,7 +7,8 @@ import zlib
 from pathlib import Path
 from types import ModuleType
 
-from nanodg import SCRIPTS, Error, code_hash, console
+from nanodg import PACKAGE, SCRIPTS, Error, console
+from nanodg.runs import code_hash
 
 REQUIRED = ("METHODS", "Settings", "preset", "build", "train")
 FILE_HELP = "the method's file, for a run of a method of your own"
@@ -83,7 +84,6 @@ def is_outside(module: ModuleType) -> bool:
 
 def script(module: ModuleType) -> list[str]:
     """What follows `python` in the command that runs a method file."""
-    is_installed = SCRIPTS == code_hash.PACKAGE
-    if is_installed and not is_outside(module):
+    if SCRIPTS == PACKAGE and not is_outside(module):  # it is installed
         return ["-m", module.__name__]
     return [str(path_of(module))]

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nanodg import console, plots
+from nanodg import console
+from nanodg.reports import plots
 
 LEGEND = "Mean ± 95% interval (seeds)."
 
@@ -18,7 +19,7 @@ class Cell(NamedTuple):
     seeds: int
 
 
-class Table(NamedTuple):
+class Scores(NamedTuple):
     title: str
     columns: list[str]
     rows: dict[str, list[Cell | None]]
@@ -58,12 +59,24 @@ def grid(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(lines)
 
 
-def markdown(table: Table) -> str:
+def page(title: str, grids: Sequence[Sequence[Sequence[str]]], notes: Sequence[str], form: str = "markdown") -> str:
+    """Every printed report: a title, some grids and their notes. As CSV, only the grids go to standard output."""
+    if form == "markdown":
+        return "\n\n".join([title, *(grid(rows) for rows in grids), "\n".join(notes)]).strip()
+    for note in notes:
+        console.say(note)
+    return "\n\n".join("\n".join(csv_line([_csv_cell(cell) for cell in row]) for row in rows) for rows in grids)
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
+
+
+def markdown(table: Scores) -> str:
     rows = [["method", *table.columns]]
     for label, cells in table.rows.items():
         rows.append([label, *(cell_text(cell, table.signed) for cell in cells)])
-    notes = "\n".join(escape_markdown(note) for note in [LEGEND, *table.notes])
-    return f"{escape_markdown(table.title)}\n\n{grid(rows)}\n\n{notes}"
+    return page(escape_markdown(table.title), [rows], [escape_markdown(note) for note in [LEGEND, *table.notes]])
 
 
 # CSV
@@ -83,26 +96,24 @@ def escape_path(path: str) -> str:
     return "./" + path if looks_like_formula(path) else path
 
 
+def _csv_cell(text: str) -> str:
+    if text == "-":
+        return ""
+    return text if re.fullmatch(r"-[\d.]+", text) else escape_csv(text)
+
+
 def csv_line(cells: Sequence[object]) -> str:
     line = io.StringIO()
     csv.writer(line).writerow(cells)  # with its default line ending, it quotes both \r and \n
     return line.getvalue().removesuffix("\r\n")
 
 
-def csv_table(table: Table) -> str:
-    for note in table.notes:
-        console.say(note)
-    header = ["method"]
-    for name in table.columns:
-        header += [escape_csv(name), escape_csv(f"{name} interval"), escape_csv(f"{name} seeds")]
-    lines = [csv_line([*header, "table"])]
+def csv_table(table: Scores) -> str:
+    rows = [["method", *(name + part for name in table.columns for part in ("", " interval", " seeds")), "table"]]
     for label, cells in table.rows.items():
-        numbers: list[float | None] = []
-        for cell in cells:
-            numbers += cell or (None, None, 0)
-        rounded = ["" if number is None else round(number, 4) for number in numbers]
-        lines.append(csv_line([escape_csv(label), *rounded, escape_csv(table.title)]))
-    return "\n".join(lines)
+        numbers = [number for cell in cells for number in cell or (None, None, 0)]
+        rows.append([label, *("" if number is None else str(round(number, 4)) for number in numbers), table.title])
+    return page(table.title, [rows], table.notes, "csv")
 
 
 # LaTeX
@@ -125,7 +136,7 @@ def escape_latex(text: str) -> str:
     return "".join(LATEX_ESCAPES.get(character, character) for character in text)
 
 
-def latex(table: Table) -> str:
+def latex(table: Scores) -> str:
     """A booktabs table, with the best cell of each column in bold."""
     seed_counts = {cell.seeds for cells in table.rows.values() for cell in cells if cell}
     legend = LEGEND
@@ -166,7 +177,7 @@ def latex(table: Table) -> str:
     return "\n".join(lines)
 
 
-def _is_best(table: Table, column: int, cell: Cell | None) -> bool:
+def _is_best(table: Scores, column: int, cell: Cell | None) -> bool:
     """Ties, as printed, are all best. Among differences, a cell must also beat the baseline's 0."""
     rivals = [cells[column] for cells in table.rows.values()]
     means = [round(rival.mean, 2) for rival in rivals if rival]
@@ -181,7 +192,7 @@ FORMATS = {"markdown": markdown, "csv": csv_table, "latex": latex}
 # A plot
 
 
-def plot(tables: Sequence[Table], path: Path) -> None:
+def plot(tables: Sequence[Scores], path: Path) -> None:
     """A band for each table, and in it a panel for each column."""
     heights = [1.1 + 0.25 * len(table.rows) for table in tables]
     width = 3 + 1.7 * max(3, *(len(table.columns) for table in tables))
@@ -195,7 +206,7 @@ def plot(tables: Sequence[Table], path: Path) -> None:
                     _plot_column(axes, table, column)
 
 
-def _plot_column(axes: Any, table: Table, column: int) -> None:
+def _plot_column(axes: Any, table: Scores, column: int) -> None:
     for position, cells in enumerate(table.rows.values()):
         cell = cells[column]
         if cell:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nanodg import batches, networks
+from nanodg import networks
+from nanodg.training import batches
 
 
 def outputs(

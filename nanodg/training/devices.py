@@ -15,9 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanodg import Error, console, distributed
-
-HELP = "cuda, cuda:N, mps or cpu (default: the first of these that is available)"
+from nanodg import Error, console
+from nanodg.training import distributed
 
 
 def gpus() -> list[int]:
@@ -174,22 +173,6 @@ def layout(device: torch.device) -> torch.memory_format:
 
 def move(model: nn.Module, device: torch.device) -> None:
     model.to(device, memory_format=layout(device))  # type: ignore[call-overload]
-
-
-def sgd(groups: list[dict[str, Any]], momentum: float, fused: bool) -> torch.optim.SGD:
-    """In float16, a step is skipped if a gradient overflows. Only fused SGD does that without a wait for the GPU."""
-    optimiser = torch.optim.SGD(groups, momentum=momentum, fused=fused)
-
-    def start_from_zero(*_: object) -> None:
-        """If its first step is skipped, torch's fused SGD leaves the momentum as uninitialised memory."""
-        for group in optimiser.param_groups:
-            for parameter in group["params"]:
-                if "momentum_buffer" not in optimiser.state[parameter]:
-                    optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-
-    if fused and momentum > 0:
-        optimiser.register_step_pre_hook(start_from_zero)
-    return optimiser
 
 
 def seed(value: int, device: torch.device) -> None:

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nanodg import data
+
 # What each column of u decides
 AREA, RATIO, CROP_X, CROP_Y, SHIFT_X, SHIFT_Y, FLIP = range(7)
 BRIGHTNESS, CONTRAST, SATURATION, HUE, GREY, SHARPNESS, JITTER_CONTRAST = range(7, 14)
@@ -36,19 +38,6 @@ def apply(x: Tensor, names: Collection[str], u: Tensor) -> Tensor:
 
 def _between(u: Tensor, low: float, high: float) -> Tensor:
     return low + (high - low) * u
-
-
-def blur(x: Tensor, before: int = 3, after: int = 3) -> Tensor:
-    """A Gaussian blur of width 1, with taps from -before to after, and reflected edges. x: (B, C, H, W)."""
-    offsets = torch.arange(-before, after + 1, device=x.device)
-    taps = (-(offsets**2) / 2).softmax(0)
-
-    def matrix(n: int) -> Tensor:
-        """The filter along one axis. A matrix product is faster than a convolution with one channel."""
-        padded = F.pad(torch.eye(n, device=x.device), (before, after), mode="reflect")
-        return (padded.unfold(1, len(taps), 1) * taps).sum(2)
-
-    return matrix(x.shape[2]).T @ x @ matrix(x.shape[3])
 
 
 def _move(x: Tensor, names: Collection[str], u: Tensor) -> Tensor:
@@ -107,7 +96,7 @@ def _jitter(x: Tensor, u: Tensor) -> Tensor:
     """Sharpness, x + k (x - blur(x)) for k from -1 to 3; then contrast times 0.8 to 1.5."""
     sharpness = _between(u[:, SHARPNESS], -1, 3).view(-1, 1, 1, 1)
     contrast = _between(u[:, JITTER_CONTRAST], 0.8, 1.5).view(-1, 1, 1, 1)
-    x = x + sharpness * (x - blur(x))
+    x = x + sharpness * (x - data.blur(x))
     mean = x.mean((1, 2, 3), keepdim=True)
     return torch.lerp(mean, x, contrast).clamp_(0, 1)
 

@@ -12,7 +12,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from nanodg import Error, code_hash, devices, files, registry, settings
+from nanodg import Error, files, settings
+from nanodg.runs import code_hash, registry
+from nanodg.training import devices
 
 FORMAT = 1
 STAGING = ".fresh"  # the subfolder in which --fresh trains, while the old result is still in place
@@ -80,7 +82,7 @@ def load(path: str | Path, method_file: str | Path | None = None) -> FinishedRun
     config = read_json(folder / "config.json")
     result = read_json(folder / "result.json")
     module = _method_module(folder, config, method_file)
-    weights = _read_weights(folder / "model.safetensors", result.get("model_sha256"))
+    weights = _read_weights(folder / "model.safetensors", result)
     with reading(folder / "config.json"):
         classes = len(config["classes"])
         domains = len(config["domains"])
@@ -92,7 +94,6 @@ def load(path: str | Path, method_file: str | Path | None = None) -> FinishedRun
     )
     try:
         s = settings.from_dict(module.Settings, values)
-        settings.check(s)
         with torch.random.fork_rng(devices=[]):  # the caller's random state stays as it is
             model = module.build(s, classes, domains)
         model.load_state_dict(weights)
@@ -125,9 +126,14 @@ def _method_module(folder: Path, config: dict[str, Any], method_file: str | Path
     return registry.module(config.get("module"))
 
 
-def _read_weights(path: Path, sha256: str | None) -> dict[str, Tensor]:
+def is_sound(model_file: Path, result: dict[str, Any]) -> bool:
+    """Whether a run's model is there, and has the checksum of its result, if that has one."""
+    return model_file.exists() and result.get("model_sha256") in (None, files.checksum(model_file))
+
+
+def _read_weights(path: Path, result: dict[str, Any]) -> dict[str, Tensor]:
     with reading(path):
-        if sha256 is not None and files.checksum(path) != sha256:
+        if not is_sound(path, result):
             raise ValueError("the checksum is wrong")
         weights = safetensors.torch.load_file(path)
         if any(tensor.isnan().any() for tensor in weights.values()):  # for runs that have no checksum

@@ -1,19 +1,51 @@
-"""What a run says about its data: a table before training, and split.csv."""
+"""What a run says before it trains: its settings, its learning rates, its data, and split.csv."""
 
 import csv
 import io
+from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
-from nanodg import console, tables
-from nanodg.batches import Splits
+from nanodg import console, settings
+from nanodg.reports import tables
+from nanodg.training.batches import Splits
 
 TINY = 5  # training images of a class
 PRIORS_SHOWN = 10
 
 
-def before_training(splits: Splits, images_drawn: int | None) -> str:
+def of_settings(s: settings.Shared, layers: dict[str, dict[str, Any]]) -> str:
+    """--print-settings"""
+    rows = [["setting", "value", "from"]]
+    for name, value in vars(s).items():
+        source = next((source for source in reversed(layers) if name in layers[source]), "default")
+        rows.append([settings.flag(name), " ".join(map(str, value)) if type(value) is tuple else str(value), source])
+    return tables.grid(rows)
+
+
+def of_optimisers(model: nn.Module, optimisers: Sequence[torch.optim.Optimizer]) -> str:
+    """Each part of the model, and its learning rate before the schedule."""
+    lines = []
+    for optimiser in optimisers:
+        for group in optimiser.param_groups:
+            parts = console.join(_parts(model, "", set(group["params"])))
+            lines.append(f"{type(optimiser).__name__}, learning rate {group['initial_lr']:g}: {parts}")
+    return "\n".join(lines)
+
+
+def _parts(module: nn.Module, name: str, members: set[Tensor]) -> list[str]:
+    """The largest parts of a module whose trained parameters are all members."""
+    trained = {p for p in module.parameters() if p.requires_grad}
+    if trained and trained <= members:
+        return [name.lstrip(".") or "the whole model"]
+    return [part for key, child in module.named_children() for part in _parts(child, f"{name}.{key}", members)]
+
+
+def of_data(splits: Splits, images_drawn: int | None) -> str:
     """Each domain's role and size, the classes, and the classes that need attention."""
     rows = [["domain", "role", "training", "validation", "test", "class priors (%)"]]
     for name, role, counts in splits.sizes:

@@ -7,7 +7,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nanodg import Error, console, published, runs, settings
+from nanodg import Error, console, data, settings
+from nanodg.reports import published
+from nanodg.runs import opening
 
 Result = dict[str, Any]  # result.json, with the run's "folder", "config", "code" and "origin"
 T = TypeVar("T")
@@ -16,7 +18,7 @@ ACCURACIES = ["validation_accuracy", "in_domain_accuracy", "target_accuracy"]
 
 def read(paths: Iterable[str | Path]) -> list[Result]:
     """Each finished run at or below these paths. Copies count once, and repeats that differ get their own rows."""
-    found = [_read_one(folder) for path in paths for folder in runs.finished(path)]
+    found = [_read_one(folder) for path in paths for folder in opening.finished(path)]
     kept = []
     for members in group(found, lambda run: (data_key(run), recipe(run))):
         if _has_conflict(members):
@@ -32,12 +34,12 @@ def read(paths: Iterable[str | Path]) -> list[Result]:
 
 
 def _read_one(folder: Path) -> Result:
-    run = runs.read_json(folder / "result.json")
+    run = opening.read_json(folder / "result.json")
     run["folder"] = folder
-    run["config"] = runs.read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    run["config"] = opening.read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     run["code"] = run.get("code") or run["config"].get("code")
     run["origin"] = None  # it is set only to tell repeats apart
-    with runs.reading(folder / "result.json"):  # these raise if the file is damaged
+    with opening.reading(folder / "result.json"):  # these raise if the file is damaged
         hash((data_key(run), recipe(run), run["target"], int(run["seed"])))
         for key in ACCURACIES:
             float(run[key] or 0)
@@ -67,7 +69,7 @@ def group(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
 
 def data_key(run: Result) -> tuple[object, ...]:
     """Equal for runs that may share a table. Image files are identified by their fingerprint, whatever their path."""
-    digit_set = run["dataset"] if run["dataset"] in settings.DIGIT_SETS else None
+    digit_set = run["dataset"] if run["dataset"] in data.DIGIT_SETS else None
     excluded = tuple(run["settings"].get("exclude", ()))
     return digit_set, run["fingerprint"], excluded, run["target"] is None, published.is_web_pretrained(run)
 

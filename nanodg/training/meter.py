@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanodg import Error, checkpoint, distributed
+from nanodg import Error
+from nanodg.training import checkpoint, distributed
 
 Term = Tensor | tuple[Tensor, Tensor]  # a mean over the batch, or a weighted sum and its weight
 Sums = dict[str, list[Any]]  # for each term, its sum and its weight since the last row of the log
@@ -74,15 +75,13 @@ def means(sums: Sums) -> dict[str, Any]:
     return row
 
 
-def discriminator_terms(name: str, loss: Tensor, correct: Tensor, weights: Tensor, mass: Tensor) -> dict[str, Term]:
-    """The mean loss and the accuracy of discriminators whose images are weighted.
+def discriminator_terms(name: str, logits: Tensor, d: Tensor, weights: Tensor, mass: Tensor) -> dict[str, Term]:
+    """The accuracy of discriminators whose images are weighted, and chance: always naming the heaviest domain.
 
-    correct: (B,), whether each image's domain was named. weights: (B, heads), each image's weight in each head.
-    mass: (domains, heads), each domain's total weight. Chance is the accuracy of always naming the heaviest domain.
+    weights: (B, heads), each image's weight in each head. mass: (domains, heads), each domain's total weight.
     """
-    correct_weight = (weights * correct[:, None]).sum(0)
+    correct = logits.argmax(1) == d
     return {
-        name: (loss, weights.sum()),
-        f"{name}_accuracy": (100 * correct_weight, weights.sum(0)),
+        f"{name}_accuracy": (100 * (weights * correct[:, None]).sum(0), weights.sum(0)),
         f"{name}_chance": (100 * mass.amax(0), mass.sum(0)),
     }

@@ -11,21 +11,21 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from nanodg import Error, console, files, networks, settings
-from nanodg.sources import download
+from nanodg import Error, console, download, files
+from nanodg.backbones import base, choosing
 
 FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 SAVE_AGAIN = "save it again with torch.save(model.state_dict(), FILE)"
 
 
-def backbones(model: nn.Module) -> list[networks.Network]:
+def backbones(model: nn.Module) -> list[base.Network]:
     """The parts of a model that --weights fills."""
-    return [part for part in model.modules() if isinstance(part, networks.Network) and part.name]
+    return [part for part in model.modules() if isinstance(part, base.Network) and part.name]
 
 
 def backbone_parameters(model: nn.Module) -> set[Tensor]:
     """The parameters of the backbones, and of the classifiers that replace their last layers."""
-    classifiers = [part for part in model.modules() if isinstance(part, networks.Classifier)]
+    classifiers = [part for part in model.modules() if isinstance(part, base.Classifier)]
     parameters: set[Tensor] = set()
     for part in [*backbones(model), *classifiers]:
         parameters.update(part.parameters())
@@ -42,10 +42,7 @@ def load(model: nn.Module, source: str) -> tuple[set[Tensor], dict[str, str] | N
         path = locate(source, network.name)
         tensors = _read(path, network.name)
         try:
-            if isinstance(network, networks.TimmNetwork):
-                filled.update(_fill_with_timm(network, path, tensors))
-            else:
-                filled.update(_fill(network, path, tensors))
+            filled.update(_fill(network, path, tensors))
         except (KeyError, RuntimeError, ValueError) as error:
             problem = textwrap.shorten(str(error), 120)
             raise Error(
@@ -56,23 +53,19 @@ def load(model: nn.Module, source: str) -> tuple[set[Tensor], dict[str, str] | N
     return filled, record
 
 
-def _fill(network: networks.Network, path: Path, tensors: dict[str, Tensor]) -> Iterable[Tensor]:
-    skipped = re.compile(rf"{network.last_layer_name}\.|.*num_batches_tracked")
-    wanted = {key: value for key, value in network.state_dict(keep_vars=True).items() if not skipped.match(key)}
-    state = _without_prefix(path, tensors, list(wanted))
+def _fill(network: base.Network, path: Path, tensors: dict[str, Tensor]) -> Iterable[Tensor]:
+    part, last_layer_name = network.pretrained_part()
+    skipped = re.compile(rf"{last_layer_name}\.|.*num_batches_tracked")
+    wanted = {key: value for key, value in part.state_dict(keep_vars=True).items() if not skipped.match(key)}
+    state = network.convert(_without_prefix(path, tensors, list(wanted)))
     misfits = [key for key in wanted if key not in state or state[key].shape != wanted[key].shape]
-    # A deeper ResNet has all the layers of a shallower one, so extra layers count too.
-    misfits += [key for key in state if key.startswith("layer") and key not in wanted and not skipped.match(key)]
+    # A deeper network has all the layers of a shallower one, so extra layers count too. A wrapper's own do not.
+    extra = [key for key in state if key not in wanted and not skipped.match(key)]
+    misfits += [key for key in extra if hasattr(part, key.partition(".")[0])]
     if misfits:
         raise ValueError(f"they differ at {misfits[0]}")
-    network.load_state_dict({key: state[key] for key in wanted}, strict=False)
+    part.load_state_dict({key: state[key] for key in wanted}, strict=False)
     return wanted.values()
-
-
-def _fill_with_timm(network: networks.TimmNetwork, path: Path, tensors: dict[str, Tensor]) -> Iterable[Tensor]:
-    state = _without_prefix(path, tensors, list(network.body.model.state_dict()))
-    network.body.fill(state)
-    return network.body.parameters()
 
 
 def locate(source: str, backbone: str) -> Path:
@@ -104,8 +97,8 @@ def _from_hub(name: str) -> Path:
     import huggingface_hub
 
     repository, file = name, "model.safetensors"
-    if name.startswith("timm/") and name.removeprefix("timm/").partition(".")[0] not in settings.RESNETS:
-        from nanodg import timm_models
+    if name.startswith("timm/") and name.removeprefix("timm/").partition(".")[0] not in choosing.RESNETS:
+        from nanodg.backbones import timm_models
 
         repository, file = timm_models.hub_file(name.removeprefix("timm/"))
     cached = huggingface_hub.try_to_load_from_cache(repository, file)
@@ -157,9 +150,9 @@ def _without_prefix(path: Path, tensors: dict[str, Tensor], wanted: list[str]) -
 
 def _remedy(backbone: str) -> str:
     choices = []
-    if backbone in (*settings.RESNETS, *settings.ALEXNETS):
+    if backbone in (*choosing.RESNETS, *choosing.ALEXNETS):
         choices.append("torchvision")
-    if backbone not in (*settings.DIGIT_NETS, *settings.ALEXNETS):
-        choices.append(settings.default_weights(backbone, "quick"))
+    if backbone not in (*choosing.DIGIT_NETS, *choosing.ALEXNETS):
+        choices.append(choosing.default_weights(backbone, "quick"))
     choices.append(f"a file of {backbone} weights")
     return f"--weights takes {', '.join(choices)}, or none to start at random"

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nanodg import plots
+from nanodg.reports import plots
 
 Array = NDArray[Any]
 
@@ -144,12 +144,12 @@ class Figures(NamedTuple):
             label = plots.short(self.classes[j])
             axes.scatter(across, up, s=14, linewidths=0, label=label, color=plots.colour(k), marker=plots.marker(k))
 
-    def swap(self, swaps: Mapping[str, tuple[Array, Array]], lenders: Array, target_called: Array | None) -> None:
+    def swap(self, swaps: Mapping[str, tuple[Array, Array]], z_domains: Array, target_called: Array | None) -> None:
         """swaps: each domain's true classes, and its predictions with each z. The last domain is also shown by class.
 
-        lenders: the sources that lent their z. target_called: the domain that M_domain gives each target image.
+        z_domains: the sources that give a z. target_called: the domain that M_domain gives each target image.
         """
-        columns = ["its own", *(self.domains[m] for m in lenders)]
+        columns = ["its own", *(self.domains[m] for m in z_domains)]
         by_domain = [100 * (predicted == y[:, None]).mean(0) for y, predicted in swaps.values()]
         last = list(swaps)[-1]
         y, predicted = swaps[last]

@@ -1,0 +1,1 @@
+"""The feature networks, and their pretrained weights."""

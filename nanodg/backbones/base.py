@@ -1,0 +1,103 @@
+"""What every backbone is: a list of stages, so that a method can put its own layers between them.
+
+Every network takes RGB images in [0, 1].
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from nanodg import Error
+
+Stage = Callable[[Tensor], Tensor]
+
+
+class Output(NamedTuple):
+    """What every method's model returns for B images."""
+
+    logits: Tensor  # (B, classes)
+    features: Tensor  # (B, width)
+    z: Tensor | None = None  # (B, z_width), the conditioning variable
+    domain_logits: Tensor | None = None  # (B, source domains)
+    pairs: Sequence[tuple[Tensor, Tensor]] = ()  # the input and output of each FiLM layer
+
+
+class Network(nn.Module):
+    """images -> stages -> pool -> features -> classify -> logits."""
+
+    shapes: list[tuple[int, ...]]  # (C, H, W) after each stage
+    width: int  # of the features
+    name = ""  # of the backbone, if --weights can fill this network
+    last_layer_name = "fc"  # it is never pretrained
+
+    def stages(self) -> Sequence[Stage]:
+        raise NotImplementedError
+
+    def pool(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def classify(self, features: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def pretrained_part(self) -> tuple[nn.Module, str]:
+        """The module that a file of weights describes, and the name of the last layer there, which is not loaded."""
+        return self, self.last_layer_name
+
+    def convert(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A file's weights, with the names and shapes that this network has."""
+        return weights
+
+    def blocks(self) -> list[nn.Module]:
+        """The units that --freeze counts, from first to last."""
+        weighted = [layer for layer in self.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+        return [layer for layer in weighted if layer is not self.get_submodule(self.last_layer_name)]
+
+    def freeze(self, share: float) -> None:
+        """Leaves this share of the blocks untrained, and all that comes before them."""
+        frozen_blocks = nn.ModuleList(self.blocks()[: round(share * len(self.blocks()))])
+        remaining = set(frozen_blocks.parameters())
+        for parameter in self.parameters():  # they are listed from the input to the output
+            if not remaining:
+                break
+            parameter.requires_grad_(False)
+            remaining.discard(parameter)
+
+    def embed(self, x: Tensor) -> Tensor:
+        for stage in self.stages():
+            x = stage(x)
+        return self.pool(x)
+
+    def forward(self, x: Tensor, domain: Tensor | None = None) -> Output:
+        features = self.embed(x)
+        return Output(self.classify(features), features)
+
+    @torch.no_grad()
+    def measure(self, size: int) -> None:
+        """Sets `shapes` and `width` by passing one blank image through."""
+        self.eval()
+        self.shapes = []
+        x = torch.zeros(1, 3, size, size)
+        try:
+            for stage in self.stages():
+                x = stage(x)
+                self.shapes.append(tuple(x.shape[1:]))
+        except RuntimeError as error:
+            raise Error(f"--image-size {size} is too small for this --backbone; raise it") from error
+        self.width = self.pool(x).shape[1]
+        self.train()
+
+
+class Classifier(nn.Linear):
+    """Marks a method's own last layer, such as that of `wide`, so that it gets a last layer's learning rate."""
+
+
+def last_layer(width: int, classes: int) -> nn.Module:
+    return nn.Linear(width, classes) if classes else nn.Identity()
+
+
+def freeze_statistics(network: nn.Module) -> None:
+    for layer in network.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.eval()

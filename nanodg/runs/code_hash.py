@@ -1,0 +1,106 @@
+"""A hash of the code that trains a run. It is part of the run's name, so edited code starts a new run.
+
+It covers whole files: the method's, the scripts and the user's own modules that it imports, and the parts of nanoDG
+that can change a result. Comments, docstrings, formatting and installed libraries do not count.
+"""
+
+import ast
+import hashlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from functools import cache
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from nanodg import PACKAGE, SCRIPTS, Error
+
+ALWAYS = {SCRIPTS / "data.py", SCRIPTS / "evaluate.py"}
+ALWAYS |= {PACKAGE / f"{name}.py" for name in ("runner", "settings", "recipes", "networks", "adversary")}
+ALWAYS |= {path for folder in ("sources", "backbones", "training") for path in PACKAGE.glob(f"{folder}/*.py")}
+
+# Each file as it was when this process loaded it. That is the code that runs, whatever is on disk by now.
+LOADED = {path: path.read_bytes() for path in [*SCRIPTS.glob("*.py"), *ALWAYS]}
+
+
+def of(method_file: Path) -> str:
+    texts = sorted(_canonical_text(path, LOADED[path]) for path in files_of(method_file))
+    return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:8]
+
+
+def check_unchanged(method_file: Path) -> None:
+    """A notebook keeps running the code that it has imported, even after an edit. That must not pass unnoticed."""
+    for path in files_of(method_file):
+        if _canonical_text(path, path.read_bytes()) != _canonical_text(path, LOADED[path]):
+            raise Error(f"{path} was edited after Python imported it; restart Python to use the edit")
+
+
+def files_of(method_file: Path) -> set[Path]:
+    found = set(ALWAYS)
+    todo = [method_file]
+    while todo:
+        path = todo.pop()
+        if path not in found:
+            found.add(path)
+            for name in _imports(_parse(path, LOADED.setdefault(path, path.read_bytes()))):
+                todo += _files_on_the_way(name, path)
+    return found
+
+
+@cache
+def _parse(path: Path, text: bytes) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except SyntaxError as error:
+        raise Error(f"{path} has a syntax error on line {error.lineno}; correct it") from error
+
+
+def _imports(tree: ast.Module) -> Iterator[str]:
+    """The dotted names that a file imports, such as nanodg.film or .helpers.WEIGHT."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        if isinstance(node, ast.ImportFrom):
+            prefix = "." * node.level + (f"{node.module}." if node.module else "")
+            yield from (prefix + alias.name for alias in node.names)
+
+
+def _files_on_the_way(dotted: str, importer: Path) -> Iterator[Path]:
+    """The root scripts and the user's files that importing this name would run. It imports nothing itself."""
+    parts = dotted.lstrip(".").split(".")
+    levels_up = len(dotted) - len(dotted.lstrip("."))
+    if parts[0] == "nanodg":
+        yield from (path for path in LOADED if path.parent == SCRIPTS and [path.stem] == parts[1:2])
+        return
+    if not levels_up and parts[0] in (*sys.stdlib_module_names, "torch", "__main__"):
+        return
+    folders = [str(importer.parents[levels_up - 1])] if levels_up else None
+    for part in parts:
+        spec = importlib.util.find_spec(part) if folders is None else PathFinder.find_spec(part, folders)
+        if spec is None:
+            return
+        folders = list(spec.submodule_search_locations or [])
+        place = Path(spec.origin or folders[0]).resolve()
+        if {"site-packages", "dist-packages"} & set(place.parts):
+            return
+        if place.suffix == ".py":
+            yield place
+
+
+@cache
+def _canonical_text(path: Path, text: bytes) -> str:
+    return _canonical(_parse(path, text))
+
+
+def _is_docstring(node: object) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)
+
+
+def _canonical(node: object) -> str:
+    """The syntax tree as text, without docstrings. It skips empty fields, so all Python versions agree."""
+    if isinstance(node, list):
+        return "[" + ",".join(_canonical(item) for item in node if not _is_docstring(item)) + "]"
+    if not isinstance(node, ast.AST):
+        return ascii(node)
+    fields = [f"{name}={_canonical(value)}" for name, value in ast.iter_fields(node) if value not in (None, [])]
+    return f"{type(node).__name__}({','.join(fields)})"

@@ -1,0 +1,1 @@
+"""What a step needs: splits, batches, augmentation, devices, processes and checkpoints."""
