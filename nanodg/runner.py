@@ -167,7 +167,9 @@ class Run(Generic[S]):
         if s.optimiser == "adam":
             optimiser = torch.optim.Adam(groups, betas=(s.beta1, s.beta2), fused=True)
         else:
-            optimiser = torch.optim.SGD(groups, momentum=s.beta1)
+            optimiser = torch.optim.SGD(groups, momentum=s.beta1, fused=self.device.type == "cuda")
+            for p in checkpoint.parameters_of(optimiser):  # fused SGD leaves this unset if float16 skips the first step
+                optimiser.state[p]["momentum_buffer"] = torch.zeros_like(p)
         self.state.optimisers.append(optimiser)
         return optimiser
 

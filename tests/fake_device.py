@@ -111,6 +111,7 @@ devices.describe = str
 overview.of_data = overview.of_optimisers = lambda *_: ""
 if DEVICE.type == "cuda":
     torch.autograd.backward = lambda *args, **kwargs: None
+    torch._fused_sgd_ = lambda *args, **kwargs: None  # it has no fake version
     torch.cuda.amp.common.amp_definitely_not_available = lambda: False
     torch.cuda.is_bf16_supported = lambda *args, **kwargs: True
     torch.cuda.mem_get_info = lambda device: (2**30, 2**30)

@@ -7,7 +7,7 @@ import torchvision.transforms.v2.functional as TF
 from helpers import load, resolve, tree
 from scipy import ndimage
 
-from nanodg import Error, data
+from nanodg import Error, data, settings
 from nanodg.sources import benchmarks
 from nanodg.training import augment, batches, loading
 
@@ -23,7 +23,8 @@ def test_monteiros_transformations():
     rotated = ndimage.rotate(image, 60, reshape=False, order=0, mode="grid-constant")
     expected = {"blurred": blurred, "rotated": rotated, "inverted": 1 - image, "mirrored": image[:, ::-1]}
     for name, pixels in (expected | {"clean": image, "90": np.rot90(image), "0": image}).items():
-        np.testing.assert_allclose(data.transform(x, name)[0, 0], pixels, atol=1e-5, err_msg=name)
+        transform = data.turn if name.isdigit() else data.transform
+        np.testing.assert_allclose(transform(x, None, name)[0, 0], pixels, atol=1e-5, err_msg=name)
 
 
 def write_mnist(folder, n=300, packed=False):
@@ -47,14 +48,14 @@ def test_mnist_in_either_form(tmp_path, place, packed):
     damaged = next((tmp_path / "root" / place).glob("t10k-images*"))
     damaged.write_bytes(damaged.read_bytes()[:-20])
     with pytest.raises(Error, match="t10k-images.* is damaged"):
-        benchmarks.mnist(resolve())
+        benchmarks.mnist(settings.request(resolve()))
 
 
 def test_rotated_mnist_draw(monkeypatch):
     n = 16_000
     numbered = torch.arange(n + 100.0).view(-1, 1, 1, 1).expand(-1, 1, 2, 2)
     monkeypatch.setattr(data, "load_digits", lambda s: data.Digits(numbered, np.arange(n + 100) % 10, n, ""))
-    monkeypatch.setattr(data, "transform", lambda x, name: x)
+    monkeypatch.setitem(data.DIGIT_SETS, "rotated-mnist", data.LI._replace(transform=lambda x, y, name: x))
 
     def numbers(split):
         return split.read(np.arange(len(split)))[:, 0, 0, 0].long().tolist()

@@ -116,4 +116,4 @@ def test_make_run_ends_with_a_table_and_a_figure(builder, capsys, tmp_path, monk
     builder.crossover.main(["--digits", "--steps", "1"])
     printed = capsys.readouterr().out
     assert all(f"{result(folder)['target_accuracy']:.2f}" in printed for folder in opening.finished("runs"))
-    assert len(opening.finished("runs")) == 8 and (tmp_path / "runs" / "crossover.png").stat().st_size > 10_000
+    assert len(opening.finished("runs")) == 12 and (tmp_path / "runs" / "crossover.png").stat().st_size > 10_000

@@ -285,5 +285,5 @@ def test_an_archives_links_are_not_followed(tmp_path):
 def test_a_damaged_archive_is_named(tmp_path):
     (tmp_path / "root").mkdir()
     (tmp_path / "root" / "PACS.zip").write_text("<html>Quota exceeded")
-    with pytest.raises(Error, match="cannot unpack .*PACS.zip.*delete it"):
+    with pytest.raises(Error, match="cannot unpack .*PACS.zip.*get another copy"):
         load("pacs", "photo")

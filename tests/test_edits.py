@@ -96,7 +96,7 @@ def test_the_users_own_modules_count(mine, train, statement):
 
 EDITS = [  # a file, an edit to it, and the method files whose runs it renames
     ("film.py", "x * self.scale", "x / self.scale", "conditional baselines"),  # for --film
-    ("conditional.py", "(1 - lam) * task_loss", "task_loss", "conditional"),
+    ("conditional.py", "(1 - lam) * task_loss", "task_loss", "conditional baselines"),
     ("ciddg.py", "-factor * gradient", "factor * gradient", "ciddg shallow baselines"),
     ("baselines.py", "risks.var(correction=0)", "risks.var()", "baselines"),
     ("data.py", "x.flip(3)", "x.flip(2)", "all"),

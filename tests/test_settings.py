@@ -42,7 +42,7 @@ def test_print_settings_says_where_each_value_comes_from_and_reads_nothing(capsy
     runner.main(conditional.__name__, ["--dataset", "absent/", "--lam", "0.25", "--print-settings"])
     rows = {
         name: (value, source)
-        for name, value, source in re.findall(r"(--\S+) +\| +(.*?) \| +(.*?) \|", capsys.readouterr().out)
+        for name, value, source in re.findall(r"(--\w\S*) +\| +(.*?) \| +(.*?) \|", capsys.readouterr().out)
     }
     assert rows["--lam"] == ("0.25", "flag") and rows["--lr"] == ("2e-05", "recipe")
     assert rows["--balance-classes"] == ("True", "own data") and rows["--beta1"] == ("0.9", "default")
