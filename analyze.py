@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from nanodg import Error, console, evaluate, files, film, networks
 from nanodg.reports import figures, tables
 from nanodg.runs import opening, registry
-from nanodg.training import batches, devices, inference, loading
+from nanodg.training import batches, devices, loading
 
 MAX_IMAGES = 2000  # from the sources, and as many from the target
 MAX_POINTS = 800  # in a projection
@@ -37,18 +37,14 @@ def probe(x: Array, labels: Array) -> tuple[float, float | None, float]:
     from sklearn import decomposition, linear_model, model_selection, pipeline, preprocessing
 
     scores = []
-    folds = model_selection.KFold(min(5, len(x)), shuffle=True, random_state=0)
-    for train, test in folds.split(x):
-        if len(np.unique(labels[train])) == 1:
-            predicted = labels[train[0]]
-        else:
-            steps = [preprocessing.StandardScaler()]
-            if x.shape[1] > 512:
-                steps.append(decomposition.PCA(min(256, len(train)), random_state=0))
-            classifier = pipeline.make_pipeline(*steps, linear_model.LogisticRegression(max_iter=200))
+    for train, test in model_selection.KFold(min(5, len(x)), shuffle=True, random_state=0).split(x):
+        predicted = labels[train[0]]  # scikit-learn refuses to fit a single class
+        if len(np.unique(labels[train])) > 1:
+            reduce = [decomposition.PCA(min(256, len(train)), random_state=0)] if x.shape[1] > 512 else []
+            regression = linear_model.LogisticRegression(max_iter=200)
+            classifier = pipeline.make_pipeline(preprocessing.StandardScaler(), *reduce, regression)
             with warnings.catch_warnings(action="ignore"):  # 200 iterations settle the accuracy, if not the weights
-                classifier.fit(x[train], labels[train])
-            predicted = classifier.predict(x[test])
+                predicted = classifier.fit(x[train], labels[train]).predict(x[test])
         scores.append(100 * float(np.mean(predicted == labels[test])))
     mean, half_width = evaluate.interval(scores)
     chance = 100 * float(np.bincount(labels).max()) / len(labels)
@@ -99,24 +95,16 @@ def project(x: Array, method: str) -> Array:
         return np.asarray(tsne.fit_transform(x))
 
 
-class Sample(NamedTuple):
-    """Some images of a split, and the model's outputs for them."""
+class Sample:
+    """Some images of a split, and the fields of networks.Output that the model gives them."""
 
-    split: batches.Split
-    rows: Array
-    outputs: dict[str, Array]  # the fields of networks.Output that the model has
-
-    @property
-    def y(self) -> Array:
-        return self.split.y[self.rows]
-
-    @property
-    def d(self) -> Array:
-        return self.split.d[self.rows]
-
-    @property
-    def predicted(self) -> Array:
-        return self.outputs["logits"].argmax(1)
+    def __init__(self, split: batches.Split, rows: Array, outputs: dict[str, Array]) -> None:
+        self.split = split
+        self.rows = rows
+        self.outputs = outputs
+        self.y = split.y[rows]
+        self.d = split.d[rows]
+        self.predicted = outputs["logits"].argmax(1)
 
     def take(self, chosen: Array | slice) -> "Sample":
         return Sample(self.split, self.rows[chosen], {name: values[chosen] for name, values in self.outputs.items()})
@@ -147,17 +135,11 @@ class Analysis:
             rows = rows[split.d[rows] >= 0]  # a domain that is kept whole for validation or test is not a source
         rows = rows[:MAX_IMAGES]
         outputs = defaultdict(list)
-        with console.progress("reading", len(rows)) as bar:
-            for batch, out in inference.outputs(self.model, split, rows, self.device):
-                for name, value in out._asdict().items():
-                    if isinstance(value, Tensor):
-                        outputs[name].append(value.cpu().numpy())
-                bar.update(len(batch.x))
+        for _, out in batches.outputs(self.model, split, rows, self.device):
+            for name, value in out._asdict().items():
+                if isinstance(value, Tensor):
+                    outputs[name].append(value.cpu().numpy())
         return Sample(split, rows, {name: np.concatenate(parts) for name, parts in outputs.items()})
-
-    def _last_domains(self, count: int) -> dict[str, Sample]:
-        """As many domains as a figure has room for. The target is the last, so it is always among them."""
-        return dict(list(self.by_domain.items())[-count:])
 
     def probes(self) -> None:
         """Monteiro et al.'s Tables 2, 10, 11, 13 and 14."""
@@ -176,12 +158,9 @@ class Analysis:
         by_class = self._domain_by_class()
         probes["features"]["domain_by_class"] = by_class
         files.write_json(self.folder / "probes.json", probes)
-        print(f"Linear probes on {len(self.sources.y):,} source images: accuracy (%) over five folds, ± 95% interval\n")
-        print(tables.grid(rows) + "\n")
-        if by_class:
-            rows = [["within class", "domain, from the features"]]
-            rows += [[name, _probe_text(*values)] for name, values in by_class.items()]
-            print(tables.grid(rows) + "\n")
+        rows += [[f"features, within class {name}", _probe_text(*values), "-"] for name, values in by_class.items()]
+        title = f"Linear probes on {len(self.sources.y):,} source images: accuracy (%) over five folds, ± 95% interval"
+        print(tables.page(title, [rows], []) + "\n")
         self.draw.probes(probes)
 
     def _domain_by_class(self) -> dict[str, tuple[float, float | None, float]]:
@@ -197,7 +176,7 @@ class Analysis:
         """One image of each domain, for each of the ten commonest classes."""
         classes = figures.commonest(self.sources.y, len(self.splits.classes))
         grid: dict[str, dict[int, Tensor | None]] = {}
-        for name, sample in self._last_domains(12).items():
+        for name, sample in list(self.by_domain.items())[-12:]:  # as many as fit; the target is the last
             grid[name] = {}
             for j in classes:
                 first = sample.take(np.flatnonzero(sample.y == j)[:1])
@@ -206,7 +185,7 @@ class Analysis:
 
     def heat_maps(self) -> None:
         """Monteiro et al.'s Figure 2. If M_domain does not predict the domain, its map is for the predicted class."""
-        shown = {name: sample.take(slice(2)) for name, sample in self._last_domains(5).items()}
+        shown = {name: sample.take(slice(2)) for name, sample in list(self.by_domain.items())[-5:]}
         x = torch.cat([sample.images(self.device) for sample in shown.values()])
         d = torch.from_numpy(np.concatenate([sample.d for sample in shown.values()])).to(self.device)
         captions = [(name, int(j)) for name, sample in shown.items() for j in sample.predicted]
@@ -248,16 +227,14 @@ class Analysis:
             for m in z_domains:
                 z = self.sources.outputs["z"][self.sources.d == m][::-1]  # reversed, so an image does not get its own
                 z = z[np.arange(len(x)) % len(z)]
-                columns.append(self._predict_with(x, torch.from_numpy(z).to(self.device)))
+                chunks = zip(x.split(50), torch.from_numpy(z).to(self.device).split(50), strict=True)
+                logits = torch.cat([self.model(images, z=given).logits for images, given in chunks])
+                columns.append(logits.argmax(1).cpu().numpy())
             swaps[name] = (sample.y, np.stack(columns, 1))
         target_called = None
         if self.target and "domain_logits" in self.target.outputs:
             target_called = self.target.outputs["domain_logits"].argmax(1)
         self.draw.swap(swaps, z_domains, target_called)
-
-    def _predict_with(self, x: Tensor, z: Tensor) -> Array:
-        logits = [self.model(x[k : k + 50], z=z[k : k + 50]).logits for k in range(0, len(x), 50)]
-        return torch.cat(logits).argmax(1).cpu().numpy()
 
 
 def _probe_text(mean: float, half_width: float | None, chance: float) -> str:
@@ -285,17 +262,9 @@ def analyse(folder: Path, model: nn.Module, splits: batches.Splits, device: torc
     analysis.projection("features", "t-SNE")
     if "z" not in analysis.sources.outputs:
         return
-    if importlib.util.find_spec("umap"):
-        analysis.projection("z", "UMAP")
-    else:
-        console.say("z is projected with t-SNE; for UMAP: pip install umap-learn")
-        analysis.projection("z", "t-SNE")
+    analysis.projection("z", "UMAP" if importlib.util.find_spec("umap") else "t-SNE")
     if hasattr(model, "films"):
         analysis.swap()
-
-
-def _if_still_there(folder: str | None) -> str | None:
-    return folder if folder and Path(folder).is_dir() else None
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -304,17 +273,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", default="auto", help=console.DEVICE_HELP)
     for flag in "--dataset", "--layout", "--data-root", "--cache-dir":
         parser.add_argument(flag, help="if it has changed since the run")
-    parser.add_argument("--method", metavar="FILE", help=registry.FILE_HELP)
+    registry.add_file_flags(parser)
     args = parser.parse_args(argv)
     device = devices.pick(args.device)
-    run = opening.load(args.run, args.method)
-    s = replace(
-        run.settings,
-        dataset=args.dataset or run.settings.dataset,
-        layout=args.layout or run.settings.layout,
-        data_root=args.data_root or _if_still_there(run.settings.data_root),
-        cache_dir=args.cache_dir or _if_still_there(run.settings.cache_dir),
-    )
+    run = opening.load(args.run, args.method, args.backbone)
+    s = replace(run.settings, dataset=args.dataset or run.settings.dataset, layout=args.layout or run.settings.layout)
+    for name in "data_root", "cache_dir":
+        is_still_there = getattr(s, name) and Path(getattr(s, name)).is_dir()
+        s = replace(s, **{name: getattr(args, name) or (getattr(s, name) if is_still_there else None)})
     splits = loading.load(s)
     if splits.classes != run.config["classes"] or splits.domains != run.config["domains"]:
         raise Error(f"{splits.name} has other classes or domains than {run.folder}; give the run's --dataset")

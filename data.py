@@ -223,11 +223,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         benchmarks.download_domainnet(settings.request(s))
     splits = loading.load(replace(s, target=s.target or "none"))
     console.say(overview.of_data(splits, None))
+    training, validation, test = np.sum([counts for _, _, counts in splits.sizes], 0)
     print(
-        f"{splits.name}: {len(splits.train):,} training, {len(splits.validation):,} validation and "
-        f"{len(splits.test):,} test images of {len(splits.classes)} classes in {console.join(splits.domains)}"
+        f"{splits.name}: {training:,} training, {validation:,} validation and "
+        f"{test:,} test images of {len(splits.classes)} classes in {console.join(splits.domains)}"
     )
-    if s.weights != "none":
+    if s.weights != "none" and not s.backbone.endswith(".py"):
         model = module.build(s, len(splits.classes), len(splits.domains))
         backbone = weights.backbones(model)[0]
         print(f"{s.weights}: {weights.locate(s.weights, backbone.name)}")

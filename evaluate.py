@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import nn
 
-from nanodg import Error, console
-from nanodg.training import batches, devices, distributed, inference
+from nanodg import Error, console, settings
+from nanodg.training import batches, devices, distributed
 
 # Scoring one model
 
@@ -41,7 +41,7 @@ def score(model: nn.Module, split: batches.Split | None, device: torch.device, d
     rows = np.array_split(np.arange(len(split)), distributed.world_size())[distributed.rank()]
     answers = [torch.zeros(0, 4, device=device)]
     with devices.autocast(device, dtype):
-        for (_, y, _), out in inference.outputs(model, split, rows, device):
+        for (_, y, _), out in batches.outputs(model, split, rows, device):
             logits = out.logits.float()
             losses = F.cross_entropy(logits, y, reduction="none", ignore_index=-1)  # -1: the model lacks that class
             domains = torch.full_like(y, -1) if out.domain_logits is None else out.domain_logits.argmax(1)
@@ -91,7 +91,7 @@ def select(rows: Sequence[dict[str, Any]], rule: str = "validation-accuracy") ->
 # Means and intervals over seeds
 
 
-def interval(values: Sequence[float]) -> tuple[float, float | None]:
+def interval(values: Sequence[float], level: float = 0.95) -> tuple[float, float | None]:
     """The mean, and the half-width of its 95% interval by Student's t. One value gives no interval."""
     from scipy.special import stdtrit
 
@@ -99,7 +99,7 @@ def interval(values: Sequence[float]) -> tuple[float, float | None]:
     mean = statistics.fmean(values)
     if n == 1:
         return mean, None
-    t = float(stdtrit(n - 1, 0.975))
+    t = float(stdtrit(n - 1, (1 + level) / 2))
     return mean, t * statistics.stdev(values) / math.sqrt(n)
 
 
@@ -115,19 +115,25 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--choose", action="store_true", help="keep each method's best settings on source validation")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="where the plot goes (default: table.png in RUNS)")
     on = parser.add_argument_group("scoring one run on new data")
-    on.add_argument("--on", metavar="DATA", help="a labelled folder or CSV file, with or without domains")
+    on.add_argument("--on", metavar="DATA", help="a labelled folder or label file, with or without domains")
+    on.add_argument("--errors", type=Path, metavar="FILE", help="write a CSV file of the wrong images")
+    on.add_argument("--columns", nargs="+", default=(), help=console.COLUMNS_HELP)
+    on.add_argument("--pixel-range", nargs="+", default=(), help=console.PIXEL_RANGE_HELP)
     on.add_argument("--layout", help="the levels of that folder, such as domain/class (default: inferred)")
-    on.add_argument("--method", metavar="FILE", help=registry.FILE_HELP)
+    registry.add_file_flags(parser)
     on.add_argument("--device", default="auto", help=console.DEVICE_HELP)
     on.add_argument("--cache-dir", help="where the decoded images go (default: the user's cache folder)")
     args = parser.parse_args(argv)
+    if args.on is None and args.errors:
+        raise Error("--errors lists one run's errors on labelled images; give --on DATA too")
     if args.on is None:
         comparison.show(args.runs, args.selection, args.baseline, args.choose, args.format, args.plot)
         return
     if len(args.runs) > 1 or args.format == "latex" or args.baseline or args.choose or args.selection == "oracle":
         raise Error("--on scores one finished run, as markdown or csv; give one RUN, and no flag that compares runs")
-    run = opening.load(args.runs[0], args.method)
-    print(new_data.report(run, args.on, args.layout, args.device, args.cache_dir, args.format))
+    run = opening.load(args.runs[0], args.method, args.backbone)
+    flags = {name: getattr(args, name) for name in ("layout", "columns", "pixel_range", "device", "cache_dir")}
+    print(new_data.report(run, settings.Shared(dataset=args.on, **flags), args.format, args.errors))
 
 
 if __name__ == "__main__":

@@ -73,43 +73,24 @@ def svm(x: Matrix, y: Labels, c: float) -> tuple[Matrix, Matrix]:
 
     t_i is 1 in the class and -1 outside. Returns w, which is (features, classes present), and the biases.
     """
-    x = np.hstack([x, np.ones((len(x), 1))])  # a constant feature gives the bias
-    signs = 2 * _one_hot(y) - 1
-    gram = x @ x.T if len(x) < x.shape[1] else None  # with few images, all classes can share their dot products
-    w = _ridge(x, signs, c, gram)
-    for j in range(w.shape[1]):
-        w[:, j] = _newton(x, signs[:, j], c, w[:, j], gram)
-    return w[:-1], w[-1]
+    return _liblinear(_with_ones(x), y, np.full(len(x), c), "squared_hinge", x.shape[1])
 
 
-def _newton(x: Matrix, t: Matrix, c: float, w: Matrix, gram: Matrix | None) -> Matrix:
-    """Newton's method from a first w. On the images inside the margin, the objective is that of ridge regression."""
-
-    def objective(w: Matrix) -> float:
-        return w @ w / 2 + c * np.square(np.maximum(0, 1 - t * (x @ w))).sum()
-
-    value = objective(w)
-    for _ in range(100):
-        inside = t * (x @ w) < 1
-        inside_gram = None if gram is None else gram[inside][:, inside]
-        step = _ridge(x[inside], t[inside], c, inside_gram) - w
-        while objective(w + step) > value * (1 + 1e-12):
-            step /= 2
-        w = w + step
-        gain = value - objective(w)
-        value -= gain
-        if gain < 1e-6 * value:
-            break
-    return w
+def _with_ones(x: Matrix) -> Matrix:
+    """A constant feature gives the bias."""
+    return np.hstack([x, np.ones((len(x), 1))])
 
 
-def _ridge(x: Matrix, t: Matrix, c: float, gram: Matrix | None) -> Matrix:
-    """Minimises |w|^2 / 2 + c |x w - t|^2, by the smaller of two linear systems. `gram` is x x', if known."""
-    images, features = x.shape
-    if images < features:
-        gram = x @ x.T if gram is None else gram
-        return x.T @ np.linalg.solve(gram + np.eye(images) / (2 * c), t)
-    return np.linalg.solve(x.T @ x + np.eye(features) / (2 * c), x.T @ t)
+def _liblinear(x: Any, y: Labels, costs: Matrix, loss: str, features: int) -> tuple[Matrix, Matrix]:
+    """The weights of the first `features` columns of x, and those of the next, which is constant."""
+    from sklearn.svm import LinearSVC
+
+    classifier = LinearSVC(loss=loss, dual=loss == "hinge", fit_intercept=False, random_state=0)
+    with warnings.catch_warnings(action="ignore"):  # a cost that does not converge loses on validation data
+        w = classifier.fit(x, y, costs).coef_.T
+    if len(classifier.classes_) == 2:  # for two classes, scikit-learn gives one column
+        w = np.hstack([-w, w])
+    return w[:features], w[features]
 
 
 # kda: Mika et al. 1999. Fisher's discriminant in the kernel's space.
@@ -134,21 +115,14 @@ def undo_bias(x: Matrix, y: Labels, d: Labels, c1: float, c2: float, lam: float)
     That is one SVM in (w, sqrt(lam) Delta_1, ...), on two copies of each image. Returns w and its biases.
     """
     from scipy import sparse
-    from sklearn.svm import LinearSVC
 
-    x = np.hstack([x, np.ones((len(x), 1))])  # a constant feature gives the bias
-    shared = sparse.csr_matrix(x)
-    by_domain = [sparse.csr_matrix(x * in_domain[:, None] / lam**0.5) for in_domain in _one_hot(d).T]
+    shared = sparse.csr_matrix(_with_ones(x))
+    by_domain = [shared.multiply(in_domain[:, None] / lam**0.5) for in_domain in _one_hot(d).T]
     zeros = [None] * len(by_domain)
     copies = sparse.bmat([[shared, *zeros], [shared, *by_domain]], "csr")
+    copies.eliminate_zeros()
     costs = np.repeat([float(c1), float(c2)], len(x))
-    classifier = LinearSVC(loss="hinge", fit_intercept=False, random_state=0)
-    with warnings.catch_warnings(action="ignore"):  # a cost that does not converge loses on validation data
-        classifier.fit(copies, np.tile(y, 2), costs)
-    w = classifier.coef_.T[: x.shape[1]]
-    if len(classifier.classes_) == 2:  # for two classes, scikit-learn gives one column
-        w = np.hstack([-w, w])
-    return w[:-1], w[-1]
+    return _liblinear(copies, np.tile(y, 2), costs, "hinge", x.shape[1])
 
 
 # dica: Muandet et al. 2013. It keeps the directions that predict the class.
@@ -309,8 +283,7 @@ def train(run: runner.Run[Settings]) -> None:
             width = kernel.fit_projection(choice) if s.method in KERNEL_METHODS else len(model.weight)
             features = model.transform(x)[:, :width].cpu().double().numpy()
             _fit_classifier(model, features, y, d, choice)
-            for name, value in choice.items():
-                run.log(**{f"setting_{name}": torch.tensor(value, device=run.device)})
+            run.log(**{f"setting_{name}": value for name, value in choice.items()})
 
 
 def _load_deep_all(s: Settings, model: Model) -> None:
@@ -320,9 +293,7 @@ def _load_deep_all(s: Settings, model: Model) -> None:
     lock = files.lock(flags["out"] / f"{files.safe_name(str(s.target))}-{s.seed}")
     with lock if distributed.rank() == 0 else nullcontext():  # jobs that start together wait for the first
         folder = runner.launch(ciddg, flags)[0]
-    deep_all = opening.load(
-        distributed.broadcast(folder)
-    ).model  # the broadcast waits until the first process has written
+    deep_all = opening.load(distributed.broadcast(folder), None, s.backbone).model  # it waits for the first process
     model.task.load_state_dict(deep_all.get_submodule("task").state_dict())
 
 
@@ -357,17 +328,13 @@ class Kernel:
         self.model = model
         self.y = y
         self.d = d
-        self._solutions: dict[tuple[float | None, ...], Matrix] = {}
         _fill(model.inner, x)
         _fill(model.inner_bias, raw.mean(0))
         model.bandwidth.fill_(bandwidth)
 
     def fit_projection(self, choice: dict[str, float]) -> int:
         """Stores B for one choice of settings. Returns its number of columns."""
-        key = tuple(choice[name] for name in SETTINGS_OF_B[self.model.method])
-        if key not in self._solutions:
-            self._solutions[key] = self._solve(choice)
-        B = self._solutions[key]
+        B = self._solve(choice)
         if "dimension" in choice:
             B = B[:, : int(choice["dimension"] * len(self.model.bias))]
         _fill(self.model.projection, B - B.mean(0))  # subtracting the mean completes the centring of a kernel row
@@ -433,7 +400,6 @@ GRIDS: dict[str, dict[str, tuple[float, ...]]] = {  # c is the SVM's cost
     "sca": {"beta": (0.1, 0.9), "delta": (1e-3, 1, 1e3), "dimension": (1, 4), "c": (0.1,)},  # dimension: times L
     "mtae": {"c": SVM_COSTS},
 }
-SETTINGS_OF_B = {"kda": ["epsilon"], "undo-bias": [], "dica": ["lam"], "sca": ["beta", "delta"]}
 
 
 @dataclass(frozen=True)

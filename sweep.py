@@ -50,7 +50,7 @@ class Job(NamedTuple):
                 words.append(flag if value else settings.flag(f"no_{name}"))
                 continue
             values = value if isinstance(value, list) else [str(value)]
-            if values[0].startswith("-"):  # on its own, this value would be taken for a flag
+            if len(values) == 1 and values[0].startswith("-"):  # on its own, this value would be taken for a flag
                 words.append(f"{flag}={values[0]}")
             else:
                 words += [flag, *values]
@@ -171,6 +171,9 @@ def run_all(jobs: list[Job], slots: list[str]) -> list[Path | None]:
                 if stop_signals:  # it came while this job was starting
                     process.terminate()
                 process.join()
+                if (process.exitcode or 0) < 0 and not stop_signals:
+                    cause = signal.Signals(-(process.exitcode or 0)).name
+                    console.say(f"job {number + 1} was killed by {cause}; SIGKILL usually means too little memory")
                 folders[number] = None if answer.empty() else answer.get()
 
     handlers = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
@@ -179,9 +182,20 @@ def run_all(jobs: list[Job], slots: list[str]) -> list[Path | None]:
     for kind, handler in handlers.items():
         signal.signal(kind, handler)
     if stop_signals:
-        console.say("stopped; the same command goes on from here")
+        is_fresh = jobs[0].flags.get("fresh")  # then the jobs that were not reached still have their old results
+        console.say(f"stopped; the same command {'starts all jobs again' if is_fresh else 'goes on from here'}")
         raise SystemExit(128 + stop_signals[0])
     return folders
+
+
+def _advice(job: Job | None, any_job: Job) -> str:
+    """The command that trains this job's method on all sites, or else the plain classifier."""
+    if job is None:
+        script = registry.script(registry.module("baselines"))
+        job = Job("unconditional", script, "unconditional", settings.only_shared(any_job.flags))
+    flags = {name: value for name, value in job.flags.items() if name not in ("seed", "fresh")}
+    job = job._replace(flags=flags | {"target": "none", "out": "final"})
+    return f"Take {job.method}. To train it on all sites: {job.command()}"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -203,6 +217,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     found = grouping.read(folder for folder in folders if folder)
     for table in comparison.make_tables(found, choose=bool(args.grid)):
         print(tables.markdown(table) + "\n")
+    lines, run = comparison.verdict(found) if found else ([], None)
+    if lines:
+        print("\n".join([*lines, _advice(jobs[folders.index(run["folder"])] if run else None, jobs[0])]))
     failed = [job.command() for job, folder in zip(jobs, folders, strict=True) if folder is None]
     if failed:
         raise Error(f"{len(failed)} of {len(jobs)} jobs failed; their messages are above:\n  " + "\n  ".join(failed))

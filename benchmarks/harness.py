@@ -15,6 +15,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from nanodg import evaluate, runner, settings  # noqa: E402
+from nanodg.backbones import weights  # noqa: E402
 from nanodg.runs import registry, writing  # noqa: E402
 from nanodg.training import batches, devices, loading  # noqa: E402
 
@@ -36,6 +37,9 @@ def ours(method: str, warm: int, steps: int, score: bool, **flags: Any) -> dict[
 
     class TimedRun(runner.Run[Any]):
         def __iter__(self) -> Iterator[batches.Batch]:
+            for backbone in weights.backbones(self.state.model):  # frozen statistics, as with pretrained weights
+                backbone.pretrained = True
+            self.state.model.train()
             times = {}
             for batch in super().__iter__():
                 if self.done in (1, warm, warm + steps):
@@ -59,7 +63,7 @@ def ours(method: str, warm: int, steps: int, score: bool, **flags: Any) -> dict[
     runner.CHECKPOINT_SECONDS = float("inf")  # the plain recipe writes none either
     with devices.prepared(device), suppress(_Finished):
         splits = loading.load(s)
-        TimedRun(s, splits, device, writing.RunFolder(s, splits, module)).execute(module.train)
+        TimedRun(s, splits, device, writing.RunFolder(s, splits, module, "")).execute(module.train)
     return figures
 
 

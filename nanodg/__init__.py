@@ -41,14 +41,4 @@ if SCRIPTS != PACKAGE:
     sys.meta_path.insert(0, _RootScripts())
 
 if TYPE_CHECKING:  # type checkers do not know that finder
-    import adaptation as adaptation
-    import analyze as analyze
-    import baselines as baselines
-    import ciddg as ciddg
-    import conditional as conditional
-    import data as data
-    import evaluate as evaluate
-    import film as film
-    import predict as predict
-    import shallow as shallow
-    import sweep as sweep
+    import adaptation, analyze, baselines, ciddg, conditional, data, evaluate, film, predict, shallow, sweep  # noqa

@@ -50,13 +50,7 @@ class Memory(nn.Module):
 class Adversary:
     """Trains `discriminator` on `loss(features, y, d)`. If --discriminator-steps is 0, it only holds the optimiser."""
 
-    def __init__(
-        self,
-        run: runner.Run[Any],
-        discriminator: nn.Module,
-        width: int,
-        loss: Callable[[Tensor, Tensor, Tensor], Tensor],
-    ) -> None:
+    def __init__(self, run: runner.Run[Any], discriminator: nn.Module, width: int, loss: Callable[..., Tensor]) -> None:
         self.run = run
         self.loss = loss
         self.steps: int = run.settings.discriminator_steps

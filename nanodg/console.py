@@ -2,9 +2,11 @@
 
 import argparse
 import io
+import math
 import os
+import re
 import sys
-import time
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +16,8 @@ from tqdm import tqdm
 from nanodg import Error
 
 DEVICE_HELP = "cuda, cuda:N, mps or cpu (default: the first of these that is available)"
+COLUMNS_HELP = "a label file's columns, such as path=image_id class=dx domain=site group=patient (default: by name)"
+PIXEL_RANGE_HELP = "LOW HIGH: black and white in 16-bit or float images, or 'each' for its own (default: the sources')"
 
 
 def parser(description: str | None, **options: Any) -> argparse.ArgumentParser:
@@ -32,10 +36,31 @@ def command() -> Iterator[None]:
     except BrokenPipeError:  # the reader, such as `head`, has stopped reading
         sys.stdout = io.StringIO()
         sys.exit(141)
-    except (Error, OSError) as error:
-        sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception as error:
+        if is_out_of_memory(error):
+            remedy = "close other programs. To train, lower --batch-size or --image-size, or give a smaller --backbone"
+            sys.exit(f"error: out of memory; {remedy}")
+        if isinstance(error, Error) or (isinstance(error, OSError) and not _is_from_a_method(error)):
+            sys.exit(f"error: {error}")
+        raise
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether this error, or one that caused it, is a lack of memory. Each library has its own words for that."""
+    if error is None:
+        return False
+    words = "out of memory|allocate memory|not enough memory|bad_alloc|can't start new thread"
+    is_reported = not isinstance(error, Error) and re.search(words, str(error)) is not None
+    return isinstance(error, MemoryError) or is_reported or is_out_of_memory(error.__cause__)
+
+
+def _is_from_a_method(error: Exception) -> bool:
+    """Whether a method's own code raised it, and not the package. Then its author needs the traceback."""
+    modules = [frame.f_globals for frame, _ in traceback.walk_tb(error.__traceback__)]
+    known = [names for names in modules if "METHODS" in names or names.get("__name__", "").startswith("nanodg.")]
+    return bool(known) and "METHODS" in known[-1]
 
 
 def is_main_process() -> bool:
@@ -64,36 +89,10 @@ def join(names: Iterable[object], limit: int = 10) -> str:
     return joined
 
 
-class _LogStream:
-    """Where a progress bar writes when there is no terminal: it prints one plain line every 15 seconds."""
-
-    def __init__(self) -> None:
-        self.next_time = time.monotonic() + 2
-
-    def write(self, text: str) -> None:
-        if text.strip() and time.monotonic() > self.next_time:
-            self.next_time = time.monotonic() + 15
-            say(text.strip())
-
-    def flush(self) -> None:
-        pass
-
-
 def progress(label: str, total: int | None, done: int = 0, unit: str = "it") -> "tqdm[Any]":
-    """A progress bar with the time left."""
-    options: dict[str, Any] = {"file": sys.stderr}
-    if not sys.stderr.isatty():
-        options["file"] = _LogStream()
-        options["bar_format"] = "{desc}: {n_fmt}"
-        if total:
-            options["bar_format"] += "/{total_fmt}, {remaining} left{postfix}"
-    return tqdm(
-        desc=label,
-        total=total,
-        initial=done,
-        unit=unit,
-        unit_scale=unit == "B",
-        leave=False,
-        disable=not is_main_process(),
-        **options,
-    )
+    """A progress bar. The time left comes from the mean speed, which one slow step does not throw."""
+    options: dict[str, Any] = dict(unit=unit, unit_scale=unit == "B", smoothing=0, leave=False, delay=2)
+    if not sys.stderr.isatty():  # a log gets one plain line every 10 seconds
+        line = "{desc}: {n_fmt}/{total_fmt}, {remaining} left{postfix}\n"
+        options |= dict(bar_format=line, mininterval=10, maxinterval=math.inf, miniters=1, position=0)
+    return tqdm(desc=label, total=total, initial=done, disable=not is_main_process(), **options)

@@ -7,7 +7,7 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,38 +15,18 @@ import filelock
 
 from nanodg import Error, console
 
+CACHE_TAG = "CACHEDIR.TAG"
+RUN_NAME = re.compile(r"-seed\d+-[0-9a-f]{10}")  # a part of the name that a run's folder is given
 PATIENCE = 10.0  # seconds to wait for another program to let go of a file
 
 
-class InUse(Error):
-    """Another program holds a file open. On Windows, it can then be neither renamed nor deleted."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(
-            f"{path} is open in another program, or is protected. "
-            "Nothing saved is lost; close that program, and run the same command again"
-        )
-        self.path = path
-
-
-def _patiently(action: Callable[[], None], path: Path) -> None:
-    """A virus scanner opens each new file for a moment, so a refusal is worth another try."""
-    deadline = time.monotonic() + PATIENCE
-    while True:
-        try:
-            return action()
-        except PermissionError as error:
-            if time.monotonic() > deadline:
-                raise InUse(path) from error
-            time.sleep(0.05)
-
-
 def replace(source: Path, target: Path) -> None:
-    _patiently(lambda: os.replace(source, target), target)
-
-
-def delete(path: Path) -> None:
-    _patiently(lambda: path.unlink(missing_ok=True), path)
+    """On Windows, a virus scanner opens each new file for a moment, so a refusal is worth another try."""
+    for _ in range(1 + round(20 * PATIENCE)):
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(0.05)
+    raise Error(f"{target} is open in another program, or is protected; close that, and run the same command again")
 
 
 def write(path: Path, *chunks: bytes, backup: Path | None = None) -> None:
@@ -59,9 +39,7 @@ def write(path: Path, *chunks: bytes, backup: Path | None = None) -> None:
             os.fsync(file.fileno())
     except OSError as error:
         temporary.unlink(missing_ok=True)
-        raise Error(
-            f"cannot write {path}: {error.strerror}. Nothing saved is lost; fix that, and run the same command again"
-        ) from error
+        raise Error(f"cannot write {path}: {error.strerror}; fix that, and run the same command again") from error
     if backup and path.exists():
         replace(path, backup)
     replace(temporary, path)
@@ -102,14 +80,29 @@ def _beside(path: Path, suffix: str) -> Path:
     return path.with_name(f".{path.name}.{suffix}")
 
 
+def folder(flag: str, text: str) -> Path:
+    """The folder that a flag names. It need not exist yet."""
+    path = Path(text).expanduser()
+    for place in path, *path.parents:
+        if place.is_file():
+            raise Error(f"{flag} needs a folder, and {place} is a file; give another name")
+    return path
+
+
+def cache_part(cache: Path, name: str) -> Path:
+    """A folder in the cache. Its tag, from bford.info/cachedir, keeps it out of datasets and backups."""
+    tag = cache / name / CACHE_TAG
+    if not tag.exists():
+        tag.parent.mkdir(parents=True, exist_ok=True)
+        tag.write_text("Signature: 8a477f597d28d172789f06886806bc55")
+    return tag.parent
+
+
 def need_space(folder: Path, size: int, what: str) -> None:
     """Stops unless the folder's disk has `size` bytes free."""
     free = shutil.disk_usage(folder).free
     if size > free:
-        raise Error(
-            f"{what} needs {size / 1e9:.2f} GB, and {folder} has {free / 1e9:.2f} GB free; "
-            "make room, or move it with --cache-dir or --data-root"
-        )
+        raise Error(f"{what} needs {size / 1e9:.2f} GB, and {folder} has {free / 1e9:.2f} GB free; move --cache-dir")
 
 
 def checksum(path: Path, algorithm: str = "sha256") -> str:

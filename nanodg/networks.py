@@ -1,6 +1,10 @@
 """The networks that a method builds on. nanodg/backbones has the layers of each."""
 
+from collections.abc import Callable
+from pathlib import Path
+
 import torch
+from torch import nn
 
 from nanodg import Error, settings
 from nanodg.backbones import base, choosing, digit_nets, imagenet
@@ -8,6 +12,7 @@ from nanodg.backbones import base, choosing, digit_nets, imagenet
 Network = base.Network
 Output = base.Output
 Classifier = base.Classifier
+FROM_FILES: dict[str, Callable[[], nn.Sequential]] = {}  # `stages` of each --backbone FILE.py that the user has named
 MAX_PARAMETERS = 2_000_000_000
 
 
@@ -20,9 +25,14 @@ def build(s: settings.Shared, classes: int, deeper: bool = False) -> Network:
         return digit_nets.build(s.backbone, s.image_size, classes, deeper)
     if deeper and s.backbone not in choosing.NEXT_LARGER:
         raise Error(f"nanoDG knows no deeper version of {s.backbone}; run unconditional with a larger --backbone")
+    if s.backbone.endswith(".py"):
+        network = digit_nets.FromFile(FROM_FILES[s.backbone](), s.image_size, classes, nn.AdaptiveAvgPool2d(1))
+        network.name = Path(s.backbone).name
+        network.pretrained = s.weights != "none"
+        return network.train()
     name = choosing.NEXT_LARGER[s.backbone] if deeper else s.backbone
     if s.backbone in choosing.RESNETS:
-        return imagenet.ResNet(name, s.image_size, classes)
+        return imagenet.ResNet(name, s.image_size, classes, pretrained=s.weights != "none")
     if s.backbone in choosing.ALEXNETS:
         return imagenet.AlexNet(name == "alexnet-fc6", s.image_size, classes)
     from nanodg.backbones import timm_models

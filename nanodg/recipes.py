@@ -72,8 +72,12 @@ RESNET: Recipe = {
 }
 RESNET_BEST = RESNET | dict(image_size=192, augment=(*RESNET["augment"], "texture"), steps=700, evaluations=2)
 
-# Your own images get these on top of every recipe, since their number and their class priors may be anything.
-OWN_DATA: Recipe = {"min_epochs": 1.0, "balance_classes": True}
+# Every recipe on images gets this too, since a dataset may be far larger than PACS.
+IMAGES: Recipe = {"min_epochs": 1.0}
+
+# Your own classes may be rare, and may be told apart by a direction or a colour.
+OWN_DATA: Recipe = {"balance_classes": True}
+OWN_AUGMENTATIONS = ("crop",)  # of a recipe's augmentations, only these are kept
 
 # The backbone on images, by preset. Weights that name no model, such as a file, are taken for a ResNet's.
 BACKBONE = {"quick": choosing.DINOV2_SMALL, "best": choosing.CLIP_BASE, "paper": "resnet50"}

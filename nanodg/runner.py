@@ -21,9 +21,9 @@ from torch import Tensor, nn
 
 from nanodg import Error, console, evaluate, settings
 from nanodg.backbones import weights
-from nanodg.reports import closing, curves, overview
-from nanodg.runs import code_hash, registry, writing
-from nanodg.training import batches, checkpoint, devices, distributed, loading, meter, signals
+from nanodg.reports import closing, estimates, overview, plots
+from nanodg.runs import registry, writing
+from nanodg.training import batches, checkpoint, devices, distributed, loading, meter
 
 S = TypeVar("S", bound=settings.Shared)
 M = TypeVar("M", bound=nn.Module)
@@ -35,7 +35,8 @@ COMPILE_PIXELS = 3e10  # 600,000 images at 224 pixels
 
 def main(name: str, argv: Sequence[str] | None = None) -> None:
     """The command line of the method file whose `__name__` is given."""
-    module = sys.modules[name]
+    with console.command():
+        module = registry.running(sys.modules[name])
     parser = settings.parser(module.Settings, module.METHODS, module.__doc__)
     help_text = "print each value and where it comes from, and run nothing"
     parser.add_argument("--print-settings", action="store_true", help=help_text)
@@ -55,22 +56,23 @@ def train(method: str | Path, **flags: Any) -> list[Path]:
     `method` is a method's name, or the path of a method file.
     """
     module, name = registry.find(method)
-    code_hash.check_unchanged(registry.path_of(module))
     return launch(module, {**flags, "method": name})
 
 
 def launch(module: ModuleType, flags: dict[str, Any]) -> list[Path]:
     """Trains one method with each target held out in turn. Returns the run folders."""
     s = settings.resolve(module, flags)
-    code_hash.of(registry.path_of(module))  # reads the code now, so that an edit during the run is not taken for it
+    code = registry.checked_hash(module, s.backbone)
     device = devices.pick(s.device)
     dataset = loading.Dataset(s)
+    targets = loading.targets(s, dataset.domains)
     folders = []
-    with devices.prepared(device):
-        for target in loading.targets(s, dataset.domains):
+    with devices.prepared(device), torch.inference_mode(False), torch.enable_grad():  # a notebook may have them off
+        for k, target in enumerate(targets):
             one = replace(s, target=target or "none")
             splits = dataset.split(target)
-            folder = writing.RunFolder(one, splits, module)
+            folder = writing.RunFolder(one, splits, module, code)
+            folder.later_targets = targets[k + 1 :]
             if not folder.is_finished():
                 Run(one, splits, device, folder).execute(module.train)
             folders.append(folder.path)
@@ -98,8 +100,8 @@ class Run(Generic[S]):
         self.progress = torch.zeros((), device=device)  # 0 to 1; a number would make torch.compile recompile each step
         self._shard_sizes = distributed.shard_sizes(s.batch_size)
         self._share = self._shard_sizes[distributed.rank()] / s.batch_size  # of each batch; 1 with a single process
-        self._meter = meter.Meter(self._share)
-        self._signals = signals.Signals()
+        self._meter = meter.Meter(self._share, device)
+        self._signals = checkpoint.Signals()
         self._cleanup = ExitStack()
         self._unlabelled: Iterator[batches.Batch] | None = None
 
@@ -108,11 +110,8 @@ class Run(Generic[S]):
     def need_domains(self) -> None:
         """Stops with an explanation unless there are two sources or more."""
         if self.domains < 2:
-            raise Error(
-                f"{self.settings.method} learns from domain labels, so it needs two source domains or more, and has "
-                f"only {self.splits.domains[0]!r}. Add a domain, or give --target none if that "
-                "leaves two; else use unconditional, deep-all or self-modulated, which need no domain labels"
-            )
+            problem = f"{self.settings.method} needs two source domains or more, and has only {self.splits.domains[0]}"
+            raise Error(f"{problem}; add one, give --target none, or use unconditional or self-modulated")
 
     def setup(self, model: M, balanced: bool = False, adapt: bool = False) -> M:
         """Loads the pretrained weights and moves the model to the device.
@@ -219,6 +218,8 @@ class Run(Generic[S]):
 
         `loss` is a mean over the batch. `terms` are logged.
         """
+        if not isinstance(loss, Tensor) or not loss.requires_grad:
+            raise Error("the loss given to run.step has no gradient; give the tensor, without .item() or .detach()")
         scaler = self.state.scaler  # it does nothing unless the precision is float16
         parameters = checkpoint.parameters_of(*optimisers)
         scaled_loss = scaler.scale(loss * self._share)
@@ -247,6 +248,10 @@ class Run(Generic[S]):
         """Gathers x from all processes (an all-gather). Needed by losses that compare images across the batch."""
         return distributed.all_gather(x, self._shard_sizes)
 
+    def own(self, x: Tensor) -> Tensor:
+        """The reverse of `whole`: this process's rows of a tensor that has one for each image of the batch."""
+        return x.split(self._shard_sizes)[distributed.rank()]
+
     def unlabelled(self) -> Tensor:
         """A batch of the target's images, without labels. Call it once for each batch."""
         assert self._unlabelled is not None, "call setup(model, adapt=True) first"
@@ -268,9 +273,11 @@ class Run(Generic[S]):
             try:
                 with devices.tf32(s.precision != "float32"):
                     train(self)
+                if not hasattr(self, "state") or not self.state.record.rows:
+                    raise Error("train(run) ended before any evaluation; let its loop finish, and shorten --steps")
                 trained = True
                 self._finish()
-            except signals.Stopped:
+            except checkpoint.Stopped:
                 if not trained:  # after training, the last step is saved already
                     self.folder.save(self.state)
                 command = "the same command without --fresh" if s.fresh else "the same command"
@@ -323,6 +330,8 @@ class Run(Generic[S]):
 
     def _after_batch(self) -> None:
         self.state.record.done += 1
+        if self.done == self.folder.resumed_from + 1:
+            self._bar.unpause()  # the first step warms up, so the time left does not count it
         self._bar.update()
         if self.done > self.steps * (1 - self.settings.average):
             self.state.update_mean()
@@ -332,20 +341,18 @@ class Run(Generic[S]):
             return
         self._meter.read(self.state.record)
         if distributed.any_process(self._signals.received != 0, self.device):
-            raise signals.Stopped
-        self._record_speed()
+            raise checkpoint.Stopped
+        since_step, since_time = self._clock
+        if since_step >= self.folder.resumed_from + 2:  # the first two steps warm up
+            self.state.record.timed_steps += self.done - since_step
+            self.state.record.timed_seconds += time.monotonic() - since_time
         if must_evaluate:
             self._evaluate()
         if must_evaluate or time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
             self.folder.save(self.state)
             self._saved_at = time.monotonic()
+            self._bar.unpause()
         self._clock = (self.done, time.monotonic())
-
-    def _record_speed(self) -> None:
-        since_step, since_time = self._clock
-        if since_step >= self.folder.resumed_from + 2:  # the first two steps warm up
-            self.state.record.timed_steps += self.done - since_step
-            self.state.record.timed_seconds += time.monotonic() - since_time
 
     def _score(self, split: batches.Split | None, dtype: torch.dtype) -> evaluate.Score:
         with self._signals.interruptible():
@@ -384,8 +391,17 @@ class Run(Generic[S]):
         row["target_accuracy"] = target.accuracy
         uses_context = target.accuracy is not None and getattr(self.state.model, "uses_context", False)
         result = self.folder.result(self.state, row, in_domain, target, sees_target=self._adapt or uses_context)
+        if self.settings.own_data:
+            result["in_domain_estimate"] = self._estimate(in_domain, self.splits.test, "test")
+            result["target_estimate"] = self._estimate(target, self.splits.target, "target")
         if self.folder.writes:
-            self.folder.finish(self.state, result, curves.png(result, self.state.record.rows))
+            self.folder.finish(self.state, result, plots.curves(result, self.state.record.rows))
+
+    def _estimate(self, score: evaluate.Score, split: batches.Split | None, side: str) -> estimates.Estimate | None:
+        if not split or score.accuracy is None:
+            return None
+        groups = np.array([row.group for row, its_side in self.splits.assignments if its_side == side])
+        return estimates.of(score.predicted == split.y, split.y, groups)
 
 
 def selected(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -26,7 +26,7 @@ SPELLINGS = {"color": "colour", "gray": "grey"}
 MAX_BATCH_SIZE = 2**16
 MAX_BATCH_PIXELS = 2**30  # 21,000 images at 224 pixels
 LOCAL = ("data_root", "cache_dir", "out", "device", "compile", "fresh")  # how a run is carried out, not what it is
-NOT_IN_IDENTITY = (*LOCAL, "dataset", "layout", "target", "seed")  # the fingerprint covers the first two
+NOT_IN_IDENTITY = (*LOCAL, "dataset", "layout", "columns", "target", "seed")  # the fingerprint covers the data
 
 
 def option(
@@ -40,6 +40,11 @@ def option(
     return field(default=default, metadata=metadata)
 
 
+def _about(f: Field[Any]) -> Mapping[str, Any]:
+    """What `option` was told about a field. A user's field may be a plain one."""
+    return option(None, "", low=-math.inf, high=math.inf).metadata | f.metadata
+
+
 @dataclass(frozen=True)
 class Shared:
     """What every method takes. Old runs leave out the values that equal these defaults, so they never change."""
@@ -47,11 +52,14 @@ class Shared:
     method: str = option("", "the method")
     dataset: str = option("mnist", f"{', '.join(DATASETS)}, a <domain>/<class>/<image> folder, or a CSV file")
     layout: str | None = option(None, "the levels of a folder, such as domain/split/class (default: inferred)")
+    columns: tuple[str, ...] = option((), console.COLUMNS_HELP)
+    shared_groups: bool = option(False, "train on the groups that the target has too, for objects that recur by design")
+    pixel_range: tuple[str, ...] = option((), console.PIXEL_RANGE_HELP)
     target: str | None = option(None, "the held-out domain, or 'none' (default: a digit set's own, else each in turn)")
     exclude: tuple[str, ...] = option((), "domains that are never loaded")
     preset: str = option("quick", "the recipe that the other flags start from", ("quick", "paper", "best"))
     seed: int = option(0, "seeds the weights, the batches and the draw of the MNIST sets", high=2**32 - 1)
-    backbone: str = option("resnet18", f"a model's name in timm, or {', '.join(choosing.OWN_BACKBONES)}")
+    backbone: str = option("resnet18", f"a model's name in timm, FILE.py, or {', '.join(choosing.OWN_BACKBONES)}")
     weights: str | None = option(None, "pretrained weights: torchvision, a Hugging Face name, a file, or none")
     freeze: float = option(0.0, "share of the backbone's blocks, from the first on, that is not trained", high=1)
     image_size: int = option(28, "images are resized to this square", low=8, high=2048)
@@ -124,8 +132,7 @@ def flag(name: str) -> str:
 
 def _value_type(hint: Any) -> Any:
     """int for `int`, for `int | None` and for `tuple[int, ...]`."""
-    arguments = get_args(hint)
-    return arguments[0] if arguments else hint
+    return get_args(hint)[0] if get_args(hint) else hint
 
 
 def parser(cls: type[Shared], methods: Sequence[str], description: str | None = None) -> argparse.ArgumentParser:
@@ -133,7 +140,7 @@ def parser(cls: type[Shared], methods: Sequence[str], description: str | None = 
     result = console.parser(description)
     hints = get_type_hints(cls)
     for f in fields(cls):
-        options: dict[str, Any] = {"help": f.metadata["help"], "default": argparse.SUPPRESS}
+        options: dict[str, Any] = {"help": _about(f)["help"], "default": argparse.SUPPRESS}
         kind = _value_type(hints[f.name])
         if kind is bool:
             options["action"] = argparse.BooleanOptionalAction
@@ -141,8 +148,8 @@ def parser(cls: type[Shared], methods: Sequence[str], description: str | None = 
             options["type"] = kind
         if f.name == "method":
             options["choices"] = methods
-        elif f.metadata["choices"]:
-            options["metavar"] = "{" + ",".join(f.metadata["choices"]) + "}"
+        elif _about(f)["choices"]:
+            options["metavar"] = "{" + ",".join(_about(f)["choices"]) + "}"
         if get_origin(hints[f.name]) is tuple:
             options["nargs"] = "+"
         result.add_argument(flag(f.name), **options)
@@ -156,7 +163,8 @@ def from_dict(cls: type[S], values: Mapping[str, Any]) -> S:
     typed: dict[str, Any] = {}
     for name, value in values.items():
         if name not in known:
-            raise Error(f"there is no setting {name!r}; {_suggestion(cls, name)}")
+            close = difflib.get_close_matches(name, known) or known
+            raise Error(f"there is no setting {name!r}; choose from {', '.join(close)}")
         kind = _value_type(hints[name])
         if hasattr(value, "tolist"):  # a NumPy or torch value
             value = value.tolist()
@@ -176,8 +184,8 @@ def _convert(name: str, value: Any, kind: type) -> Any:
     is_whole = is_number and math.isfinite(value) and value == int(value)
     if (kind is bool and value in (True, False)) or (kind is int and is_whole) or (kind is float and is_number):
         return kind(value)
-    if kind is str and is_whole:
-        return str(int(value))
+    if kind is str and is_number:
+        return str(int(value) if is_whole else value)
     if kind is str and isinstance(value, str | os.PathLike):
         return str(os.fspath(value))
     wanted = {bool: "True or False", int: "a whole number", float: "a number", str: "a string"}
@@ -187,8 +195,8 @@ def _convert(name: str, value: Any, kind: type) -> Any:
 
 
 def _checked(f: Field[Any], value: Any) -> Any:
-    choices = f.metadata["choices"]
-    low, high = f.metadata["range"]
+    choices = _about(f)["choices"]
+    low, high = _about(f)["range"]
     if f.name == "augment":
         value = SPELLINGS.get(value, value)
     if choices and isinstance(value, str) and value not in choices:
@@ -196,13 +204,6 @@ def _checked(f: Field[Any], value: Any) -> Any:
     if type(value) in (int, float) and not low <= value <= high:  # NaN fails this too
         raise Error(f"{flag(f.name)} is {value}; give a number from {low:g} to {high:.10g}")
     return value
-
-
-def _suggestion(cls: type[Shared], name: str) -> str:
-    names = [f.name for f in fields(cls)]
-    described_so = [f.name for f in fields(cls) if f.metadata["help"] == name.replace("_", " ")]
-    close = described_so or difflib.get_close_matches(name, names)
-    return f"did you mean {' or '.join(close)}?" if close else f"choose from {', '.join(names)}"
 
 
 def layers(module: ModuleType, flags: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -213,7 +214,7 @@ def layers(module: ModuleType, flags: Mapping[str, Any]) -> dict[str, dict[str, 
         raise Error(f"{module.__file__} has no method {s.method!r}; choose from {', '.join(module.METHODS)}")
     if "steps" in flags and "epochs" in flags:
         raise Error("give --steps or --epochs, not both")
-    flags |= choosing.from_flags(s.backbone if "backbone" in flags else None, s.weights)
+    flags |= choosing.from_flags(s.backbone if "backbone" in flags else None, s.weights, s.preset)
 
     # The backbone is chosen first, because the recipe depends on it.
     backbones = recipes.BACKBONE if s.weights is None else recipes.BACKBONE_FOR_WEIGHTS
@@ -227,11 +228,15 @@ def layers(module: ModuleType, flags: Mapping[str, Any]) -> dict[str, dict[str, 
         backbone = flags.get("backbone", recipe.get("backbone", module.Settings.backbone))
         recipe["weights"] = choosing.default_weights(backbone, s.preset)
 
-    own_data = dict(recipes.OWN_DATA) if s.own_data else {}
-    cancelled = [name for f in fields(s) if f.name in flags for name in f.metadata["cancels"]]
+    if s.family == "images":
+        recipe = recipes.IMAGES | recipe
+    own_data = {}
+    if s.own_data:
+        safe = tuple(name for name in recipe.get("augment", ()) if name in recipes.OWN_AUGMENTATIONS)
+        own_data = recipes.OWN_DATA | {"augment": safe}
+    cancelled = [name for f in fields(s) if f.name in flags for name in _about(f)["cancels"]]
     for name in cancelled:
         recipe.pop(name, None)
-        own_data.pop(name, None)
     return {"default": {"method": s.method}, "recipe": recipe, "own data": own_data, "flag": flags}
 
 
@@ -241,8 +246,8 @@ def resolve(module: ModuleType, flags: Mapping[str, Any]) -> Any:
     for layer in layers(module, flags).values():
         values |= layer
     s = from_dict(module.Settings, values)
-    if s.layout and not s.own_data:
-        raise Error(f"--layout is for a folder of your own, not for {s.dataset}; leave it out")
+    if (s.layout or s.columns) and not s.own_data:
+        raise Error(f"--layout and --columns are for your own images, not for {s.dataset}; leave them out")
     if s.prior_shift and s.family == "images":
         raise Error(f"--prior-shift is for the digit sets, not for {s.dataset}; leave it out")
     largest = min(MAX_BATCH_SIZE, MAX_BATCH_PIXELS // s.image_size**2)
@@ -255,11 +260,8 @@ def resolve(module: ModuleType, flags: Mapping[str, Any]) -> Any:
 
 def identity(s: Shared) -> dict[str, Any]:
     """The settings that define an experiment, apart from its data, target and seed. Defaults are left out."""
-    values = {}
-    for f in fields(s):
-        value = getattr(s, f.name)
-        if f.name not in NOT_IN_IDENTITY and value != f.default:
-            values[f.name] = value
+    values = {f.name: getattr(s, f.name) for f in fields(s) if getattr(s, f.name) != f.default}
+    values = {name: value for name, value in values.items() if name not in NOT_IN_IDENTITY}
     weights_file = Path(str(s.weights)).expanduser()
     if s.weights not in (None, "none", "torchvision") and weights_file.is_file():
         values["weights"] = "sha256:" + files.checksum(weights_file)  # a file counts by its contents
@@ -269,10 +271,7 @@ def identity(s: Shared) -> dict[str, Any]:
 def to_dict(s: Shared) -> dict[str, Any]:
     """Every setting, for config.json. The data's paths are made absolute, so analyze.py finds them from anywhere."""
     values = asdict(s)
-    paths = ["data_root", "cache_dir"]
-    if s.own_data:
-        paths.append("dataset")
-    for name in paths:
+    for name in ["data_root", "cache_dir", *(["dataset"] if s.own_data else [])]:
         if values[name]:
             values[name] = str(Path(values[name]).expanduser().absolute())
     return values
@@ -280,7 +279,7 @@ def to_dict(s: Shared) -> dict[str, Any]:
 
 def cache_folder(s: Shared) -> Path:
     if s.cache_dir:
-        return Path(s.cache_dir).expanduser()
+        return files.folder("--cache-dir", s.cache_dir)
     return platformdirs.user_cache_path("nanodg", appauthor=False)
 
 

@@ -63,7 +63,7 @@ def add(experiment: str, paths: Sequence[str]) -> None:
     new = []
     for run in grouping.read(paths):
         folder = run.pop("folder")
-        for name in "origin", "reference_logits":
+        for name in "origin", "out", "reference_logits":
             run.pop(name, None)
         run["log"] = [{key: row[key] for key in LOGGED} for row in opening.read_log(folder)]
         if (folder / "probes.json").exists():

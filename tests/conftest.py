@@ -8,7 +8,8 @@ import torch
 from helpers import REAL
 
 from nanodg import runner, settings
-from nanodg.reports import curves
+from nanodg.reports import plots
+from nanodg.runs import registry
 
 # The tests run side by side, so each gets one thread.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -20,6 +21,8 @@ def isolated(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NANODG_DATA", str(tmp_path / "root"))
     monkeypatch.setattr(settings.platformdirs, "user_cache_path", lambda *a, **k: tmp_path / "user-cache" / "nanodg")
+    # Many tests replace a part of nanoDG, which a run would refuse. test_live_code.py has processes of its own.
+    monkeypatch.setattr(registry, "_differences", lambda *_: [])
     if "real" not in request.fixturenames:
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
         lookup = socket.getaddrinfo
@@ -44,7 +47,7 @@ def real():
 @pytest.fixture
 def train(monkeypatch):
     """A few steps on the bundled digits, without the plot. Returns the run's folder."""
-    monkeypatch.setattr(curves, "png", lambda *_: b"")
+    monkeypatch.setattr(plots, "curves", lambda *_: b"")
 
     def train(method, **flags):
         small = dict(dataset="rotated-digits", target="90", backbone="digits-small", steps=6, batch_size=12)

@@ -67,6 +67,7 @@ class FakeRun(runner.Run):
         self.device = DEVICE
         self.dtype = devices.dtype(PRECISION, DEVICE)
         self.counts = self.counts.to(DEVICE)
+        self._meter.device = DEVICE
         self.progress = torch.zeros((), device=DEVICE)
         with patch.object(checkpoint, "copy", SimpleNamespace(deepcopy=lambda _: module_to(twin, DEVICE))):
             super().setup(model, **options)
@@ -75,6 +76,7 @@ class FakeRun(runner.Run):
 
     def _after_batch(self):
         self.state.record.done += 1
+        self.state.record.rows.append({})
         self.state.update_mean()
 
     def _finish(self):
@@ -95,7 +97,7 @@ def check(name, flags):
     s = resolve(**dict(dataset="set", target="c", image_size=32, weights="none", steps=2, batch_size=8) | flags)
     module, _ = registry.find(s.method)
     splits = loading.load(s)
-    run = FakeRun(s, splits, torch.device("cpu"), writing.RunFolder(s, splits, module))
+    run = FakeRun(s, splits, torch.device("cpu"), writing.RunFolder(s, splits, module, ""))
     with ExitStack() as run.stack:
         if name in PLANTED:
             run.stack.enter_context(patch.object(ciddg, "beta", PLANTED[name]))

@@ -12,6 +12,7 @@ import sklearn.datasets  # noqa: F401
 import torchvision  # noqa: F401
 
 from nanodg import runner
+from nanodg.runs import registry
 
 STEPS = 110
 
@@ -29,6 +30,7 @@ def attempt(method, out, deadline=None):
             prepare(run, step)
 
         runner.Run._before_batch = watched
+        registry._differences = lambda *_: []
         small = dict(dataset="rotated-digits", target="90", image_size=8, batch_size=8, device="cpu")
         runner.train(method, steps=STEPS, evaluations=STEPS // 2, average=0.6, out=out, **small)
         os._exit(0)

@@ -129,7 +129,7 @@ def test_domainnet_has_its_official_labels_and_split(tmp_path, capsys):
         "domainnet",
         "domainnet-unofficial",
     )
-    assert "not DomainNet's official split" in capsys.readouterr().err
+    assert "runs as domainnet-unofficial" in capsys.readouterr().err
 
 
 def small_pacs(root):

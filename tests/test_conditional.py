@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from helpers import build, load, own, resolve, result, tree, weights
 
 from nanodg import Error, conditional, film, networks, predict
-from nanodg.training import batches, inference
+from nanodg.training import batches
 
 
 @pytest.mark.parametrize("shape, scale, offset", [*product([(3, 1, 1), (3, 2, 4)], [True, False], [True, False])])
@@ -141,7 +141,7 @@ def test_neither_order_nor_labels_change_what_context_predicts(train, tmp_path, 
     for labels in target.y, target.y[::-1].copy():
         target.y = labels
         with torch.no_grad():
-            logits = torch.cat([out.logits for _, out in inference.outputs(model.model, target, np.arange(20), cpu)])
+            logits = torch.cat([out.logits for _, out in batches.outputs(model.model, target, np.arange(20), cpu)])
         torch.testing.assert_close((logits[:, 0] - logits[:, 1]).double(), together, **close)
     assert result(folder)["sees_target"] and len(model(files[0])) == 1
     with pytest.raises(Error, match="export another method"):

@@ -12,7 +12,7 @@ import pytest
 from helpers import ROOT, result
 
 from nanodg import runner, settings, sweep
-from nanodg.reports import curves
+from nanodg.reports import plots
 from nanodg.runs import opening, registry
 
 PAGES = [
@@ -112,7 +112,7 @@ def test_a_verdict_follows_the_interval(gains, verdict, builder):
 
 
 def test_make_run_ends_with_a_table_and_a_figure(builder, capsys, tmp_path, monkeypatch):
-    monkeypatch.setattr(curves, "png", lambda *_: b"")
+    monkeypatch.setattr(plots, "curves", lambda *_: b"")
     builder.crossover.main(["--digits", "--steps", "1"])
     printed = capsys.readouterr().out
     assert all(f"{result(folder)['target_accuracy']:.2f}" in printed for folder in opening.finished("runs"))

@@ -1,6 +1,5 @@
 """A result belongs to the code that trained it: editing a method, and methods outside nanoDG."""
 
-import json
 import os
 import shutil
 import signal
@@ -50,13 +49,11 @@ def test_an_unfinished_run_is_left_whole(mine, train, monkeypatch, capsys):
         patch.setattr(runner.Run, "_before_batch", lambda run, step: step == 3 and signal.raise_signal(signal.SIGTERM))
         train(mine)
     (old,) = opening.unfinished("runs")
-    config = json.loads((old / "config.json").read_text())
-    (old / "config.json").write_text(json.dumps(config | {"commit": "0123456789abcdef"}))
     old = old.rename(old.with_name(old.name.rpartition("-")[0]))  # as the first release named it
     before = {path: path.read_bytes() for path in old.iterdir()}
     edit(mine, "networks.build(s, classes)", "networks.build(s, classes, deeper=True)")
     assert result(train(mine))["resumed_from_step"] == 0
-    assert f"{old}, which is unfinished; commit 0123456789ab" in capsys.readouterr().err
+    assert f"a new run beside {old};" in capsys.readouterr().err
     assert {path: path.read_bytes() for path in old.iterdir()} == before
 
 
@@ -70,7 +67,7 @@ def test_an_unfinished_run_is_left_whole(mine, train, monkeypatch, capsys):
 def test_a_model_that_the_code_no_longer_gives_is_refused_and_not_called_damaged(mine, train, new):
     folder = train(mine)
     edit(mine, "return networks.build(s, classes)", new)
-    with pytest.raises(Error, match="the code has changed since .*mine.py as it was then"):
+    with pytest.raises(Error, match="the code has changed, and no longer gives the model"):
         predict.Predictor(folder, method=mine)
 
 
@@ -108,7 +105,7 @@ EDITS = [  # a file, an edit to it, and the method files whose runs it renames
     ("nanodg/training/augment.py", "0.7, 1)", "0.6, 1)", "all"),
     ("nanodg/sources/decoding.py", "Resampling.BILINEAR", "Resampling.NEAREST", "all"),
     ("nanodg/runner.py", "The number of batches finished.", "Other words.", ""),
-    ("nanodg/reports/curves.py", '"Losses"', '"Loss"', ""),
+    ("nanodg/reports/plots.py", '"Losses"', '"Loss"', ""),
     ("nanodg/reports/tables.py", ".2f", ".1f", ""),
     ("analyze.py", "MAX_SWAPS = 200", "MAX_SWAPS = 20", ""),
     ("sweep.py", "100_000", "10", ""),
@@ -151,7 +148,7 @@ def test_an_outside_file_runs_only_when_it_is_named(train, monkeypatch):
     copy = Path(shutil.copy(ROOT / "conditional.py", "conditional.py"))
     folder = train(f"{copy}:no-scale")
     copy.write_text(copy.read_text("utf-8") + "open('executed', 'w')\n", "utf-8")
-    with pytest.raises(Error, match="conditional.py.*not part of nanoDG.*--method FILE"):
+    with pytest.raises(Error, match="conditional.py.*if you trust it.*--method FILE"):
         predict.Predictor(folder)
     assert not os.path.exists("executed")
     with pytest.raises(Error, match="a run of no-scale, which is not in the METHODS"):

@@ -21,7 +21,7 @@ LOG = [
 
 
 def write(method="erm", target="a", seed=0, accuracy=62.0, settings=None, **others):
-    folder = Path("runs", str(len(list(Path().glob("runs/*")))))
+    folder = Path("runs", f"{len(list(Path().glob('runs/*')))}-seed0-0123456789")
     folder.mkdir(parents=True)
     figures = dict(format=1, dataset="set", method=method, preset="quick", target=target, seed=seed, backbone="net")
     figures |= dict(target_accuracy=accuracy, validation_accuracy=90, in_domain_accuracy=95, sees_target=False)
@@ -154,18 +154,18 @@ def test_mixed_precisions_are_named():
     for seed, dtype in enumerate(["bfloat16", "bfloat16", "float32"]):
         assert seed == 0 or not any("Precisions" in note for note in tables()[0].notes)
         (write(seed=seed) / "config.json").write_text(json.dumps({"format": 1, "dtype": f"torch.{dtype}"}))
-    assert "Precisions are mixed: erm in bfloat16 and float32." in tables()[0].notes
+    assert "Precisions are mixed: bfloat16 and float32." in tables()[0].notes
 
 
 def test_what_a_mean_lacks_is_named(capsys):
     for target, seed in ("day", 0), ("day", 1), ("dusk", 0):
         write(target=target, seed=seed, targets=["day", "dusk", "night"])
-    Path("runs/night-seed0-abc").mkdir()
-    Path("runs/night-seed0-abc/config.json").write_text("{}")
+    Path("runs/night-seed0-0123456789").mkdir()
+    Path("runs/night-seed0-0123456789/config.json").write_text("{}")
     evaluate.main(["runs"])
     printed = capsys.readouterr()
     assert "No mean for erm. Missing or unfinished: dusk with seed 1, night." in printed.out
-    assert "unfinished: " + str(Path("runs/night-seed0-abc")) in printed.err
+    assert "unfinished: " + str(Path("runs/night-seed0-0123456789")) in printed.err
 
 
 def test_latex_is_booktabs_with_the_best_in_bold(capsys):
@@ -174,8 +174,11 @@ def test_latex_is_booktabs_with_the_best_in_bold(capsys):
         write("new_%", seed=seed, accuracy=70.0 + seed, targets=["a"], in_domain_accuracy=90)
     evaluate.main(["runs", "--format", "latex", "--baseline", "new_%"])
     latex = capsys.readouterr().out
-    assert r"erm & 61.00 $\pm$ 2.48 & \textbf{95.00 $\pm$ 0.00} \\" in latex and r"new\_\% & \textbf{71.00" in latex
-    assert r"erm & $-$10.00" in latex and "over 3 seeds" in latex and r"\toprule" in latex and "hline" not in latex
+    assert (
+        r"erm & 61.00 $\pm$ 2.48 (3) & \textbf{95.00 $\pm$ 0.00 (3)} \\" in latex
+        and r"new\_\% & \textbf{71.00" in latex
+    )
+    assert r"erm & $-$10.00" in latex and "(seeds)" in latex and r"\toprule" in latex and "hline" not in latex
     if shutil.which("pdflatex"):
         Path("t.tex").write_text(
             r"\documentclass{article}\usepackage{booktabs}\begin{document}" + latex + r"\end{document}"

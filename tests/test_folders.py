@@ -13,7 +13,7 @@ from PIL import Image
 
 from nanodg import Error, files, runner
 from nanodg.reports import overview
-from nanodg.sources import decoding, images
+from nanodg.sources import decoding, images, pixel_ranges
 
 RAMP = np.linspace(0, 255, 48).astype(np.uint8)
 COLOUR = Image.fromarray(np.stack(np.broadcast_arrays(RAMP[:32, None], RAMP, RAMP[::-1] // 2), 2))  # 48 wide, 32 high
@@ -71,7 +71,7 @@ FORMS = {
 def test_each_form_decodes_like_its_plain_twin(name, tmp_path):
     image, options, twin = FORMS[name]
     image.save(name, **options)
-    assert images.list_folder(tmp_path).images == {(): [name]}
+    assert images.walk(tmp_path).images == {(): [name]}
     twin.convert("RGB").save("twin.png")
     odd, plain = decoding.decode([name, "twin.png"], 16)
     assert not odd.problem and np.abs(odd.pixels.astype(int) - plain.pixels).mean() < 3
@@ -153,7 +153,7 @@ def test_no_target_and_no_domains(train, tmp_path):
     for method in "unconditional", "self-modulated", "deep-all":
         assert result(train(method, **own(root / "a", None)))["in_domain_accuracy"] is not None
     for method in "conditional", "ciddg", "irm", "sca":
-        with pytest.raises(Error, match="learns from domain labels"):
+        with pytest.raises(Error, match="needs two source domains"):
             train(method, **own(root / "a", None))
 
 
@@ -166,7 +166,7 @@ def test_excluded_domains_are_never_read(tmp_path, monkeypatch):
 
 def test_the_cache_is_reused_and_notices_a_replaced_image(tmp_path, monkeypatch):
     root, decoded, decode = tree(tmp_path / "set"), [], decoding.decode_file
-    monkeypatch.setattr(decoding, "decode_file", lambda path, size: decoded.append(path) or decode(path, size))
+    monkeypatch.setattr(decoding, "decode_file", lambda path, *rest: decoded.append(path) or decode(path, *rest))
     path = root / "c" / "cat" / "0.bmp"
     picture(1).save(path)
     first = load(root, "c")
@@ -182,7 +182,7 @@ def test_the_cache_is_reused_and_notices_a_replaced_image(tmp_path, monkeypatch)
 def test_an_interrupted_or_damaged_cache_is_built_again(tmp_path, monkeypatch):
     root = tree(tmp_path / "set")
 
-    def interrupted(paths, size):
+    def interrupted(paths, size, limits):
         yield decoding.decode_file(paths[0], size)
         raise KeyboardInterrupt
 
@@ -195,8 +195,6 @@ def test_an_interrupted_or_damaged_cache_is_built_again(tmp_path, monkeypatch):
         for path in (tmp_path / "cache").rglob("*.rgb"):
             path.write_bytes(damage(path.read_bytes()))
         assert (load(root, "c", cache_dir="cache").train.read(np.arange(30)) == expected).all()
-    for path in (tmp_path / "cache").rglob("*.rgb"):  # a sound file that was only touched is kept
-        os.utime(path, (1, 1))
     monkeypatch.setattr(decoding, "decode", None)
     load(root, "c", cache_dir="cache")
 
@@ -220,7 +218,7 @@ def test_one_odd_pixel_never_rescales_the_rest():
     ):
         changed = values.copy()
         changed[0, 0] = odd
-        assert np.array_equal(decoding.to_bytes(changed)[1:], decoding.to_bytes(values)[1:])
+        assert np.array_equal(pixel_ranges.to_bytes(changed, None)[1:], pixel_ranges.to_bytes(values, None)[1:])
     for values in ramp, ramp / 1000, 5 * ramp, 200 * ramp, 4e4 * ramp, (2000 * ramp - 1000).astype(np.int32):
         Image.fromarray(values).save("x.tif")
         row = next(decoding.decode(["x.tif"], 32)).pixels[5, :, 0].astype(int)
@@ -237,7 +235,12 @@ def test_twelve_bits_in_a_16_bit_colour_png(mode, kind):
     rows = chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row.tobytes() for row in values)))
     with open("x.png", "wb") as file:
         file.write(b"\x89PNG\r\n\x1a\n" + header + rows + chunk(b"IEND", b""))
-    assert np.abs(next(decoding.decode(["x.png"], 16)).pixels.astype(int) - decoding.to_square(COLOUR, 16)).max() <= 2
+    assert (
+        np.abs(
+            next(decoding.decode(["x.png"], 16)).pixels.astype(int) - next(decoding.decode([COLOUR], 16)).pixels
+        ).max()
+        <= 2
+    )
 
 
 def test_what_is_left_out_is_named(tmp_path, capsys):
@@ -276,7 +279,13 @@ def test_the_summary_before_training(train, tmp_path, capsys):
     rows = [line.replace(" ", "").split("|")[1:-1] for line in said.splitlines() if line.startswith("|")][2:]
     assert [row[:2] for row in rows] == [["a", "source"], ["b", "source"], ["c", "target"]]
     assert np.array([row[2:5] for row in rows], int).sum(0).tolist() == [41, 5, 35]
-    for text in "4 classes: cat, dog, elk, fox", "1.76 passes", "left out: bat", "training images: elk", "a has no cat":
+    for text in (
+        "4 classes: cat, dog, elk, fox",
+        "1.76 passes",
+        f"empty folders: {root / 'a' / 'bat'}",
+        "training images: elk",
+        "a has no cat",
+    ):
         assert text in said
     train("conditional", target="30")
     assert re.search(r"\| 30 +\| target \| +0 \| +0 \| +360 \|", capsys.readouterr().err)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from nanodg import Error
+from nanodg import Error, settings
 from nanodg.training import loading
 
 WORDS = dict(
@@ -30,8 +30,12 @@ def plant(*patterns):
                 Path("set", *parts, name).touch()
 
 
+def table_of(path, layout, **options):
+    return loading.read_table(settings.Shared(dataset=str(path), layout=layout), **options)
+
+
 def read(layout=None, path="set", **options):
-    rows = loading.read_table(path, layout, **options).rows
+    rows = table_of(path, layout, **options).rows
     return [sorted({getattr(row, field) for row in rows}) for field in ("domain", "label", "split")]
 
 
@@ -80,7 +84,7 @@ def test_several_readings_stop_and_show_a_flag_for_each(patterns, right):
         read()
     offered = re.findall(r"--layout (\S+)", str(error.value))
     assert right in offered and read(right)[1] == ["cat", "dog"] and all(read(layout) for layout in offered)
-    assert len(loading.read_table("set", right).rows) == len(list(Path("set").rglob("*.png")))
+    assert len(table_of("set", right).rows) == len(list(Path("set").rglob("*.png")))
 
 
 @pytest.mark.parametrize(
@@ -105,13 +109,13 @@ def test_train_can_be_a_class():
 
 def test_subfolders_of_a_class_are_groups():
     plant("D/C/U")
-    assert len({row.group for row in loading.read_table("set", None).rows}) == 12
+    assert len({row.group for row in table_of("set", None).rows}) == 12
 
 
 def test_a_video_that_is_alone_in_its_class_is_a_group_too():
     plant("day/C/U", "night/cat/video", "night/dog/clip")
-    assert all(row.group for row in loading.read_table("set", None).rows)
-    assert not any(row.group for row in loading.read_table("set", "domain/class").rows)
+    assert all(row.group for row in table_of("set", None).rows)
+    assert not any(row.group for row in table_of("set", "domain/class").rows)
 
 
 def test_a_loosely_named_split_is_kept_when_the_flag_says_so():
@@ -169,8 +173,7 @@ def test_a_csv_file_as_it_is_really_saved(form):
     plant("D/C")
     Path("set/labels.csv").write_bytes(SAVED_AS[form])
     assert [
-        (row.path, row.label, row.domain, row.split, row.group)
-        for row in loading.read_table("set/labels.csv", None).rows
+        (row.path, row.label, row.domain, row.split, row.group) for row in table_of("set/labels.csv", None).rows
     ] == [
         ("day/cat/0.png", "café", "day", "train", "p1"),
         ("day/dog/0.png", "dog", "day", "test", "p2"),
@@ -181,17 +184,17 @@ def test_a_csv_file_as_it_is_really_saved(form):
 @pytest.mark.parametrize(
     "text, message",
     [
-        ("Title\n\n" + CSV + "night/cat/9.png,cat,night", "line 7: there is no file 'night/cat/9.png'"),
+        ("Title\n\n" + CSV + "night/cat/9.png,cat,night", r"1 of 4 images .*'night/cat/9.png' \(line 7\)"),
         (CSV + "night/cat/0.png,,night", "line 5: the class is empty"),
         (CSV + "night/cat/0.png,cat", "line 5: the domain is empty"),
         (CSV + "night/cat/0.png,cat,night,fold1", "line 5: unknown split 'fold1'"),
         (CSV + "night/cat/0.png,cat,night,,,x", "line 5: more cells"),
         (CSV + "day/cat/0.png,dog,day", "line 5: day/cat/0.png is on line 2 too"),
-        (CSV.replace("p1", '"p1'), "line 2: a cell runs on"),
-        ("file,species\nx.png,cat", "needs a header .*'file,species'"),
-        ("path,class,label\n", "two columns for the class"),
+        (CSV.replace("p1", '"p1'), "line 2: .*quotation mark"),
+        ("file,species\nx.png,cat", "no column for the class.*'file', 'species'.*--columns"),
+        ("path,class,label\n", "2 columns for the class; give --columns class=class or --columns class=label"),
         ("path,class\n", "no rows"),
-        ("", "needs a header"),
+        ("", "no column for the path"),
     ],
 )
 def test_a_bad_csv_file_is_named_with_its_line(text, message):

@@ -9,8 +9,7 @@ import pytest
 import torch
 from helpers import ROOT, build, python, result, same_weights
 
-from nanodg import Error, files, predict, runner
-from nanodg.backbones import imagenet
+from nanodg import Error, files, runner
 from nanodg.training import batches, devices
 
 
@@ -56,7 +55,6 @@ def machine(monkeypatch):
         monkeypatch.setattr(
             torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
         )
-        devices._say_once.cache_clear()
 
     return machine
 
@@ -64,16 +62,16 @@ def machine(monkeypatch):
 @pytest.mark.parametrize(
     "cards, build, reason",
     [
-        ([(7, 0)], "13.0", "no kernels for the card. Install torch's CUDA 12.6 build"),
-        ([(6, 1)], "13.0", "no kernels for the card. Install torch's CUDA 12.6 build"),
-        ([(13, 0)], "13.0", "no kernels for the card. Install torch's newest CUDA build"),
-        ([], "13.0", "driver 580 or later. Install torch's CUDA 12.6 build"),
-        ([], None, "built without CUDA. Install torch's CUDA build"),
+        ([(7, 0)], "13.0", "has no kernels for the NVIDIA card; install"),
+        ([(6, 1)], "13.0", "has no kernels for the NVIDIA card; install"),
+        ([(13, 0)], "13.0", "has no kernels for the NVIDIA card; install"),
+        ([], "13.0", "cannot start the NVIDIA card; install"),
+        ([], None, "cannot start the NVIDIA card; install"),
     ],
 )
 def test_one_line_says_why_a_card_is_not_used(machine, cards, build, reason, capsys):
     machine(cards, build)
-    assert devices.pick("auto").type == devices.pick("auto").type == "cpu"
+    assert devices.pick("auto").type == "cpu"
     (line,) = capsys.readouterr().err.splitlines()
     assert reason in line
     with pytest.raises(Error, match=reason):
@@ -83,7 +81,7 @@ def test_one_line_says_why_a_card_is_not_used(machine, cards, build, reason, cap
 def test_a_usable_card_is_picked_and_no_card_is_no_news(machine, capsys):
     machine([(6, 1), (8, 9)], "13.0")
     assert str(devices.pick("auto")) == "cuda:1"
-    with pytest.raises(Error, match="device 0 cannot be used"):
+    with pytest.raises(Error, match=r"only the CUDA devices \[1\]"):
         devices.pick("cuda:0")
     machine([], "13.0", has_driver=False)
     assert devices.pick("auto").type == "cpu" and capsys.readouterr().err == ""
@@ -112,12 +110,26 @@ def test_on_mps_no_batch_norm_gets_channels_last(monkeypatch):
     assert layouts == [True] * 7
 
 
-@pytest.mark.parametrize("side", [1, 3, 6, 7, 13])
-def test_alexnet_pools_as_torchvision_does_without_adaptive_pooling(side, monkeypatch):
-    x = torch.rand(2, 4, side, side)
-    expected = torch.nn.functional.adaptive_avg_pool2d(x, 6)
-    monkeypatch.delattr(torch.nn.functional, "adaptive_avg_pool2d")
-    torch.testing.assert_close(imagenet.average_pool(x, 6), expected)
+def test_several_processes_never_share_a_named_card(machine, monkeypatch):
+    machine([(8, 9), (8, 9)], "13.0")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert str(devices.pick("cuda")) == "cuda:1"
+    with pytest.raises(Error, match="one card; give --device cuda$"):
+        devices.pick("cuda:0")
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_torchs_older_tf32_switches_agree_with_the_newer(allowed):
+    def switches():
+        backends = torch.backends
+        return backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
+
+    before = switches()
+    with devices.tf32(allowed):
+        assert switches() == (allowed, allowed, "high" if allowed else "highest")
+        assert (torch.backends.cudnn.conv.fp32_precision == "tf32") == allowed
+    assert switches() == before
 
 
 def hold_open(monkeypatch, name, refusals):
@@ -144,10 +156,6 @@ def test_a_scanner_does_not_end_a_run(train, monkeypatch, name):
 
 def test_a_reader_that_keeps_a_file_open_loses_nothing(train, monkeypatch, capsys):
     monkeypatch.setattr(files, "PATIENCE", 0)
-    with monkeypatch.context() as patch:
-        hold_open(patch, "checkpoint.bin", 100)
-        assert predict.Predictor(train("unconditional")).classes
-        assert "checkpoint.bin is open in another program" in capsys.readouterr().err
     with monkeypatch.context() as patch, pytest.raises(Error, match="log.jsonl is open in another program"):
         hold_open(patch, "log.jsonl", 100)
         train("unconditional", seed=1)

@@ -9,7 +9,7 @@ import torchvision  # noqa: F401 (before any layer is swapped)
 from helpers import DEEP, ROOT, build, python, result, same_weights, weights
 
 from nanodg import runner
-from nanodg.reports import curves
+from nanodg.reports import plots
 from nanodg.runs import opening, writing
 
 TORCHRUN = "-m", "torch.distributed.run", "--nproc-per-node", 2, "--rdzv-backend", "c10d"
@@ -23,9 +23,10 @@ EVERY_METHOD = f"""
 import sys, torch, torchvision
 sys.path.insert(0, {str(ROOT)!r})
 from nanodg import runner
-from nanodg.reports import curves
+from nanodg.reports import plots
+from nanodg.reports import plots
 from nanodg.training import devices
-curves.png = lambda *_: b""
+plots.curves = lambda *_: b""
 for kinked, smooth in {SMOOTH}.items():
     setattr(torch.nn, kinked, getattr(torch.nn, smooth))
 with devices.prepared(torch.device("cpu")):
@@ -45,7 +46,7 @@ def test_sigkill_at_twenty_random_moments():
 
 
 def test_two_processes_take_the_steps_of_one(monkeypatch):
-    monkeypatch.setattr(curves, "png", lambda *_: b"")
+    monkeypatch.setattr(plots, "curves", lambda *_: b"")
     for kinked, smooth in SMOOTH.items():
         monkeypatch.setattr(torch.nn, kinked, getattr(torch.nn, smooth))
     Path("every.py").write_text(EVERY_METHOD)

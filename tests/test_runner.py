@@ -4,13 +4,14 @@ import os
 import re
 import shutil
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from helpers import ADAPTING, DEEP, ROOT, SHALLOW, build, own, python, resolve, result, same_weights, tree, weights
 
-from nanodg import Error, conditional, evaluate, files, runner, settings
+from nanodg import Error, conditional, console, evaluate, files, runner, settings
 from nanodg.reports import closing
 from nanodg.runs import opening, registry, writing
 from nanodg.training import batches, checkpoint, devices
@@ -90,7 +91,7 @@ def test_bad_input(flags, message, capsys, tmp_path):
 
 def test_out_of_memory_names_the_flags(train, monkeypatch):
     monkeypatch.setattr(conditional, "objective", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(Error, match="out of memory; lower --batch-size or --image-size"):
+    with pytest.raises(SystemExit, match="out of memory; .*lower --batch-size or --image-size"), console.command():
         train("conditional")
 
 
@@ -124,7 +125,7 @@ def test_what_makes_a_run(train, capsys, monkeypatch):
 def test_a_run_keeps_its_name_in_every_release(train):
     """That is how an earlier version's run of the same experiment is found."""
     s = conditional.Settings(method="conditional", dataset="digits", steps=5, lam=0.5)
-    assert writing.name_for(s, "0123", "clean") == "clean-seed0-a5f224c657"
+    assert writing.name_for(s, SimpleNamespace(fingerprint="0123"), "clean") == "clean-seed0-a5f224c657"
 
 
 def test_the_average_is_the_mean_of_the_last_iterates(train):
@@ -364,8 +365,8 @@ def test_python_arguments_mean_what_flags_do(train):
         (dict(augment=["crop", "blur"]), "unknown --augment 'blur'"),
         (dict(backbone="vgg"), "unknown --backbone"),
         (dict(preset="fast"), "unknown --preset"),
-        (dict(learning_rate=0.1), "no setting 'learning_rate'; did you mean lr"),
-        (dict(batchsize=3), "did you mean batch_size"),
+        (dict(learning_rate=0.1), "no setting 'learning_rate'; choose from .* lr,"),
+        (dict(batchsize=3), "choose from batch_size"),
     ],
 )
 def test_python_arguments_pass_the_checks_of_flags(train, flags, message):

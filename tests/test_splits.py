@@ -16,15 +16,17 @@ from nanodg.reports import closing, comparison, grouping
 from nanodg.runs import opening
 from nanodg.sources import splitting
 from nanodg.sources.table import Row
-from nanodg.training import batches, loading
+from nanodg.training import batches
 
 
 def rows_of(n, domain="a", label="x", **fields):
     return [Row(f"{k}", domain, label, f"{k}.jpg", content=f"{domain}{label}{k}")._replace(**fields) for k in range(n)]
 
 
-def split(rows, target=None, dataset="mine"):
-    return splitting.split(rows, target, loading.rules(resolve(dataset=dataset)))
+def split(rows, target=None, dataset="mine", **flags):
+    s = resolve(dataset=dataset, **flags)
+    rules = splitting.Rules(s.validation, s.test, s.balance_classes, s.own_data, s.shared_groups)
+    return splitting.split(rows, target, rules)
 
 
 @pytest.mark.parametrize("n", [10, 95, 1000])
@@ -58,10 +60,11 @@ def test_nothing_leaks(seed):
     assert seed % 2 or all("train" in found for found in kept.values())
 
 
-def test_groups_that_every_domain_has_are_not_dropped(capsys):
+def test_groups_that_every_domain_has_need_the_flag():
     rows = [row._replace(group=f"object{k % 10}") for domain in "abt" for k, row in enumerate(rows_of(50, domain))]
-    assert Counter(split(rows, "t")) == dict(train=80, validation=10, test=10, target=50)
-    assert "new conditions, not new groups" in capsys.readouterr().err
+    with pytest.raises(Error, match="give --shared-groups"):
+        split(rows, "t")
+    assert Counter(split(rows, "t", shared_groups=True)) == dict(train=80, validation=10, test=10, target=50)
 
 
 def test_a_rare_class_is_trained_on_and_scored():
@@ -175,17 +178,19 @@ def test_scoring_a_run_on_new_data(train, tmp_path, capsys):
     evaluate.main([str(folder), "--on", "new"])
     printed = capsys.readouterr().out
     rows = table_rows(printed)
-    assert rows["good"] == ["6", "100.00", "100.00"] and rows["swapped"] == ["9", "33.33", "20.00"]
-    assert rows["dog"] == ["8", "75.00", "100.00", "60.00"] and rows["all domains"] == ["15", "60.00", "45.00"]
+    assert rows["good"] == ["6", "100.00", "61 to 100", "50.00", "100.00"]
+    assert rows["swapped"] == ["9", "33.33", "12 to 65", "55.56", "20.00"]
+    assert rows["dog"] == ["8", "75.00", "100.00", "60.00"] and rows["all domains"][:2] == ["15", "60.00"]
     assert "worst domain: swapped" in printed and "count as errors: eel" in printed and "trained on" not in printed
 
     evaluate.main([str(folder), "--on", "set/c"])
     assert table_rows(capsys.readouterr().out)["all"][1] == f"{result(folder)['target_accuracy']:.2f}"
     Path("new/list.csv").write_text("path,class\ngood/dog/1-0.png,dog\n")
     evaluate.main([str(folder), "--on", "new/list.csv", "--format", "csv"])
-    assert "all,1,100.00,100.00" in capsys.readouterr().out
+    assert "all,1,100.00,21 to 100,100.00,100.00" in capsys.readouterr().out
     evaluate.main([str(folder), "--on", shutil.copytree("set", "a copy")])
-    rows = table_rows(capsys.readouterr().out)
-    assert rows["all domains"][-1] == "32" and rows["c"][-1] == "0"
+    printed = capsys.readouterr().out
+    assert "32 that the run trained on, 4 that selected its checkpoint" in printed
+    assert [table_rows(printed)[name][0] for name in ("c", "all domains")] == ["20", "24"]
     with pytest.raises(Error, match="has the classes x, y, but the run knows cat, dog"):
         evaluate.main([str(folder), "--on", str(tree(tmp_path / "other", classes="xy"))])

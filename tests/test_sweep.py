@@ -3,6 +3,7 @@ import shlex
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -84,7 +85,9 @@ def test_each_gpu_has_one_job_at_a_time(monkeypatch):
 def test_a_stopped_sweep_saves_its_job_and_starts_no_other():
     command = [sys.executable, ROOT / "sweep.py", "--dataset", "digits", "--steps", "100000", "--seeds", "0", "1"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stderr if line.startswith("training"))
+        while process.poll() is None and not list(Path().glob("runs/*/*/*/config.json")):
+            time.sleep(0.1)
+        time.sleep(1)
         process.terminate()
         said = process.stderr.read()
     assert process.returncode == 143 and "stopped and saved" in said and "job 2" not in said

@@ -169,12 +169,14 @@ def test_the_resnet_recipes_are_those_of_the_recorded_runs(name, flags):
 
     lines = [json.loads(line) for line in (ROOT / "results" / "pacs.jsonl").read_text("utf-8").splitlines()]
     then = next(r for r in lines if (r["experiment"], r["method"], r["seed"]) == (name, "conditional", 0))["settings"]
-    now = settings.identity(resolve(dataset="pacs", backbone=then.get("backbone", "resnet18"), **flags))
+    now = settings.identity(resolve(dataset="pacs", backbone=then.get("backbone", "resnet18"), min_epochs=0, **flags))
     assert json.loads(json.dumps(now)) | {"evaluations": 0} == then | {"evaluations": 0}
 
 
 def test_timms_weights_for_our_resnets_all_have_imagenets_normalisation():
-    records = [timm.get_pretrained_cfg(name) for name in timm.list_pretrained([f"{r}.*" for r in choosing.RESNETS])]
+    names = timm.list_pretrained([f"{resnet}.*" for resnet in choosing.RESNETS])
+    ours = [name for name in names if choosing.from_flags(name, None, "quick")["backbone"] in choosing.RESNETS]
+    records = [timm.get_pretrained_cfg(name) for name in ours]
     assert len(records) > 30 and {tuple(record.mean) for record in records} == {(0.485, 0.456, 0.406)}
 
 

@@ -4,7 +4,7 @@ Every network takes RGB images in [0, 1].
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,7 @@ class Network(nn.Module):
     shapes: list[tuple[int, ...]]  # (C, H, W) after each stage
     width: int  # of the features
     name = ""  # of the backbone, if --weights can fill this network
+    pretrained = False  # then batch norm's statistics are frozen, and its scale and shift learn
     last_layer_name = "fc"  # it is never pretrained
 
     def stages(self) -> Sequence[Stage]:
@@ -48,6 +49,16 @@ class Network(nn.Module):
     def convert(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """A file's weights, with the names and shapes that this network has."""
         return weights
+
+    def take_normalisation(self, mean: Tensor | None, std: Tensor | None) -> None:
+        """Those that a file of weights has, if any."""
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for layer in self.modules():
+            if self.pretrained and isinstance(layer, nn.BatchNorm2d):
+                layer.eval()
+        return self
 
     def blocks(self) -> list[nn.Module]:
         """The units that --freeze counts, from first to last."""
@@ -95,9 +106,3 @@ class Classifier(nn.Linear):
 
 def last_layer(width: int, classes: int) -> nn.Module:
     return nn.Linear(width, classes) if classes else nn.Identity()
-
-
-def freeze_statistics(network: nn.Module) -> None:
-    for layer in network.modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.eval()

@@ -1,7 +1,7 @@
-"""Small networks that train from scratch: those for digits, and the small M_domain."""
+"""Small networks that train from scratch: those for digits, the small M_domain, and a user's own."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, starmap
 
 from torch import Tensor, nn
 
@@ -14,7 +14,7 @@ class ConvNet(Network):
 
     def __init__(
         self,
-        stages: list[list[nn.Module]],
+        stages: nn.Sequential | list[list[nn.Module]],
         size: int,
         classes: int,
         pooling: nn.Module | None = None,
@@ -22,7 +22,7 @@ class ConvNet(Network):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(nn.Sequential(*stage) for stage in stages)
+        self.layers = stages if isinstance(stages, nn.Sequential) else nn.Sequential(*starmap(nn.Sequential, stages))
         self.pooling = pooling or nn.Identity()
         self.measure(size)
         widths = (self.width, *hidden)
@@ -39,6 +39,13 @@ class ConvNet(Network):
 
     def classify(self, features: Tensor) -> Tensor:
         return self.fc(self.top(features))
+
+
+class FromFile(ConvNet):
+    """A user's stages. A file of weights describes those alone."""
+
+    def pretrained_part(self) -> tuple[nn.Module, str]:
+        return self.layers, "fc"
 
 
 def _conv(

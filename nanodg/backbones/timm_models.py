@@ -4,9 +4,10 @@ timm takes seconds to import, so this file is imported only when a run needs it.
 """
 
 import difflib
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any, Self
+from typing import Any
 
 import timm
 import torch
@@ -16,7 +17,7 @@ from timm.layers.patch_embed import PatchEmbed
 from torch import Tensor, nn
 
 from nanodg import Error, console
-from nanodg.backbones.base import Network, Stage, freeze_statistics, last_layer
+from nanodg.backbones.base import Network, Stage, last_layer
 
 FAMILIES = "a plain vision transformer, a ConvNeXt, an EfficientNet or a ResNet"
 TRANSFORMER_OR_CONVNEXT = (models.VisionTransformer, models.ConvNeXt)
@@ -24,6 +25,7 @@ TRANSFORMER_OR_CONVNEXT = (models.VisionTransformer, models.ConvNeXt)
 
 def full_name(name: str) -> str:
     """<architecture>.<weights>. An architecture alone gets timm's default weights, if it has any."""
+    name = models.get_deprecated_models().get(name) or name
     known = [*timm.list_models(), *timm.list_pretrained()]
     if name not in known:
         close = difflib.get_close_matches(name, known)
@@ -31,6 +33,15 @@ def full_name(name: str) -> str:
         raise Error(f"unknown --backbone or --weights {name!r}; {remedy}")
     record = models.get_pretrained_cfg(name)
     return f"{record.architecture}.{record.tag}" if record and record.tag else name
+
+
+def normalisations(architecture: str) -> dict[Any, list[str]]:
+    """The tags of an architecture's weights, by the mean and spread that they need."""
+    tags = defaultdict(list)
+    for name in timm.list_pretrained(f"{architecture}.*"):
+        record: Any = models.get_pretrained_cfg(name)
+        tags[tuple(record.mean), tuple(record.std)].append(record.tag)
+    return tags
 
 
 def hub_file(name: str) -> tuple[str, str]:
@@ -54,14 +65,13 @@ def outline(name: str) -> Any:
     return model
 
 
-def _is_plain_transformer(model: nn.Module) -> bool:
-    if not isinstance(model, models.VisionTransformer):
-        return False
-    return isinstance(model.patch_embed, PatchEmbed) and hasattr(model.blocks[0], "attn")
+def _is_plain_transformer(model: Any) -> bool:
+    is_transformer = isinstance(model, models.VisionTransformer)
+    return is_transformer and isinstance(model.patch_embed, PatchEmbed) and hasattr(model.blocks[0], "attn")
 
 
 class TimmNetwork(Network):
-    """One of timm's models, and a new last layer. If it is pretrained, batch norm's statistics are frozen."""
+    """One of timm's models, and a new last layer."""
 
     def __init__(self, name: str, size: int, classes: int, pretrained: bool) -> None:
         super().__init__()
@@ -91,11 +101,14 @@ class TimmNetwork(Network):
     def blocks(self) -> list[nn.Module]:
         return [block for stage in self.body.stages for block in stage]
 
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        if self.pretrained:
-            freeze_statistics(self)
-        return self
+    def take_normalisation(self, mean: Tensor | None, std: Tensor | None) -> None:
+        if mean is not None and std is not None:
+            self.body.mean.copy_(mean.view(3, 1, 1))
+            self.body.std.copy_(std.view(3, 1, 1))
+        elif len(normalisations(self.name)) > 1:  # never for a name with a tag
+            tags = console.join((tag for tags in normalisations(self.name).values() for tag in tags), 40)
+            problem = f"the weights of {self.name} differ in how they normalise images, and the file does not say"
+            raise Error(f"{problem}. Give --backbone {self.name}.TAG, with the tag that it started from: {tags}")
 
     def pool(self, x: Tensor) -> Tensor:
         return self.body.pool(x)

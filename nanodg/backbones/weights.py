@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -26,10 +25,7 @@ def backbones(model: nn.Module) -> list[base.Network]:
 def backbone_parameters(model: nn.Module) -> set[Tensor]:
     """The parameters of the backbones, and of the classifiers that replace their last layers."""
     classifiers = [part for part in model.modules() if isinstance(part, base.Classifier)]
-    parameters: set[Tensor] = set()
-    for part in [*backbones(model), *classifiers]:
-        parameters.update(part.parameters())
-    return parameters
+    return {parameter for part in [*backbones(model), *classifiers] for parameter in part.parameters()}
 
 
 def load(model: nn.Module, source: str) -> tuple[set[Tensor], dict[str, str] | None]:
@@ -39,16 +35,16 @@ def load(model: nn.Module, source: str) -> tuple[set[Tensor], dict[str, str] | N
     if source == "none":
         return filled, record
     for network in backbones(model):
+        named = source.removeprefix("timm/")
+        if choosing.is_timms(source) and network.name not in (named, named.partition(".")[0]):
+            raise Error(f"the weights {source} do not fit {network.name}; give --weights or --backbone, not both")
         path = locate(source, network.name)
         tensors = _read(path, network.name)
         try:
             filled.update(_fill(network, path, tensors))
         except (KeyError, RuntimeError, ValueError) as error:
-            problem = textwrap.shorten(str(error), 120)
-            raise Error(
-                f"the weights {source} do not fit {network.name}: {problem}\n"
-                f"Give their --backbone. Otherwise {_remedy(network.name)}"
-            ) from error
+            problem = f"the weights {source} do not fit {network.name}: {console.reason(error)}"
+            raise Error(f"{problem}\nGive their --backbone. Otherwise {_remedy(network.name)}") from error
         record = {"name": source, "backbone": network.name, "sha256": files.checksum(path)}
     return filled, record
 
@@ -57,7 +53,8 @@ def _fill(network: base.Network, path: Path, tensors: dict[str, Tensor]) -> Iter
     part, last_layer_name = network.pretrained_part()
     skipped = re.compile(rf"{last_layer_name}\.|.*num_batches_tracked")
     wanted = {key: value for key, value in part.state_dict(keep_vars=True).items() if not skipped.match(key)}
-    state = network.convert(_without_prefix(path, tensors, list(wanted)))
+    prefix = _prefix(path, tensors, list(wanted))
+    state = network.convert({key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)})
     misfits = [key for key in wanted if key not in state or state[key].shape != wanted[key].shape]
     # A deeper network has all the layers of a shallower one, so extra layers count too. A wrapper's own do not.
     extra = [key for key in state if key not in wanted and not skipped.match(key)]
@@ -65,6 +62,8 @@ def _fill(network: base.Network, path: Path, tensors: dict[str, Tensor]) -> Iter
     if misfits:
         raise ValueError(f"they differ at {misfits[0]}")
     part.load_state_dict({key: state[key] for key in wanted}, strict=False)
+    body = prefix.removesuffix("model.")  # as a run's model.safetensors has it
+    network.take_normalisation(tensors.get(f"{body}mean"), tensors.get(f"{body}std"))
     return wanted.values()
 
 
@@ -73,6 +72,9 @@ def locate(source: str, backbone: str) -> Path:
     path = Path(source).expanduser()
     if source != "torchvision" and path.is_file():
         return path
+    if source != "torchvision" and path.is_dir():
+        inside = [file for file in sorted(path.rglob("*")) if file.suffix in FILE_SUFFIXES]
+        raise Error(f"--weights {source} is a folder; give {console.join(inside, 3) or 'a file of weights'}")
     is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not source.endswith(FILE_SUFFIXES)
     try:
         if source == "torchvision":
@@ -132,27 +134,19 @@ def _flatten(value: Any, prefix: str = "") -> dict[str, Tensor]:
     return tensors
 
 
-def _without_prefix(path: Path, tensors: dict[str, Tensor], wanted: list[str]) -> dict[str, Tensor]:
+def _prefix(path: Path, tensors: dict[str, Tensor], wanted: list[str]) -> str:
     """Wrappers, such as DataParallel or a training script's own model, put their names before every key."""
     candidates = [key.removesuffix(wanted[0]) for key in tensors if key.endswith(wanted[0])]
     prefixes = [prefix for prefix in candidates if all(prefix + key in tensors for key in wanted)]
     if len(prefixes) > 1:
         usual = [prefix for prefix in prefixes if re.fullmatch(r"((state_dict|model|module|task)\.)*", prefix)]
         if len(usual) != 1:
-            raise Error(
-                f"{path} holds several networks, under {console.join(prefixes)}; for the one to use, {SAVE_AGAIN}"
-            )
+            raise Error(f"{path} holds several networks, under {console.join(prefixes)}; for one, {SAVE_AGAIN}")
         prefixes = usual
-    if not prefixes:  # another network; the shortest prefix lets the caller name the first layer that differs
-        prefixes = [min(candidates, key=len, default="")]
-    return {key.removeprefix(prefixes[0]): value for key, value in tensors.items() if key.startswith(prefixes[0])}
+    # If none fits, it is another network. The shortest prefix lets the caller name the first layer that differs.
+    return prefixes[0] if prefixes else min(candidates, key=len, default="")
 
 
 def _remedy(backbone: str) -> str:
-    choices = []
-    if backbone in (*choosing.RESNETS, *choosing.ALEXNETS):
-        choices.append("torchvision")
-    if backbone not in (*choosing.DIGIT_NETS, *choosing.ALEXNETS):
-        choices.append(choosing.default_weights(backbone, "quick"))
-    choices.append(f"a file of {backbone} weights")
-    return f"--weights takes {', '.join(choices)}, or none to start at random"
+    usual = dict.fromkeys([choosing.default_weights(backbone, "quick"), "none"])
+    return f"--weights takes a file of {backbone} weights, or {' or '.join(usual)}"

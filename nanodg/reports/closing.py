@@ -3,40 +3,45 @@
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from nanodg.reports import published, tables
+from nanodg.reports import estimates, published, tables
 from nanodg.runs import opening
+
+Page = tuple[list[list[str]], list[str]]  # a grid, and its notes
 
 
 def table(folders: Sequence[Path]) -> str:
     """The runs of one command: one method, with each of its targets."""
     results = [opening.read_json(folder / "result.json") for folder in folders]
     first = results[0]
-    own_data = first.get("own_data")
-    keys = {"in-domain": "in_domain_accuracy", "target": "target_accuracy", "oracle": "oracle_target_accuracy"}
-    if not first["settings"].get("oracle", True):
-        del keys["oracle"]
-    if own_data:
-        keys = {
-            "in-domain": "in_domain_accuracy",
-            "in-domain, balanced": "balanced_in_domain_accuracy",
-            "target": "target_accuracy",
-            "target, balanced": "balanced_target_accuracy",
-        }
-    if first["domain_accuracy"] is not None:
-        keys["names the domain"] = "domain_accuracy"
-    columns = {heading: [result[key] for result in results] for heading, key in keys.items()}
-
+    rows, notes = _on_own_data(results) if first["own_data"] else _on_a_benchmark(results)
     rule = "the last weights" if first["validation_accuracy"] is None else "selected on source validation data"
     if first["sees_target"]:
         rule += "; this method saw the target's images, without labels"
-    notes = [f"target: {rule}"]
-    if own_data:
-        notes.append("balanced: the mean over the classes of each one's accuracy")
-    if "oracle" in keys:
-        notes.append("oracle: the best over training, selected on the target, so not a fair result")
     if published.is_web_pretrained(first):
         notes.append(published.WEB_NOTE)
+    title = f"{first['method']} on {first['dataset']}, preset {first['preset']}, seed {first['seed']}: accuracy (%)"
+    curve_files = [f"curves: {folder / 'curves.png'}" for folder in folders]
+    return tables.page(title, [rows], [f"target: {rule}", *notes, *curve_files])
+
+
+def _on_own_data(results: list[dict[str, Any]]) -> Page:
+    targets = [(f"target {run['target']}", run["target_estimate"]) for run in results if run["target"] is not None]
+    sources = [(f"in-domain, {run['target'] or 'none'} held out", run["in_domain_estimate"]) for run in results]
+    return estimates.table(targets + sources, "scored on")
+
+
+def _on_a_benchmark(results: list[dict[str, Any]]) -> Page:
+    first = results[0]
+    keys = {"in-domain": "in_domain_accuracy", "target": "target_accuracy"}
+    notes = []
+    if first["settings"].get("oracle", True):
+        keys["oracle"] = "oracle_target_accuracy"
+        notes.append("oracle: the best over training, selected on the target, so not a fair result")
+    if first["domain_accuracy"] is not None:
+        keys["names the domain"] = "domain_accuracy"
+    columns = {heading: [result[key] for result in results] for heading, key in keys.items()}
     for k, result in enumerate(results):
         for row in published.comparable(result):
             heading = "published oracle" if row["selection"] == "oracle" else "published"
@@ -44,7 +49,7 @@ def table(folders: Sequence[Path]) -> str:
                 columns[heading] = [None] * len(results)
                 notes.append(f"{heading}: {row['source']}")
             columns[heading][k] = float(row["accuracy"])
-    if first["preset"] != "paper" and not own_data:
+    if first["preset"] != "paper":
         notes.append("--preset paper runs the published set-up")
 
     rows = [["held out", *columns]]
@@ -53,6 +58,4 @@ def table(folders: Sequence[Path]) -> str:
     if len(results) > 1:
         means = [None if None in values else statistics.fmean(values) for values in columns.values()]
         rows.append(["mean", *(tables.percent(mean) for mean in means)])
-    title = f"{first['method']} on {first['dataset']}, preset {first['preset']}, seed {first['seed']}: accuracy (%)"
-    curve_files = [f"curves: {folder / 'curves.png'}" for folder in folders]
-    return tables.page(title, [rows], notes + curve_files)
+    return rows, notes

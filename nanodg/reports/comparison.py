@@ -1,5 +1,6 @@
-"""Tables of methods by targets, from finished runs: `python evaluate.py runs`."""
+"""Compares methods from their finished runs: tables of methods by targets, and a verdict in plain lines."""
 
+import os
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from nanodg.reports.grouping import Result
 from nanodg.runs import opening
 
 BySeed = dict[int, float]
+PLAIN = ("unconditional", "deep-all")
 
 
 def target_accuracy(run: Result, rule: str) -> float | None:
@@ -151,13 +153,51 @@ def show(paths: list[str], rule: str, baseline: str | None, choose: bool, form: 
             console.say(f"left out, because it is unfinished: {unfinished}")
 
     first = Path(paths[0]).expanduser()
-    folder = first if first.is_dir() else first.parent
-    plot = asked_plot or folder / "table.png"
-    try:
+    plot = asked_plot or (first if first.is_dir() else first.parent) / "table.png"
+    if plot.suffix not in (".png", ".pdf", ".svg"):
+        raise Error(f"cannot write {plot}; give --plot a .png, .pdf or .svg")
+    if asked_plot or os.access(plot.parent, os.W_OK):  # the runs may be in a read-only folder
         tables.plot(made, plot)
         console.say(f"plot: {plot}")
-    except (OSError, ValueError) as error:
-        problem = f"cannot write {plot} ({console.reason(error)}); give --plot a .png, .pdf or .svg that can be written"
-        if asked_plot:
-            raise Error(problem) from error
-        console.say(problem)  # nobody asked for the plot, and the runs may be in a read-only folder
+
+
+def verdict(found: list[Result]) -> tuple[list[str], Result | None]:
+    """The lines, and a run of the method to take. That is None for the plain classifier, if the sweep lacks it."""
+    key = "balanced_target_accuracy" if found[0]["own_data"] else "target_accuracy"
+    runs = [run for run in choose_settings(found) if run[key] is not None and not run["sees_target"]]
+    members = {same[0]["method"]: same for same in grouping.group(runs, grouping.version)}
+    means = {}  # for each seed, over the targets
+    worst = {}
+    for method, same in members.items():
+        cells = [{run["seed"]: run[key] for run in same if run["target"] == t} for t in grouping.targets(runs)]
+        if mean_over_targets(cells):
+            means[method] = mean_over_targets(cells)
+            worst[method] = min(statistics.fmean(cell.values()) for cell in cells)
+    if not means:
+        return [], None
+    plain = next((method for method in PLAIN if method in means), "")
+    best = max(means, key=lambda method: (statistics.fmean(means[method].values()), method == plain))
+    safest = max(worst, key=lambda method: (worst[method], method == plain))
+    measure = key.replace("target_", "").replace("_", " ")
+    mean = statistics.fmean(means[best].values())
+    lines = [f"Best {measure}: {best} by the mean ({mean:.2f}), and {safest} by the worst site ({worst[safest]:.2f})."]
+    choice = plain
+    if not plain:
+        lines.append("No gain can be measured without the plain classifier; add unconditional to --methods.")
+    elif best == plain:
+        lines.append(f"No method is ahead of {plain}, the plain classifier; more --seeds would show a small gain.")
+    else:
+        # The best of several methods is often ahead by luck, so each gets only its share of the 5% (Bonferroni).
+        gains = list(paired_difference(means[best], means[plain]).values())
+        gain, half_width = evaluate.interval(gains, 1 - 0.05 / (len(means) - 1))
+        finding = "but one seed cannot tell that from noise; --seeds 0 1 2 3 4 would settle it"
+        if half_width is not None:
+            choice = best if gain > half_width else plain
+            finding = f"± {half_width:.2f} over {len(gains)} paired seeds, which "
+            finding += "is more than noise" if choice == best else "may be noise; more --seeds would settle it"
+        lines.append(f"{best} is ahead of {plain}, the plain classifier, by {gain:+.2f} {finding}.")
+    estimates = [run.get("target_estimate") for run in members[choice or best]]
+    if all(estimate and not estimate["beats_chance"] for estimate in estimates):
+        lines.append(f"{choice or best} is no better than chance on any held-out site; check the labels.")
+    recipes = grouping.group(members.get(choice, []), grouping.recipe)  # in a grid, the one that was chosen most often
+    return lines, max(recipes, key=len)[0] if recipes else None

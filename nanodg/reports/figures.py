@@ -41,6 +41,16 @@ def _matrix(axes: Any, percent: Array, rows: Sequence[str], columns: Sequence[st
     return image
 
 
+def _scatter(axes: Any, points: Array, labels: Array, names: Mapping[int, str], rest: str) -> None:
+    """Each label that has a name gets a colour, and the rest are grey."""
+    others = points[~np.isin(labels, list(names))]
+    if len(others):
+        axes.scatter(*others.T, s=12, linewidths=0.8, label=plots.short(rest), color="grey", marker="x")
+    for k, (label, name) in enumerate(names.items()):
+        style = dict(s=14, linewidths=0, color=plots.colour(k), marker=plots.marker(k))
+        axes.scatter(*points[labels == label].T, label=plots.short(name), **style)
+
+
 class Figures(NamedTuple):
     folder: Path
     classes: list[str]
@@ -116,33 +126,14 @@ class Figures(NamedTuple):
         with self._figure(f"projection-{what}", 2.5 + 4 * len(columns), 8, f"{method} of {what}") as figure:
             panels = figure.subplots(2, len(columns), squeeze=False)
             for column, (title, (points, d, y)) in enumerate(columns.items()):
-                self._scatter_by_domain(panels[0, column], points, d)
-                self._scatter_by_class(panels[1, column], points, y, shown)
+                _scatter(panels[0, column], points, d, dict(enumerate(self.domains)), f"{self.target} (target)")
+                _scatter(panels[1, column], points, y, {j: self.classes[j] for j in shown}, "other classes")
                 panels[0, column].set_title(f"{title}, by domain")
                 panels[1, column].set_title(f"{title}, by class")
             for axes in panels.flat:
                 axes.set(xticks=[], yticks=[], xlabel=f"{method} 1", ylabel=f"{method} 2")
             for axes in panels[:, -1]:
                 axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), markerscale=1.6)
-
-    def _scatter_by_domain(self, axes: Any, points: Array, d: Array) -> None:
-        for m in np.unique(d):
-            across, up = points[d == m].T
-            if m < 0:
-                label = plots.short(f"{self.target} (target)")
-                axes.scatter(across, up, s=12, linewidths=0.8, label=label, color="grey", marker="x")
-            else:
-                label = plots.short(self.domains[m])
-                axes.scatter(across, up, s=12, linewidths=0, label=label, color=plots.colour(m), marker=plots.marker(m))
-
-    def _scatter_by_class(self, axes: Any, points: Array, y: Array, shown: list[int]) -> None:
-        others = points[~np.isin(y, shown)]
-        if len(others):
-            axes.scatter(others[:, 0], others[:, 1], s=4, color="lightgrey", label="other classes")
-        for k, j in enumerate(shown):
-            across, up = points[y == j].T
-            label = plots.short(self.classes[j])
-            axes.scatter(across, up, s=14, linewidths=0, label=label, color=plots.colour(k), marker=plots.marker(k))
 
     def swap(self, swaps: Mapping[str, tuple[Array, Array]], z_domains: Array, target_called: Array | None) -> None:
         """swaps: each domain's true classes, and its predictions with each z. The last domain is also shown by class.

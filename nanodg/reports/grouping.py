@@ -19,23 +19,18 @@ ACCURACIES = ["validation_accuracy", "in_domain_accuracy", "target_accuracy"]
 def read(paths: Iterable[str | Path]) -> list[Result]:
     """Each finished run at or below these paths. Copies count once, and repeats that differ get their own rows."""
     found = [_read_one(folder) for path in paths for folder in opening.finished(path)]
-    kept = []
     for members in group(found, lambda run: (data_key(run), recipe(run))):
         if _has_conflict(members):
-            for run in members:
-                run["origin"] = _out_folder(run)
-        for same_origin in group(members, lambda run: run["origin"]):
-            if _has_conflict(same_origin):
-                for run in same_origin:
-                    run["origin"] = str(run["folder"])
-        for copies in group(members, lambda run: (run["origin"], run["target"], run["seed"])):
-            kept.append(copies[0])
-    return kept
+            for same_out in group(members, lambda run: run["out"]):
+                for run in same_out:
+                    run["origin"] = str(run["folder"] if _has_conflict(same_out) else run["out"])
+    return [copies[0] for copies in group(found, lambda run: (data_key(run), recipe(run), run["target"], run["seed"]))]
 
 
 def _read_one(folder: Path) -> Result:
     run = opening.read_json(folder / "result.json")
     run["folder"] = folder
+    run["out"] = folder.parent.parent.parent
     run["config"] = opening.read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     run["code"] = run.get("code") or run["config"].get("code")
     run["origin"] = None  # it is set only to tell repeats apart
@@ -46,18 +41,11 @@ def _read_one(folder: Path) -> Result:
     return run
 
 
-def _out_folder(run: Result) -> str:
-    """The folder that was given as --out."""
-    return str(run["folder"].parent.parent.parent)
-
-
 def _has_conflict(members: list[Result]) -> bool:
     """Whether two runs with the same target and seed have different results."""
     keys = [*ACCURACIES, "oracle_target_accuracy", "model_sha256"]
-    for repeats in group(members, lambda run: (run["target"], run["seed"])):
-        if len({tuple(run.get(key) for key in keys) for run in repeats}) > 1:
-            return True
-    return False
+    repeats = group(members, lambda run: (run["target"], run["seed"]))
+    return any(len({tuple(run.get(key) for key in keys) for run in same}) > 1 for same in repeats)
 
 
 def group(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
@@ -114,10 +102,7 @@ def label(run: Result, others: list[Result], show_settings: bool = True) -> str:
 
 
 def _setting_words(run: Result, others: list[Result]) -> list[str]:
-    words = []
-    for key in "preset", "backbone":
-        if any(other[key] != run[key] for other in others):
-            words.append(run[key])
+    words = [run[key] for key in ("preset", "backbone") if any(other[key] != run[key] for other in others)]
     peers = [other for other in others if (other["method"], other["preset"]) == (run["method"], run["preset"])]
     for name in _differing_settings([run, *peers]):
         value = _all_settings(run).get(name, "default")
@@ -186,30 +171,20 @@ def notes(rows: dict[str, list[Result]]) -> list[str]:
     shared = [f.name for f in fields(settings.Shared) if f.name in differing and f.name != "method"]
     if shared:
         lines.append(f"The runs differ in {', '.join(shared)}.")
-    if len(_precisions(found)) > 1:
-        each = [f"{name} in {' and '.join(_precisions(members))}" for name, members in rows.items()]
-        lines.append(f"Precisions are mixed: {'; '.join(each)}.")
+    configs = [run["config"] for run in found]
+    precisions = {name for config in configs for name in config.get("precisions", [config.get("dtype")]) if name}
+    if len(precisions) > 1:
+        lines.append(f"Precisions are mixed: {' and '.join(sorted(precisions)).replace('torch.', '')}.")
     for same_method in group(found, lambda run: run["method"]):
         oldest_first = sorted(same_method, key=lambda run: run["config"].get("started", ""))
         codes = dict.fromkeys(run["code"] or "unknown" for run in oldest_first)
         if len(codes) > 1:
-            lines.append(
-                f"{same_method[0]['method']} ran with different code. In order of first use: {', '.join(codes)}."
-            )
-    if any(run["origin"] for run in found):
-        lines.append("Some runs were repeated with different results, so each folder has its own row.")
+            lines.append(f"{same_method[0]['method']} ran with different code. Oldest first: {', '.join(codes)}.")
     for names in group(rows, lambda name: _missing(rows[name])):
         missing = _missing(rows[names[0]])
         if missing:
             lines.append(f"No mean for {', '.join(names)}. Missing or unfinished: {missing}.")
     return lines
-
-
-def _precisions(found: list[Result]) -> list[str]:
-    names: set[str] = set()
-    for run in found:
-        names.update(run["config"].get("precisions") or [run["config"].get("dtype")])
-    return sorted(name.removeprefix("torch.") for name in names if name)
 
 
 def _missing(members: list[Result]) -> str:
@@ -218,8 +193,8 @@ def _missing(members: list[Result]) -> str:
     missing = []
     for target in members[0]["targets"] if members[0]["target"] is not None else []:
         absent = seeds - {run["seed"] for run in members if run["target"] == target}
-        if absent == seeds:
-            missing.append(str(target))
-        elif absent:
-            missing.append(f"{target} with seed {' and '.join(str(seed) for seed in sorted(absent))}")
+        if absent:
+            missing.append(
+                target if absent == seeds else f"{target} with seed {' and '.join(map(str, sorted(absent)))}"
+            )
     return console.join(missing)

@@ -1,23 +1,93 @@
-"""Scores a finished run on a labelled folder or CSV file: `python evaluate.py RUN --on DATA`."""
+"""Scores a finished run on a labelled folder or label file: `python evaluate.py RUN --on DATA`."""
 
+import os
+from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nanodg import Error, console, evaluate, settings
-from nanodg.reports import tables
+from nanodg import Error, console, evaluate, files, settings
+from nanodg.reports import estimates, tables
 from nanodg.runs import opening
-from nanodg.sources import names, table
+from nanodg.sources import names, pixel_ranges, table
 from nanodg.training import batches, devices, loading
 
+THRESHOLDS = (0.0, 0.5, 0.7, 0.9, 0.99)
+ERRORS_HEADER = "path,domain,class,predicted,confidence"
+Array = NDArray[Any]
 
-def answers(run: opening.FinishedRun, images: table.Decoded, device: torch.device) -> NDArray[Any]:
-    """The class that the run gives each image."""
+
+def report(run: opening.FinishedRun, s: settings.Shared, form: str, errors: Path | None) -> str:
+    """Tables by domain, by class and by confidence, as "markdown" or "csv". `s` says how to read the data."""
+    if errors and errors.exists() and not errors.read_bytes().startswith(ERRORS_HEADER.encode()):
+        raise Error(f"--errors would overwrite {errors}, which is another kind of file; give a new name")
+    known = run.config["classes"]
+    listed = loading.read_table(s, known, run.settings.columns)
+    images = table.decode(listed, run.settings.image_size, settings.cache_folder(s))
+    limits = pixel_ranges.for_new_images(images.extremes(), run.config.get("pixel_range"), s.pixel_range)
+    if limits:
+        images = table.decode(listed, run.settings.image_size, settings.cache_folder(s), limits)
+    spelling = {label: names.same_class(label, known) for label in images.classes}
+    unknown = [label for label in images.classes if spelling[label] not in known]
+    if unknown == images.classes:
+        raise Error(f"{s.dataset} has the classes {console.join(unknown)}, but the run knows {console.join(known)}")
+    predicted, confidence = _answers(run, images, devices.pick(s.device))
+    y = np.array([spelling[row.label] for row in images.rows])
+    d = np.array([row.domain for row in images.rows])
+    groups = np.array([row.group for row in images.rows])
+    is_right = predicted == y
+    is_new, notes = _unseen(run.folder, images.rows)
+
+    def estimate(chosen: Array) -> estimates.Estimate | None:
+        chosen = chosen & is_new
+        return estimates.of(is_right[chosen], y[chosen], groups[chosen]) if chosen.any() else None
+
+    def share(chosen: Array) -> str:
+        return tables.percent(evaluate.accuracy(is_right[chosen & is_new]) if (chosen & is_new).any() else None)
+
+    domains = [(name, estimate(d == name)) for name in images.pixels]
+    several = list(images.pixels) if len(domains) > 1 else []
+    balanced = {name: e["balanced_accuracy"] for name, e in domains if e}
+    if len(balanced) > 1:
+        worst = min(balanced, key=lambda name: balanced[name])
+        notes.append(f"worst domain: {worst}, with a balanced accuracy of {balanced[worst]:.2f}")
+    by_domain, legend = estimates.table(domains + ([("all domains", estimate(is_new))] if several else []), "domain")
+    by_class = [["class", "images", "accuracy", *several]]
+    for label in dict.fromkeys(spelling.values()):
+        cells = [share((y == label) & (d == name)) for name in several]
+        by_class.append([label, str(((y == label) & is_new).sum()), share(y == label), *cells])
+    by_confidence = [["confidence of at least", "images", "share kept", "accuracy"]]
+    for threshold in THRESHOLDS if is_new.any() else ():
+        kept = (confidence >= threshold) & is_new
+        by_confidence.append([f"{threshold:g}", str(kept.sum()), f"{100 * kept.sum() / is_new.sum():.0f}", share(kept)])
+
+    wrong = [i for i in np.argsort(-confidence, kind="stable") if is_new[i] and not is_right[i]]
+    confusions = Counter(f"{y[i]} taken for {predicted[i]}" for i in wrong).most_common(3)
+    if confusions:
+        notes.append(f"commonest confusions: {'; '.join(f'{pair} ({count})' for pair, count in confusions)}")
+    if errors:
+        lines = [ERRORS_HEADER]
+        for i in wrong:
+            path = tables.escape_path(os.path.normpath(listed.root / images.rows[i].path))
+            texts = [tables.escape_csv(text) for text in (d[i], y[i], predicted[i])]
+            lines.append(tables.csv_line([path, *texts, f"{confidence[i]:.4f}"]))
+        files.write(errors, "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
+        notes.append(f"{errors} lists the {len(wrong):,} wrong images")
+    if unknown:
+        notes.append(f"the model lacks these classes, so they count as errors: {console.join(unknown)}")
+    if getattr(run.model, "uses_context", False):
+        notes.append("this method saw all of each domain's images, without labels, as its context")
+    return tables.page(f"{s.dataset}: accuracy (%)", [by_domain, by_class, by_confidence], legend + notes, form)
+
+
+def _answers(run: opening.FinishedRun, images: table.Decoded, device: torch.device) -> tuple[Array, Array]:
+    """The class that the run gives each image, and its confidence."""
     devices.move(run.model, device)
     sources = run.config["domains"]
-    predicted = []
+    scores = []
     for name, domain in loading.image_domains(images, ["test"] * len(images.rows)).items():
         if name not in sources and getattr(run.model, "needs_domain", False):
             raise Error(f"an embedding model can score only its sources, {console.join(sources)}, and not {name}")
@@ -25,51 +95,27 @@ def answers(run: opening.FinishedRun, images: table.Decoded, device: torch.devic
         split = batches.Split([domain], [np.flatnonzero(domain.labels >= 0)], run.settings.image_size, [number])
         split.y[:] = -1
         with devices.tf32(False):
-            predicted.append(evaluate.score(run.model, split, device, torch.float32).predicted)
-    return np.array(run.config["classes"])[np.concatenate(predicted)]
+            scores.append(evaluate.score(run.model, split, device, torch.float32))
+    predicted = np.concatenate([score.predicted for score in scores])
+    return np.array(run.config["classes"])[predicted], np.concatenate([score.confidence for score in scores])
 
 
-def report(run: opening.FinishedRun, path: str, layout: str | None, device: str, cache: str | None, form: str) -> str:
-    """A table by domain and one by class, as "markdown" or "csv"."""
-    known = run.config["classes"]
-    listed = loading.read_table(path, layout, classes=known)
-    images = table.decode(listed, run.settings.image_size, settings.cache_folder(settings.Shared(cache_dir=cache)))
-    spelling = {label: names.same_class(label, known) for label in images.classes}
-    if not any(spelling.values()):
-        raise Error(f"{path} has the classes {console.join(images.classes)}, but the run knows {console.join(known)}")
-    y = np.array([row.label for row in images.rows])
-    d = np.array([row.domain for row in images.rows])
-    is_right = answers(run, images, devices.pick(device)) == np.array([spelling[label] or "" for label in y])
-    hashes = run.folder / "trained-on.txt"
-    trained_on = np.isin([row.content for row in images.rows], hashes.read_text().split() if hashes.exists() else [])
-
-    def share(chosen: NDArray[np.bool_]) -> str:
-        return tables.percent(evaluate.accuracy(is_right[chosen]) if chosen.any() else None)
-
-    def domain_row(name: str, chosen: NDArray[np.bool_]) -> list[str]:
-        balanced = tables.percent(evaluate.balanced_accuracy(is_right[chosen], y[chosen]))
-        return [name, str(chosen.sum()), share(chosen), balanced, str(trained_on[chosen].sum())]
-
-    domains = list(images.pixels)
-    several = domains if len(domains) > 1 else []
-    by_domain = [["domain", "images", "accuracy", "balanced accuracy", "trained on"]]
-    by_domain += [domain_row(name, d == name) for name in domains]
-    by_class = [["class", "images", "accuracy", *several]]
-    for label in images.classes:
-        chosen = y == label
-        by_class.append([label, str(chosen.sum()), share(chosen), *(share(chosen & (d == name)) for name in several)])
-
-    notes = []
-    if several:
-        worst = min(by_domain[1:], key=lambda row: float(row[3]))
-        notes.append(f"worst domain: {worst[0]}, with a balanced accuracy of {worst[3]}")
-        by_domain.append(domain_row("all domains", np.ones(len(y), bool)))
-    if trained_on.any():
-        notes.append("trained on: images that this run trained on, which inflate their domain's figures")
-    else:
-        by_domain = [row[:-1] for row in by_domain]
-    if unknown := [label for label in images.classes if not spelling[label]]:
-        notes.append(f"the model lacks these classes, so they count as errors: {console.join(unknown)}")
-    if getattr(run.model, "uses_context", False):
-        notes.append("this method saw all of each domain's images, without labels, as its context")
-    return tables.page(f"{path}: accuracy (%)", [by_domain, by_class], notes, form)
+def _unseen(folder: Path, rows: list[table.Row]) -> tuple[Array, list[str]]:
+    """Which images are new to the run, and a note on the others."""
+    hashes = folder / "trained-on.txt"
+    seen = opening.read_json(folder / "seen.json") if (folder / "seen.json").exists() else {}
+    contents = [row.content for row in rows]
+    kinds = {
+        "that the run trained on": np.isin(contents, hashes.read_text().split() if hashes.exists() else []),
+        "that selected its checkpoint": np.isin(contents, seen.get("validation", [])),
+        "more from groups that it has seen": np.isin([row.group_hash() for row in rows], seen.get("groups", [])),
+    }
+    is_new = np.ones(len(rows), bool)
+    counts = []
+    for kind, is_seen in kinds.items():
+        counts.append(f"{(is_seen & is_new).sum():,} {kind}")
+        is_new &= ~is_seen
+    notes = [] if is_new.all() else [f"images left out of every figure: {', '.join(counts)}"]
+    if not seen and (folder / "split.csv").exists():
+        notes.append("this older run has no record of its validation images and groups, so those may count here")
+    return is_new, notes

@@ -75,21 +75,12 @@ def _class_notes(splits: Splits) -> list[str]:
     for part in splits.train, splits.validation, splits.test:
         np.add.at(in_sources, (part.d, part.y), 1)
     trained = splits.counts.numpy().sum(0)
-    held_out_only = (trained == 0) & (in_sources.sum(0) > 0)
-    target_only = in_sources.sum(0) == 0
-    tiny = (trained > 0) & (trained < TINY)
-
-    notes = []
-    if splits.empty_classes:
-        notes.append(f"empty classes, left out: {console.join(splits.empty_classes)}")
-    if tiny.any():
-        notes.append(f"tiny classes, with fewer than {TINY} training images: {names(tiny)}")
-    if held_out_only.any():
-        notes.append(f"the given split has no training image of these classes: {names(held_out_only)}")
-    if target_only.any():
-        notes.append(
-            f"only the target {splits.held_out} has these classes, so they count as errors: {names(target_only)}"
-        )
+    kinds = {
+        f"tiny classes, with fewer than {TINY} training images": (trained > 0) & (trained < TINY),
+        "the given split has no training image of these classes": (trained == 0) & (in_sources.sum(0) > 0),
+        f"only the target {splits.held_out} has these classes, so they count as errors": in_sources.sum(0) == 0,
+    }
+    notes = [f"{kind}: {names(chosen)}" for kind, chosen in kinds.items() if chosen.any()]
     lacking = []
     for m, domain in enumerate(splits.domains):
         missing = (in_sources[m] == 0) & (trained > 0)
@@ -102,8 +93,6 @@ def split_csv(splits: Splits) -> bytes:
     """Every image and its side of the split. Paths are relative to the dataset's folder, or to the CSV file."""
     escape = cache(tables.escape_csv)  # the names repeat
     text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(["path", "domain", "class", "split"])
-    for row, side in splits.assignments:
-        writer.writerow([tables.escape_path(row.path), escape(row.domain), escape(row.label), side])
+    rows = [(tables.escape_path(r.path), escape(r.domain), escape(r.label), side) for r, side in splits.assignments]
+    csv.writer(text).writerows([("path", "domain", "class", "split"), *rows])
     return text.getvalue().encode(errors="backslashreplace")

@@ -24,7 +24,7 @@ def is_web_pretrained(result: dict[str, Any]) -> bool:
     name = weights if weights.startswith("timm/") else result["backbone"]
     if weights == "none" or "." not in name:
         return False
-    is_imagenet = re.search(r"in\d+k|\.(dino|mae|fcmae)$", name)
+    is_imagenet = re.search(r"in\d+k|\.(dino|mae|fcmae|py)$", name)
     began_elsewhere = re.search("clip|laion|openai|ig1b|jft|yfcc|lvd|webli", name)
     return not is_imagenet or bool(began_elsewhere)
 

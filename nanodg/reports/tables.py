@@ -5,11 +5,12 @@ import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nanodg import console
 from nanodg.reports import plots
 
+FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")  # a spreadsheet would run a cell that starts so
 LEGEND = "Mean ± 95% interval (seeds)."
 
 
@@ -82,18 +83,13 @@ def markdown(table: Scores) -> str:
 # CSV
 
 
-def looks_like_formula(text: str) -> bool:
-    """A spreadsheet would run such a cell."""
-    return bool(re.match(r"\s*[=+\-@]|[\t\r\n]", text))
-
-
 def escape_csv(text: str) -> str:
-    return "'" + text if looks_like_formula(text) else text
+    return "'" + text if FORMULA.match(text) else text
 
 
 def escape_path(path: str) -> str:
     """A spreadsheet does not run ./=1+1.png, and it is still a path."""
-    return "./" + path if looks_like_formula(path) else path
+    return "./" + path if FORMULA.match(path) else path
 
 
 def _csv_cell(text: str) -> str:
@@ -129,6 +125,18 @@ LATEX_ESCAPES = {
     "|": r"\textbar{}",
     "±": r"$\pm$",
 }
+LATEX_TABLE = r"""%% needs \usepackage{booktabs}
+\begin{table}
+\centering
+\begin{tabular}{l%s}
+\toprule
+%s \\
+\midrule
+%s
+\bottomrule
+\end{tabular}
+\caption{%s}
+\end{table}"""
 
 
 def escape_latex(text: str) -> str:
@@ -138,43 +146,18 @@ def escape_latex(text: str) -> str:
 
 def latex(table: Scores) -> str:
     """A booktabs table, with the best cell of each column in bold."""
-    seed_counts = {cell.seeds for cells in table.rows.values() for cell in cells if cell}
-    legend = LEGEND
-    if len(seed_counts) == 1:
-        legend = "One seed." if seed_counts == {1} else f"Mean ± 95% interval over {min(seed_counts)} seeds."
-    elif seed_counts:
-        legend = f"Mean ± 95% interval over {min(seed_counts)} to {max(seed_counts)} seeds, as the brackets show."
-
     body = []
     for label, cells in table.rows.items():
         texts = [escape_latex(label)]
         for column, cell in enumerate(cells):
-            text = cell_text(cell, table.signed)
-            if cell and len(seed_counts) == 1:  # the caption has the count
-                text = text.removesuffix(f" ({cell.seeds})")
-            text = escape_latex(text)
+            text = escape_latex(cell_text(cell, table.signed))
             if cell and table.signed:
                 text = text.replace("-", "$-$")
             texts.append(rf"\textbf{{{text}}}" if _is_best(table, column, cell) else text)
         body.append(" & ".join(texts) + r" \\")
-
-    caption = escape_latex(" ".join([table.title + ".", legend, *table.notes]))
+    caption = escape_latex(" ".join([table.title + ".", LEGEND, *table.notes]))
     header = " & ".join(escape_latex(name) for name in ["method", *table.columns])
-    lines = [
-        r"% needs \usepackage{booktabs}",
-        r"\begin{table}",
-        r"\centering",
-        r"\begin{tabular}{l" + "r" * len(table.columns) + "}",
-        r"\toprule",
-        header + r" \\",
-        r"\midrule",
-        *body,
-        r"\bottomrule",
-        r"\end{tabular}",
-        rf"\caption{{{caption}}}",
-        r"\end{table}",
-    ]
-    return "\n".join(lines)
+    return LATEX_TABLE % ("r" * len(table.columns), header, "\n".join(body), caption)
 
 
 def _is_best(table: Scores, column: int, cell: Cell | None) -> bool:
@@ -193,27 +176,17 @@ FORMATS = {"markdown": markdown, "csv": csv_table, "latex": latex}
 
 
 def plot(tables: Sequence[Scores], path: Path) -> None:
-    """A band for each table, and in it a panel for each column."""
-    heights = [1.1 + 0.25 * len(table.rows) for table in tables]
-    width = 3 + 1.7 * max(3, *(len(table.columns) for table in tables))
-    with plots.figure(path, width, sum(heights)) as figure:
-        bands = figure.subfigures(len(tables), height_ratios=heights, squeeze=False)[:, 0]
-        for band, table in zip(bands, tables, strict=True):
-            band.suptitle(plots.short(table.title, 120), fontsize=10)
-            if table.columns:
-                panels = band.subplots(1, len(table.columns), sharey=True, squeeze=False)[0]
-                for column, axes in enumerate(panels):
-                    _plot_column(axes, table, column)
-
-
-def _plot_column(axes: Any, table: Scores, column: int) -> None:
-    for position, cells in enumerate(table.rows.values()):
-        cell = cells[column]
-        if cell:
-            axes.errorbar(cell.mean, position, xerr=cell.half_width, fmt="o", color=plots.colour(0), capsize=3)
-    if table.signed:
-        axes.axvline(0, color="grey", linewidth=0.8)
-    axes.set_yticks(range(len(table.rows)), [plots.short(label, 50) for label in table.rows])
-    axes.set(title=plots.short(table.columns[column]), ylim=(len(table.rows) - 0.5, -0.5))
-    axes.set_xlabel("points ± 95%" if table.signed else "% ± 95%")
-    axes.grid(axis="y", alpha=0.3)
+    """A panel for each table, with a point and its interval for each cell."""
+    columns = max(len(table.columns) for table in tables)
+    heights = [max(3, 1 + 0.25 * len(table.rows)) for table in tables]
+    with plots.figure(path, 6 + 0.8 * columns, sum(heights)) as figure:
+        panels = figure.subplots(len(tables), height_ratios=heights, squeeze=False)[:, 0]
+        for axes, table in zip(panels, tables, strict=True):
+            for k, (label, cells) in enumerate(table.rows.items()):
+                points = [(x + 0.6 * ((k + 0.5) / len(table.rows) - 0.5), cell) for x, cell in enumerate(cells) if cell]
+                style = dict(fmt=plots.marker(k), color=plots.colour(k), capsize=3, label=plots.short(label, 50))
+                errors = [cell.half_width or 0 for _, cell in points]
+                axes.errorbar([x for x, _ in points], [cell.mean for _, cell in points], errors, **style)
+            axes.set_xticks(range(len(table.columns)), [plots.short(name) for name in table.columns])
+            axes.set(title=plots.short(table.title, 90), ylabel="points ± 95%" if table.signed else "% ± 95%")
+            axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))

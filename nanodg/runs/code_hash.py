@@ -23,32 +23,25 @@ ALWAYS |= {path for folder in ("sources", "backbones", "training") for path in P
 LOADED = {path: path.read_bytes() for path in [*SCRIPTS.glob("*.py"), *ALWAYS]}
 
 
-def of(method_file: Path) -> str:
-    texts = sorted(_canonical_text(path, LOADED[path]) for path in files_of(method_file))
+def of(*files: Path) -> str:
+    texts = sorted(canonical_text(path, LOADED[path]) for path in files_of(*files))
     return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:8]
 
 
-def check_unchanged(method_file: Path) -> None:
-    """A notebook keeps running the code that it has imported, even after an edit. That must not pass unnoticed."""
-    for path in files_of(method_file):
-        if _canonical_text(path, path.read_bytes()) != _canonical_text(path, LOADED[path]):
-            raise Error(f"{path} was edited after Python imported it; restart Python to use the edit")
-
-
-def files_of(method_file: Path) -> set[Path]:
+def files_of(*files: Path) -> set[Path]:
     found = set(ALWAYS)
-    todo = [method_file]
+    todo = list(files)
     while todo:
         path = todo.pop()
         if path not in found:
             found.add(path)
-            for name in _imports(_parse(path, LOADED.setdefault(path, path.read_bytes()))):
+            for name in _imports(parse(LOADED.setdefault(path, path.read_bytes()), path)):
                 todo += _files_on_the_way(name, path)
     return found
 
 
 @cache
-def _parse(path: Path, text: bytes) -> ast.Module:
+def parse(text: bytes, path: Path) -> ast.Module:
     try:
         return ast.parse(text)
     except SyntaxError as error:
@@ -72,7 +65,9 @@ def _files_on_the_way(dotted: str, importer: Path) -> Iterator[Path]:
     if parts[0] == "nanodg":
         yield from (path for path in LOADED if path.parent == SCRIPTS and [path.stem] == parts[1:2])
         return
-    if not levels_up and parts[0] in (*sys.stdlib_module_names, "torch", "__main__"):
+    if dotted.startswith("__main__"):
+        raise Error(f"{importer} imports __main__, which no run's name can cover; put those values in its Settings")
+    if not levels_up and parts[0] in (*sys.stdlib_module_names, "torch"):
         return
     folders = [str(importer.parents[levels_up - 1])] if levels_up else None
     for part in parts:
@@ -88,18 +83,15 @@ def _files_on_the_way(dotted: str, importer: Path) -> Iterator[Path]:
 
 
 @cache
-def _canonical_text(path: Path, text: bytes) -> str:
-    return _canonical(_parse(path, text))
-
-
-def _is_docstring(node: object) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)
+def canonical_text(path: Path, text: bytes) -> str:
+    return _canonical(parse(text, path))
 
 
 def _canonical(node: object) -> str:
     """The syntax tree as text, without docstrings. It skips empty fields, so all Python versions agree."""
     if isinstance(node, list):
-        return "[" + ",".join(_canonical(item) for item in node if not _is_docstring(item)) + "]"
+        code = [item for item in node if not (isinstance(item, ast.Expr) and isinstance(item.value, ast.Constant))]
+        return "[" + ",".join(_canonical(item) for item in code) + "]"
     if not isinstance(node, ast.AST):
         return ascii(node)
     fields = [f"{name}={_canonical(value)}" for name, value in ast.iter_fields(node) if value not in (None, [])]

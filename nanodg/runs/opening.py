@@ -1,7 +1,6 @@
 """Reading run folders. It reads JSON and safetensors only, so nothing in a run folder is ever executed."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from nanodg import Error, files, settings
+from nanodg import Error, console, files, settings
 from nanodg.runs import code_hash, registry
 from nanodg.training import devices
 
@@ -33,6 +32,8 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
+        if console.is_out_of_memory(error):
+            raise
         state = "damaged" if path.exists() else "missing"
         raise Error(f"{path} is {state}; restore it, or train the run again with --fresh") from error
 
@@ -57,23 +58,29 @@ def finished(path: str | Path) -> list[Path]:
     path = Path(path).expanduser()
     if path.is_file():
         path = path.parent
-    folders = [file.parent for file in sorted(path.rglob("result.json")) if file.parent.name != STAGING]
+    folders = [file.parent for file in sorted(path.rglob("result.json")) if file.parent == path or _is_ours(file)]
     if not folders:
         raise Error(f"no finished run in {path}; give a folder that has a result.json in it or below it")
     return folders
 
 
+def _is_ours(file: Path) -> bool:
+    """Other tools write a result.json too."""
+    folder = file.parent
+    return folder.name != STAGING and bool(files.RUN_NAME.search(folder.name) or b"sees_target" in file.read_bytes())
+
+
 def unfinished(path: str | Path) -> list[Path]:
     """The folders of the runs at or below a path that have started and not finished."""
     started = [file.parent for file in sorted(Path(path).expanduser().rglob("config.json"))]
-    started = [folder for folder in started if re.search(r"-seed\d+-", folder.name)]
+    started = [folder for folder in started if files.RUN_NAME.search(folder.name)]
     return [folder for folder in started if not (folder / "result.json").exists()]
 
 
-def load(path: str | Path, method_file: str | Path | None = None) -> FinishedRun:
+def load(path: str | Path, method_file: str | Path | None = None, backbone: str | Path | None = None) -> FinishedRun:
     """The one finished run at or below a path, with its model ready to predict.
 
-    A method file outside nanoDG is run only if the caller names it as `method_file`.
+    A method's or a backbone's file outside nanoDG is run only if the caller names it.
     """
     folders = finished(path)
     if len(folders) > 1:
@@ -87,27 +94,44 @@ def load(path: str | Path, method_file: str | Path | None = None) -> FinishedRun
         classes = len(config["classes"])
         domains = len(config["domains"])
         values = dict(config["settings"])
+    if "pixel_range" not in values:
+        values |= _as_first_released(folder, config)
+    if str(values.get("backbone")).endswith(".py"):
+        if backbone is None:
+            raise Error(f"{folder} was trained with {values['backbone']!r}; if you trust it, give --backbone FILE")
+        values["backbone"] = str(backbone)
+    code = code_hash.of(*registry.code_of(module, str(values.get("backbone"))))
 
-    changed = Error(
-        f"the code has changed since {folder} was trained, and no longer gives its model; "
-        f"open it with {code_that_ran(config)}, or train a new run"
-    )
+    version = f"commit {str(config['commit'])[:12]}" if config.get("commit") else "the version that trained it"
+    changed = Error(f"the code has changed, and no longer gives the model of {folder}; open it with {version}")
     try:
         s = settings.from_dict(module.Settings, values)
         with torch.random.fork_rng(devices=[]):  # the caller's random state stays as it is
             model = module.build(s, classes, domains)
-        model.load_state_dict(weights)
-    except (Error, KeyError, TypeError, ValueError, RuntimeError) as error:
-        if config.get("code") == code_hash.of(registry.path_of(module)):
+        if {name: x.shape for name, x in model.state_dict().items()} != {name: x.shape for name, x in weights.items()}:
+            raise Error("the weights do not fit")
+    except Error as error:  # any other is a fault in `build`, and keeps its traceback
+        if config.get("code") == code:
             raise Error(f"{folder / 'config.json'} does not fit the run's model; restore it") from error
         raise changed from error
+    model.load_state_dict(weights)
     # The weights fit. But an edit to a forward pass would still change what they predict.
-    if "reference_logits" in result and result["code"] != code_hash.of(registry.path_of(module)):
+    if "reference_logits" in result and result["code"] != code:
         then = torch.tensor(result["reference_logits"])
         now = reference_logits(model, s.image_size, torch.device("cpu"))
         if now.shape != then.shape or not torch.allclose(now, then, rtol=1e-2, atol=1e-2):
             raise changed
     return FinishedRun(folder, config, s, model.eval())
+
+
+def _as_first_released(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """Runs of commits 0720250 and bfd10a6 lack these settings. These values read their data as they read it."""
+    split = folder / "split.csv"
+    return {
+        "pixel_range": ["each"],
+        "shared_groups": split.exists() and b",dropped" not in split.read_bytes(),
+        "columns": ["domain="] if config["domains"] == ["all"] else [],
+    }
 
 
 def _method_module(folder: Path, config: dict[str, Any], method_file: str | Path | None) -> ModuleType:
@@ -119,10 +143,7 @@ def _method_module(folder: Path, config: dict[str, Any], method_file: str | Path
             raise Error(f"{folder} is a run of {method}, which is not in the METHODS of {method_file}; give its file")
         return module
     if config.get("method_file"):
-        raise Error(
-            f"{folder} was trained with {config['method_file']!r}, which is not part of nanoDG. "
-            "If you trust that file, name it with --method FILE"
-        )
+        raise Error(f"{folder} was trained with {config['method_file']!r}; if you trust it, name it with --method FILE")
     return registry.module(config.get("module"))
 
 
@@ -148,14 +169,3 @@ def reference_logits(model: nn.Module, image_size: int, device: torch.device) ->
     d = torch.zeros(2, dtype=torch.int64)
     with devices.tf32(False):
         return model.eval()(x.to(device), d.to(device)).logits[:, :10].float().cpu()
-
-
-def code_that_ran(config: dict[str, Any]) -> str:
-    """For a message: where to find the code that a run was trained with."""
-    commit = str(config.get("commit") or "")
-    text = f"commit {commit[:12]}" if commit else "the version of nanoDG that trained it"
-    if commit.endswith("-dirty"):
-        text += " and the edits that it had then"
-    if config.get("method_file"):
-        text += f", and {config['method_file']} as it was then"
-    return text

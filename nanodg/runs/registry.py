@@ -1,17 +1,27 @@
-"""Finds and imports method files: scripts that define METHODS. One outside nanoDG is used only if the user names it."""
+"""Finds and imports method files: scripts that define METHODS. One outside nanoDG is used only if the user names it.
 
+A run is named after files, so it starts only if the code in memory is that of the files. In a notebook it may not be.
+"""
+
+import argparse
+import ast
 import importlib
+import os
 import re
 import sys
 import zlib
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 
-from nanodg import PACKAGE, SCRIPTS, Error, console
+from nanodg import PACKAGE, SCRIPTS, Error, console, networks
 from nanodg.runs import code_hash
 
 REQUIRED = ("METHODS", "Settings", "preset", "build", "train")
-FILE_HELP = "the method's file, for a run of a method of your own"
+_FOLDERS: list[Path] = []  # that of the last method file from outside nanoDG
 
 
 def method_files() -> dict[str, list[str]]:
@@ -34,14 +44,14 @@ def module(stem: object) -> ModuleType:
     """Imports a script beside conditional.py. It looks nowhere else, so a run folder cannot name other code."""
     if not isinstance(stem, str) or stem not in method_files():
         raise Error(f"there is no method file {stem!r} in {SCRIPTS}; if it is elsewhere, name it with --method FILE")
-    return importlib.import_module(f"nanodg.{stem}")
+    return running(importlib.import_module(f"nanodg.{stem}"))
 
 
 def find(name: str | Path) -> tuple[ModuleType, str]:
     """The module and the method that a user names: METHOD, FILE.py for the file's first method, or FILE.py:METHOD."""
     as_file = re.fullmatch(r"(.+\.py)(?::(.+))?", str(name))
     if as_file:
-        loaded = load(Path(as_file[1]))
+        loaded = running(load(Path(as_file[1])))
         return loaded, as_file[2] or loaded.METHODS[0]
     stems = [stem for stem, names in method_files().items() if name in names]
     if not stems:
@@ -53,24 +63,67 @@ def find(name: str | Path) -> tuple[ModuleType, str]:
 
 
 def load(path: Path) -> ModuleType:
-    """Runs a method file from its text as it is now, so a notebook gets the latest edit."""
+    """Runs a user's file from its text as it is now, so a notebook gets the latest edit."""
     path = path.expanduser().resolve()
     if not path.is_file():
         raise Error(f"there is no file {path}; check the path")
-    if path.parent == SCRIPTS:
+    if path.parent == SCRIPTS and path.stem in method_files():
         return module(path.stem)
-    if str(path.parent) not in sys.path:  # it may import the files beside it, as it can when it is run as a script
-        sys.path.insert(0, str(path.parent))
-    text = path.read_bytes()
-    loaded = ModuleType(f"nanodg_method_{zlib.crc32(bytes(path)):08x}")
+    _import_from(path.parent)
+    code_hash.LOADED[path] = path.read_bytes()
+    loaded = ModuleType(f"nanodg_file_{zlib.crc32(bytes(path)):08x}")
     loaded.__file__ = str(path)
     sys.modules[loaded.__name__] = loaded  # dataclasses look their module up there
-    exec(compile(text, path, "exec", dont_inherit=True), vars(loaded))
-    code_hash.LOADED[path] = text
-    missing = [name for name in REQUIRED if not hasattr(loaded, name)]
+    exec(compile(code_hash.LOADED[path], path, "exec", dont_inherit=True), vars(loaded))
+    return loaded
+
+
+def code_of(method: ModuleType, backbone: str) -> list[Path]:
+    """The files that a run starts from. It runs the backbone's, so the user must have named that."""
+    if not backbone.endswith(".py"):
+        return [path_of(method)]
+    loaded = load(Path(backbone))
+    if not hasattr(loaded, "stages"):
+        raise Error(f"{backbone} needs a function `stages` that returns an nn.Sequential; see examples/backbone.py")
+    networks.FROM_FILES[backbone] = loaded.stages
+    return [path_of(method), path_of(loaded)]
+
+
+def _import_from(folder: Path) -> None:
+    """A method imports the files beside it, as it does when it is run as a script, and not those of the one before."""
+    for path, helper in _imported().items():
+        is_earlier = any(path.is_relative_to(earlier) for earlier in _FOLDERS if earlier != folder)
+        is_ours = path.parent == SCRIPTS or path.is_relative_to(PACKAGE)
+        if is_earlier and not is_ours and not hasattr(helper, "METHODS"):
+            sys.modules.pop(helper.__name__, None)
+    _FOLDERS[:] = [folder]
+    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+
+
+def _imported() -> dict[Path, ModuleType]:
+    """The imported modules that some run's code includes, by their files."""
+    names = {path.name for path in code_hash.LOADED}
+    found = {}
+    for module in list(sys.modules.values()):
+        if type(module) is ModuleType and os.path.basename(vars(module).get("__file__") or "") in names:
+            found[path_of(module)] = module
+    return {path: module for path, module in found.items() if path in code_hash.LOADED}
+
+
+def running(module: ModuleType) -> ModuleType:
+    """Checks a method file that Python has just run, and records its code."""
+    if not hasattr(module, "__file__"):
+        raise Error("a run is named after its method's file; save this code as mine.py, and call runner.train on that")
+    path = path_of(module)
+    missing = [name for name in REQUIRED if not hasattr(module, name)]
     if missing:
         raise Error(f"{path} is not a method file: it lacks {console.join(missing)}; see docs/new-method.md")
-    return loaded
+    if isinstance(module.METHODS, str):
+        raise Error(f'{path}: METHODS needs a comma to be a tuple, as in ("{module.METHODS}",)')
+    if is_outside(module):
+        code_hash.LOADED[path] = path.read_bytes()
+    code_hash.files_of(path)  # it reads the helpers now, so that a later edit is not taken for them
+    return module
 
 
 def path_of(module: ModuleType) -> Path:
@@ -87,3 +140,52 @@ def script(module: ModuleType) -> list[str]:
     if SCRIPTS == PACKAGE and not is_outside(module):  # it is installed
         return ["-m", module.__name__]
     return [str(path_of(module))]
+
+
+def checked_hash(method: ModuleType, backbone: str) -> str:
+    """The hash of a run's code. It stops if the code in memory is another."""
+    starts = code_of(method, backbone)
+    paths = code_hash.files_of(*starts)
+    for path in paths:
+        if code_hash.canonical_text(path, path.read_bytes()) != code_hash.canonical_text(path, code_hash.LOADED[path]):
+            raise Error(f"{path} was edited after Python imported it; restart Python to use the edit")
+    for path, module in (_imported() | {path_of(method): method}).items():
+        body = code_hash.parse(code_hash.LOADED[path], path).body if path in paths else []
+        for name in _differences(body, module, path):
+            raise Error(f"{name} is not as {path} has it; make your change in that file or a copy, and restart Python")
+    return code_hash.of(*starts)
+
+
+def _differences(body: list[ast.stmt], live: object, path: Path) -> Iterator[str]:
+    """The functions, methods and constants in this part of a file whose live values are others."""
+    codes, bindings = _contents(path, code_hash.LOADED[path])
+    for node in body:
+        if isinstance(node, ast.ClassDef) and hasattr(live, node.name):
+            yield from _differences(node.body, getattr(live, node.name), path)
+        if isinstance(node, ast.FunctionDef) and not node.decorator_list and not bindings[node.name]:
+            function = getattr(live, node.name, None)
+            if function is not None and getattr(function, "__code__", None) not in codes:
+                yield node.name
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value and isinstance(live, ModuleType):
+            name = ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)
+            with suppress(ValueError, TypeError):  # it is not a literal
+                value = ast.literal_eval(node.value)
+                is_constant = bindings[name] == 1 and value not in ([], {})  # an empty one is there to be filled
+                if is_constant and getattr(live, name, value) != value:
+                    yield name
+
+
+@cache
+def _contents(path: Path, text: bytes) -> tuple[list[CodeType], Counter[str]]:
+    """The file's compiled functions, and how often it assigns to each name."""
+    codes = [compile(text, path, "exec", dont_inherit=True)]
+    for code in codes:
+        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+    names = [node for node in ast.walk(code_hash.parse(text, path)) if isinstance(node, ast.Name)]
+    return codes, Counter(name.id for name in names if isinstance(name.ctx, ast.Store))
+
+
+def add_file_flags(parser: argparse.ArgumentParser) -> None:
+    """For a script that opens runs. Opening a run executes no file that the user has not named."""
+    for flag in "method", "backbone":
+        parser.add_argument(f"--{flag}", metavar="FILE", help=f"the {flag}'s file, if the run has one of your own")

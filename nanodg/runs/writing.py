@@ -1,16 +1,16 @@
 """Writing a run folder: its name, its lock, its checkpoints and its results. Only the first process writes."""
 
 import hashlib
-import importlib.metadata
 import json
 import os
 import platform
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,26 +19,29 @@ import safetensors.torch
 
 from nanodg import SCRIPTS, Error, console, evaluate, files, settings
 from nanodg.backbones import weights
-from nanodg.runs import code_hash, opening, registry
+from nanodg.runs import opening, registry
 from nanodg.training import batches, checkpoint, distributed
 
 Score = evaluate.Score
+LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow")
 CHECKPOINTS = [checkpoint.LATEST, checkpoint.PREVIOUS]
 ANALYSES = ["probes.json", "probes.png", "samples.png", "confusion.png", "grad-cam.png", "swap.png", "table.png"]
 ANALYSES += ["projection-features.png", "projection-z.png"]
 
 
-def name_for(s: settings.Shared, fingerprint: str, target: str | None) -> str:
+def name_for(s: settings.Shared, splits: batches.Splits, target: str | None) -> str:
     """<target>-seed<n>-<hash of the settings and the data>. The folder's name adds the hash of the code to this."""
     digit_set = "" if s.family == "images" else s.dataset  # image files are identified by their fingerprint alone
-    identity = json.dumps([settings.identity(s), digit_set, fingerprint, target, s.seed], sort_keys=True)
-    digest = hashlib.sha256(identity.encode()).hexdigest()[:10]
+    identity: list[object] = [settings.identity(s), digit_set, splits.fingerprint, target, s.seed]
+    if s.own_data:  # the fingerprint ignores letter case
+        identity.append(splits.classes)
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
     return f"{files.safe_name(target or 'none')}-seed{s.seed}-{digest}"
 
 
 def _delete(folder: Path, names: list[str]) -> None:
     for name in names:
-        files.delete(folder / name)
+        (folder / name).unlink(missing_ok=True)
 
 
 def _commit() -> str | None:
@@ -52,85 +55,74 @@ def _commit() -> str | None:
         return None
 
 
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for library in "torch", "torchvision", "timm", "numpy", "pillow":
-        versions[library] = importlib.metadata.version(library)
-    return versions
-
-
 class RunFolder:
     """<out>/<dataset>/<method>/<name>-<code>"""
 
-    def __init__(self, s: settings.Shared, splits: batches.Splits, module: ModuleType) -> None:
+    def __init__(self, s: settings.Shared, splits: batches.Splits, module: ModuleType, code: str) -> None:
         self.settings = s
         self.splits = splits
         self.module = module
-        self.code = code_hash.of(registry.path_of(module))
+        self.code = code
+        self.later_targets: Sequence[str | None] = ()  # those that the same command trains after this one
         self.writes = distributed.rank() == 0
         self.start_time = time.monotonic()
         self.resumed_from = 0
 
-        out = Path(s.out).expanduser()
-        method = files.safe_name(s.method)
-        name = name_for(s, splits.fingerprint, splits.held_out)
-        self.path = out / files.safe_name(splits.name) / method / f"{name}-{self.code}"
-        self.other_versions = []  # the same experiment, with other code
-        for folder in sorted(out.glob(f"*/{method}/{name}*")):  # the same images may have had another folder name
-            if folder.name == self.path.name:
-                self.path = folder
-            elif (folder / "config.json").exists():
-                self.other_versions.append(folder)
+        out = files.folder("--out", s.out)
+        name = name_for(s, splits, splits.held_out)
+        self.path = out / files.safe_name(splits.name) / files.safe_name(s.method) / f"{name}-{self.code}"
+        self.versions = self._existing(name)  # of this experiment, with any code
+        self.path = next((folder for folder in self.versions if folder.name == self.path.name), self.path)
         self.staging = self.path / opening.STAGING
         self.work = self.path  # where training writes
 
+    def _existing(self, name: str) -> list[Path]:
+        """This method's folders that start with this name. The same images may have had another dataset name."""
+        return sorted(self.path.parents[2].glob(f"*/{self.path.parent.name}/{name}*"))
+
     def is_finished(self) -> bool:
         """Whether there is nothing to train. A --fresh run that was stopped counts as unfinished."""
-        finished = self._has_sound_result() and not self.settings.fresh and not self._has_staged_work()
-        finished = distributed.broadcast(finished)
+        finished = distributed.broadcast(self._has_final_result())
         if finished:
             console.say(f"{self.path} is finished; --fresh trains it again")
         return finished
 
-    def _has_sound_result(self) -> bool:
+    def _has_final_result(self) -> bool:
+        if self.settings.fresh or self.staging.exists():
+            return False
         with suppress(Error):
             return opening.is_sound(self.path / "model.safetensors", opening.read_json(self.path / "result.json"))
         return False
-
-    def _has_staged_work(self) -> bool:
-        return any((self.staging / name).exists() for name in CHECKPOINTS)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         if not self.writes:
             yield
             return
-        if self.other_versions and not self.path.exists():
-            self._mention_other_version()
-        with files.lock(
-            self.path / "run", f"another process is running {self.path}; wait for it, or give another --out"
-        ):
-            has_result = (self.path / "result.json").exists()
-            if self._has_sound_result() and not self.settings.fresh and not self._has_staged_work():
+        if self.versions and not self.path.exists():
+            latest = max(self.versions, key=os.path.getmtime)
+            console.say(f"the code has changed, so this is a new run beside {latest}; its config.json names its commit")
+        with files.lock(self.path / "run", f"another process is running {self.path}; wait, or give another --out"):
+            if self._has_final_result():
                 raise Error(f"another process has just finished {self.path}; run the command again to see it")
-            if has_result or self._has_staged_work():  # an old result stays until the new one is complete
-                self.work = self.staging
-                self.work.mkdir(exist_ok=True)
             if self.settings.fresh:
-                _delete(self.work, [*CHECKPOINTS, "log.jsonl"])
+                self._start_again()
+            if (self.path / "result.json").exists() or self.staging.exists():
+                self.work = self.staging  # an old result stays until the new one is complete
+                self.work.mkdir(exist_ok=True)
             yield
         with suppress(OSError):
             if (self.path / "result.json").exists():
                 (self.path / ".run.lock").unlink()
 
-    def _mention_other_version(self) -> None:
-        latest = max(self.other_versions, key=lambda folder: (folder / "config.json").stat().st_mtime)
-        text = f"the code has changed, so this is a new run beside {latest}"
-        if not (latest / "result.json").exists():
-            with suppress(Error):  # a damaged neighbour is no reason to stop
-                config = opening.read_json(latest / "config.json")
-                text += f", which is unfinished; {opening.code_that_ran(config)} can continue it"
-        console.say(text)
+    def _start_again(self) -> None:
+        """It marks the later targets too. So if the command is stopped, and goes on without --fresh, all are new."""
+        for target in self.splits.held_out, *self.later_targets:
+            for folder in self._existing(f"{name_for(self.settings, self.splits, target)}-{self.code}"):
+                for place in folder, folder / opening.STAGING:
+                    _delete(place, CHECKPOINTS)
+                if (folder / "result.json").exists():
+                    (folder / opening.STAGING).mkdir(exist_ok=True)
 
     def resume(self, state: checkpoint.State) -> None:
         """Loads the last checkpoint into `state`, if there is one."""
@@ -161,10 +153,11 @@ class RunFolder:
             "domains": self.splits.domains,
             "target": self.splits.held_out,
             "fingerprint": self.splits.fingerprint,
+            "pixel_range": self.splits.pixel_range,
             **facts,
             "precisions": sorted(set(precisions)),
             "processes": distributed.world_size(),
-            "versions": _versions(),
+            "versions": {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
             "commit": _commit(),
             "code": self.code,
             "started": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -174,15 +167,19 @@ class RunFolder:
             files.write(self.work / "split.csv", split_csv)
             hashes = sorted({row.content for row, side in self.splits.assignments if side == "train"})
             files.write(self.work / "trained-on.txt", "\n".join(hashes).encode())
+            used = [(row, side) for row, side in self.splits.assignments if side in ("train", "validation")]
+            seen = {
+                "validation": sorted({row.content for row, side in used if side == "validation"}),
+                "groups": sorted({row.group_hash() for row, _ in used if row.group}),
+            }
+            files.write_json(self.work / "seen.json", {"format": opening.FORMAT, **seen})
 
     def save(self, state: checkpoint.State) -> None:
         if self.writes:
             state.record.seconds = time.monotonic() - self.start_time
-            try:
-                checkpoint.write(self.work, state.save())
+            checkpoint.write(self.work, state.save())
+            with suppress(Error):  # on Windows, a reader may hold it open, and the next save writes it again
                 self._write_log(state.record.rows)
-            except files.InUse as error:  # the next save may succeed, so training goes on
-                console.say(f"{error.path} is open in another program, so it was not updated")
 
     def _write_log(self, rows: list[dict[str, Any]]) -> None:
         lines = [json.dumps(row) + "\n" for row in rows]
@@ -201,7 +198,7 @@ class RunFolder:
         files.write_json(self.work / "result.json", result)
         if self.work == self.staging:
             self._replace_old_result()
-        with suppress(files.InUse):  # the run is finished, and what is left over does no harm
+        with suppress(OSError):  # the run is finished, and what is left over does no harm
             _delete(self.path, [*CHECKPOINTS, *(path.name for path in self.path.glob(".*.part"))])
 
     def _replace_old_result(self) -> None:
@@ -220,12 +217,10 @@ class RunFolder:
         s = self.settings
         record = state.record
         backbones = weights.backbones(state.model)
-        oracle = None
-        if s.oracle and target.accuracy is not None:
-            oracle = max(row["target_accuracy"] for row in record.rows)
-        speed = None
-        if record.timed_steps and state.optimisers:
-            speed = record.timed_steps * s.batch_size / record.timed_seconds
+        has_oracle = s.oracle and target.accuracy is not None
+        oracle = max(row["target_accuracy"] for row in record.rows) if has_oracle else None
+        is_timed = record.timed_steps and state.optimisers
+        speed = record.timed_steps * s.batch_size / record.timed_seconds if is_timed else None
         return {
             "format": opening.FORMAT,
             "dataset": self.splits.name,

@@ -5,13 +5,14 @@ import os
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nanodg import Error, console, download, files
+from nanodg import Error, console, download
 from nanodg.sources import archives, catalogue, images, names
 from nanodg.sources.table import Row, Table
 
@@ -78,12 +79,12 @@ def mnist(wanted: Request) -> list[NDArray[np.uint8]]:
 
 def _find_mnist_file(wanted: Request, remote: catalogue.Remote) -> Path | None:
     name = Path(remote.name).stem
-    for root in _roots(wanted):
-        for folder in "MNIST/raw", "MNIST/MNIST/raw", "MNIST", "mnist", "":
-            for spelling in name, f"{name}.gz", name.replace("-idx", ".idx"):
-                if (root / folder / spelling).is_file():
-                    return root / folder / spelling
-    return None
+    folders = ("MNIST/raw", "MNIST/MNIST/raw", "MNIST", "mnist", "")
+    return _first_file(_roots(wanted), folders, (name, f"{name}.gz", name.replace("-idx", ".idx")))
+
+
+def _first_file(tops: Sequence[Path], folders: Sequence[str], names: Sequence[str]) -> Path | None:
+    return next((Path(*parts) for parts in product(tops, folders, names) if Path(*parts).is_file()), None)
 
 
 def _read_idx(path: Path, shape: tuple[int, ...]) -> NDArray[np.uint8]:
@@ -129,7 +130,7 @@ def _domain_rows(wanted: Request, domain: str, folder: Path, root: Path) -> list
     inner = _domains_in(folder, [domain]).get(domain)
     if inner and inner.is_dir():  # as in clipart.zip/clipart/<class>
         folder = inner
-    found = images.list_folder(folder).images
+    found = images.walk(folder).images
     tops = {parts[0].lower() for parts in found if parts}
     has_splits = len(tops) > 1 and all(names.split_of(top) or top == "full" for top in tops)
     level = 1 if has_splits else 0  # of the classes
@@ -171,7 +172,9 @@ def _locate(wanted: Request, domains: Sequence[str]) -> dict[str, Path]:
             return in_root
         usual_names = catalogue.BENCHMARKS[wanted.dataset].folders
         tops = [path for path in [*_children(root), root] if _simple_name(path) in usual_names and path.exists()]
-        for place in _places(tops, wanted.cache):
+        tops.sort(key=Path.is_file)  # archives come last, and are unpacked only if needed
+        folders = (archives.unpack([top], wanted.cache) if top.is_file() else top for top in tops)
+        for place in (place for folder in folders for place in _places_in(folder, wanted.cache)):
             here = _domains_in(place, domains)
             if len(here) == len(domains):
                 return here
@@ -185,9 +188,8 @@ def _children(folder: Path) -> list[Path]:
     """The folders and archives in a folder."""
     if not folder.is_dir() or not os.access(folder, os.R_OK):
         return []
-    return [
-        Path(entry) for entry in images.entries(folder) if os.path.isdir(entry) or archives.SUFFIX.search(entry.name)
-    ]
+    visible = [Path(entry) for entry in images.entries(folder) if not entry.name.startswith(".")]
+    return [path for path in visible if os.path.isdir(path) or archives.SUFFIX.search(path.name)]
 
 
 def _simple_name(path: Path) -> str:
@@ -199,13 +201,6 @@ def _domains_in(folder: Path, domains: Sequence[str]) -> dict[str, Path]:
     archives_first = sorted(_children(folder), key=Path.is_dir)  # so that a folder overrides its archive
     children = {_simple_name(child): child for child in archives_first}
     return {domain: children[names.plain(domain)] for domain in domains if names.plain(domain) in children}
-
-
-def _places(tops: list[Path], cache: Path) -> Iterator[Path]:
-    """These folders and archives, and the folders in them. Archives come last, and are unpacked only if needed."""
-    for top in sorted(tops, key=Path.is_file):
-        folder = archives.unpack([top], cache) if top.is_file() else top
-        yield from _places_in(folder, cache)
 
 
 def _places_in(top: Path, cache: Path, depth: int = 3) -> Iterator[Path]:
@@ -230,8 +225,6 @@ def _download(wanted: Request, domains: Sequence[str]) -> dict[str, Path]:
     for remote in benchmark.copies:
         try:
             _fetch(wanted, remote)
-        except files.InUse:
-            raise
         except Error as error:
             failures.append(error)
             continue
@@ -255,11 +248,7 @@ def _find_list(wanted: Request, domain_folder: Path | None, name: str) -> Path |
     tops = [root / "domainnet" for root in _roots(wanted)]
     if domain_folder:
         tops = [*domain_folder.parents[:2], *tops]
-    for top in tops:
-        for folder in "", "splits", "image_list", "txt":
-            if (top / folder / name).is_file():
-                return top / folder / name
-    return None
+    return _first_file(tops, ("", "splits", "image_list", "txt"), [name])
 
 
 def _with_official_split(wanted: Request, domain: str, place: Path, rows: list[Row], table: Table) -> list[Row]:
@@ -269,10 +258,7 @@ def _with_official_split(wanted: Request, domain: str, place: Path, rows: list[R
         path = _find_list(wanted, place, f"{domain}_{split}.txt")
         if path is None:
             table.name = "domainnet-unofficial"
-            console.say(
-                f"{domain}_{split}.txt is missing, so this is not DomainNet's official split. "
-                f"It runs as {table.name}; {FETCH_DOMAINNET} fetches the lists"
-            )
+            console.say(f"{domain}_{split}.txt is missing, so this runs as {table.name}; {FETCH_DOMAINNET} fetches it")
             return rows
         for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines():
             file = line.strip().rpartition(" ")[0]  # a line is <domain>/<class>/<file> <class number>
@@ -286,11 +272,7 @@ def download_domainnet(wanted: Request) -> None:
     found = _locate(wanted, domains)
     if len(found) < len(domains):
         found = _download(wanted, domains)
-    for remote in catalogue.DOMAINNET_LISTS:
-        name = Path(remote.name).name
-        domain = name.partition("_")[0]
-        if domain in domains and not _find_list(wanted, found[domain], name):
-            try:
-                _fetch(wanted, remote)
-            except Error as error:
-                raise _missing(wanted, f"Put {name} at {wanted.data_root / remote.name}", [error]) from error
+    for domain in domains:
+        for name in f"{domain}_train.txt", f"{domain}_test.txt":
+            if not _find_list(wanted, found[domain], name):
+                _fetch(wanted, catalogue.Remote(f"domainnet/{name}", None, (catalogue.DOMAINNET_LISTS + name,)))

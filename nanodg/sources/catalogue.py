@@ -25,14 +25,11 @@ class Benchmark(NamedTuple):
     copies: tuple[Remote | OnHub, ...]  # any one of them will do
 
 
-def _drive(key: str) -> tuple[str, ...]:
-    return (f"https://drive.usercontent.google.com/download?id={key}&export=download&confirm=t",)
-
-
+_DRIVE = "https://drive.usercontent.google.com/download?export=download&confirm=t&id="
+_VLCS_CHECKSUM = "md5:8870171eba660927d9668f4e515928e4"
 _MNIST_HOSTS = (
     "https://ossci-datasets.s3.amazonaws.com/mnist/",
     "https://raw.githubusercontent.com/fgnt/mnist/master/",
-    "http://yann.lecun.com/exdb/mnist/",
 )
 MNIST_NOTICE = "12 MB; by LeCun, Bottou, Bengio and Haffner, usually quoted as CC BY-SA 3.0"
 MNIST = [
@@ -59,8 +56,8 @@ BENCHMARKS = {
         5,
         "up to a few GB; by Fang, Xu and Rockmore, under the terms of its four source datasets",
         (
-            Remote("VLCS.tar.gz", "md5:8870171eba660927d9668f4e515928e4", _drive("1skwblH1_okBwxWxmRsp9_qi15hyPpxg8")),
-            Remote("VLCS.zip", None, _drive("1r0WL5DDqKfSPp9E3tRENwHaXNs1olLZd")),
+            Remote("VLCS.tar.gz", _VLCS_CHECKSUM, (_DRIVE + "1skwblH1_okBwxWxmRsp9_qi15hyPpxg8",)),
+            Remote("VLCS.zip", None, (_DRIVE + "1r0WL5DDqKfSPp9E3tRENwHaXNs1olLZd",)),
         ),
     ),
     "officehome": Benchmark(
@@ -83,27 +80,4 @@ BENCHMARKS = {
 DOMAIN_ALIASES = {"caltech": "caltech101", "sun": "sun09", "pascal": "voc2007"}
 VLCS_CLASSES = {"0": "bird", "1": "car", "2": "chair", "3": "dog", "4": "person"}
 
-# DomainNet's official lists, for a copy that lacks them
-DOMAINNET_LISTS = [
-    Remote(
-        f"domainnet/{name}",
-        f"md5:{md5}",
-        tuple(
-            f"{scheme}://csr.bu.edu/ftp/visda/2019/multi-source/domainnet/txt/{name}" for scheme in ("https", "http")
-        ),
-    )
-    for name, md5 in [
-        ("clipart_train.txt", "b4349693a7f9c05c53955725c47ed6cb"),
-        ("clipart_test.txt", "f5ddbcfd657a3acf9d0f7da10db22565"),
-        ("infograph_train.txt", "379b50054f4ac2018dca4f89421b92d9"),
-        ("infograph_test.txt", "779626b50869edffe8ea6941c3755c71"),
-        ("painting_train.txt", "7db0e7ca73ad9982f6e1f7f3ef372c0a"),
-        ("painting_test.txt", "232b35dc53f26d414686ae579e38d9b5"),
-        ("quickdraw_train.txt", "b732ced3939ac8efdd8c0a889dca56cc"),
-        ("quickdraw_test.txt", "c1a828fdfe216fb109f1c0083a252c6f"),
-        ("real_train.txt", "8ebf02c2075fadd564705f0dc7cd6291"),
-        ("real_test.txt", "6098816791c3ebed543c71ffa11b9054"),
-        ("sketch_train.txt", "1233bd18aa9a8a200bf4cecf1c34ef3e"),
-        ("sketch_test.txt", "d8a222e4672cfd585298aa14d02ea441"),
-    ]
-]
+DOMAINNET_LISTS = "https://csr.bu.edu/ftp/visda/2019/multi-source/domainnet/txt/"  # for a copy that lacks them

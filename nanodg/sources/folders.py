@@ -5,14 +5,15 @@ are the one whose names repeat from folder to folder, and the domains are the le
 fits, or none, the run stops and shows the --layout for each reading.
 """
 
+import shlex
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from nanodg import Error, console
-from nanodg.sources import images, names
+from nanodg.sources import images, label_file, names
 from nanodg.sources.table import NO_DOMAIN, Row, Table
 
 ROLES = ("domain", "class", "split", "group", "skip")
@@ -40,16 +41,15 @@ class Folder(NamedTuple):
         return tuple(roles)
 
 
-def read(
-    root: Path, layout: str | None = None, exclude: Collection[str] = (), known_classes: Collection[str] = ()
-) -> Table:
+def read(root: Path, layout: str | None, exclude: Collection[str], known_classes: Collection[str]) -> Table:
     """`layout` is the value of --layout. `known_classes` are those of a trained model, and help to find their level."""
     top_folders = [entry.name for entry in images.entries(root) if entry.is_dir()]
     unread = {name: names.match(name, top_folders) for name in exclude}
-    listing = images.list_folder(root, skip=[folder for folder in unread.values() if folder])
+    listing = images.walk(root, skip=[folder for folder in unread.values() if folder])
     listing.need_images()
     folders = _find_split_folders(listing)
     if layout is None:
+        _stop_at_a_label_file(listing, folders)
         chosen = _infer_layout(root, folders, known_classes)
         subfolders = {folder.open_parts[len(chosen)] for folder in folders if len(folder.open_parts) > len(chosen)}
         has_groups = len(subfolders) > 1  # one name throughout, such as `images`, groups nothing
@@ -58,9 +58,21 @@ def read(
         has_groups = "group" in chosen
         folders = [folder._replace(known_roles=(None,) * len(folder.parts)) for folder in folders]
     table = _make_table(root, folders, chosen, has_groups)
-    table.empty_classes = _empty_classes(listing, folders, chosen)
     table.exclude([name for name, folder in unread.items() if folder is None])
     return table
+
+
+def _stop_at_a_label_file(listing: images.Listing, folders: list[Folder]) -> None:
+    """Then the folders may be sites or patients, and not classes."""
+    found = label_file.among(listing)
+    if not found:
+        return
+    lines = [f"{console.join(found, 3)} may hold the labels of {listing.root}. To use it, give its path instead:"]
+    lines += [f"  --dataset {shlex.quote(found[0])}", "To take the classes from the folders, say what each level is:"]
+    depth = max(len(folder.open_parts) for folder in folders)
+    layouts = [layout for level in range(depth) for layout in _layouts_with_classes_at(level, folders)]
+    offers = [f"  --dataset {shlex.quote(str(listing.root))} {offer}" for offer in _offers(folders, layouts)]
+    raise Error("\n".join(lines + offers if offers else lines[:2]))
 
 
 def _find_split_folders(listing: images.Listing) -> list[Folder]:
@@ -101,12 +113,12 @@ def _infer_layout(root: Path, folders: list[Folder], known_classes: Collection[s
     depths = sorted(len(folder.open_parts) for folder in folders for _ in folder.files)
     depth = depths[len(depths) // 2]  # that of most images
     if depth == 0:
-        raise Error(
-            f"{root} has no class folders; arrange the images as <domain>/<class>/<image>, or list them in a CSV file"
-        )
+        raise Error(f"{root} has no class folders; arrange it as <domain>/<class>/<image>, or give a label file")
     deep = [folder for folder in folders if len(folder.open_parts) >= depth]
     known = {names.key(name) for name in known_classes}
-    levels = [level for level in range(depth) if _share(deep, level, known) > 0.5]
+    each_image = [folder.open_parts for folder in deep for _ in folder.files if known]
+    matches = Counter(k for parts in each_image for k in range(depth) if names.key(parts[k]) in known)
+    levels = [level for level in range(depth) if matches[level] > len(each_image) / 2]
     if not levels:
         levels = [level for level in range(1, depth) if _names_repeat(deep, level)]
         if depth == 1:
@@ -117,17 +129,11 @@ def _infer_layout(root: Path, folders: list[Folder], known_classes: Collection[s
     layouts = [layout for level in levels for layout in _layouts_with_classes_at(level, deep)]
     if not layouts:
         guesses = [layout for level in range(depth) for layout in _layouts_with_classes_at(level, deep)]
-        _stop(root, "no level of folders has the same class names throughout", deep, guesses)
+        _stop(root, "no level of folders has the same class names throughout", folders, guesses)
     if len(layouts) > 1:
-        _stop(root, "its folders can be read in more than one way", deep, layouts)
+        _stop(root, "its folders can be read in more than one way", folders, layouts)
     _check_fit(root, folders, layouts[0], check_domains=not known)
     return layouts[0]
-
-
-def _share(folders: list[Folder], level: int, keys: set[str]) -> float:
-    """The share of the images whose folder at this level has one of these names."""
-    matching = sum(len(folder.files) for folder in folders if names.key(folder.open_parts[level]) in keys)
-    return matching / sum(len(folder.files) for folder in folders)
 
 
 def _names_repeat(folders: list[Folder], level: int, alone_counts: bool = True) -> bool:
@@ -184,15 +190,15 @@ def _check_fit(root: Path, folders: list[Folder], layout: Layout, check_domains:
         too_deep = any(names.key(part) in classes for part in parts[level + 1 :] if part != parts[level])
         too_shallow = 0 < len(parts) <= level and names.key(parts[-1]) in classes
         if too_deep or too_shallow:
-            _stop(root, f"{Path(*folder.parts)} is a class at another depth than most; move it", deep, [layout])
+            _stop(root, f"{Path(*folder.parts)} is a class at another depth than most; move it", folders, [layout])
     for k in range(level + 1):
         kinds = {names.split_of(folder.open_parts[k]) for folder in deep}
         loose_kinds = {names.split_of(folder.open_parts[k], loosely=True) for folder in deep}
         if len(kinds - {None}) > 1 or (len(loose_kinds) > 1 and None not in loose_kinds):
             as_split = tuple("split" if other == k else role for other, role in enumerate(layout))
-            _stop(root, "some of its folders may be splits", deep, [layout, as_split])
+            _stop(root, "some of its folders may be splits", folders, [layout, as_split])
     if level == 0 and any(folder.known_roles[0] is None and "split" in folder.known_roles for folder in deep):
-        _stop(root, "the folders above its splits may be classes or domains", deep, [layout])
+        _stop(root, "the folders above its splits may be classes or domains", folders, [layout])
     if check_domains and "domain" in layout:
         domains_of = defaultdict(set)
         for folder in deep:
@@ -201,34 +207,34 @@ def _check_fit(root: Path, folders: list[Folder], layout: Layout, check_domains:
         sharing = {domain for holders in domains_of.values() if len(holders) > 1 for domain in holders}
         if len(domains) > 1 and domains != sharing:
             odd = min(domains - sharing)
-            _stop(
-                root,
-                f"{odd} shares no class with another domain; if it is not one, give --exclude {odd}",
-                deep,
-                [layout],
-            )
+            _stop(root, f"{odd} shares no class with another domain; it may need --exclude {odd}", folders, [layout])
 
 
 def _stop(root: Path, problem: str, folders: list[Folder], layouts: list[Layout]) -> NoReturn:
-    lines = [f"cannot tell the layout of {root}: {problem}. List the images in a CSV file, or say what each level is:"]
+    first = f"cannot tell the layout of {root}: {problem}. List the images in a CSV file, or say what each level is:"
+    raise Error("\n  ".join([first, *_offers(folders, layouts)]))
+
+
+def _offers(folders: list[Folder], layouts: list[Layout]) -> Iterator[str]:
+    """The --layout for each reading, with the classes and domains that this flag gives."""
     for layout in layouts:
         if "class" not in layout:
             continue
-        found = defaultdict(set)
-        for folder in folders:
-            for part, role in zip(folder.parts, folder.roles(layout), strict=True):
-                found[role].add(part)
-        text = f"classes {console.join(sorted(found['class']), 4)}"
-        if found["domain"]:
-            text += f"; domains {console.join(sorted(found['domain']), 4)}"
         example = max(folders, key=lambda folder: (len(folder.open_parts) >= len(layout), len(folder.files)))
         roles = list(example.roles(layout))
         while roles.count("group") > 1:  # the first group level takes in those below it
             del roles[len(roles) - 1 - roles[::-1].index("group")]
+        found = defaultdict(set)
+        for folder in folders:
+            if {"class", "domain"}.isdisjoint(roles[len(folder.parts) :]):
+                for part, role in zip(folder.parts, roles, strict=False):
+                    found[role].add(part)
+        text = f"classes {console.join(sorted(found['class']), 6)}"
+        if found["domain"]:
+            text += f"; domains {console.join(sorted(found['domain']), 6)}"
         if roles[-1] == "group":
             text += "; without /group, the subfolders of a class are pooled"
-        lines.append(f"  --layout {'/'.join(roles)}   ({text})")
-    raise Error("\n".join(lines))
+        yield f"--layout {'/'.join(roles)}   ({text})"
 
 
 # Applying the layout
@@ -267,13 +273,3 @@ def _make_table(root: Path, folders: list[Folder], layout: Layout, has_groups: b
         console.say(f"{listing} are not named train, val or test, so their images are pooled and split anew")
     rows.sort(key=lambda row: row.domain)
     return Table(root.resolve().name, root, root, rows)
-
-
-def _empty_classes(listing: images.Listing, folders: list[Folder], layout: Layout) -> list[str]:
-    """The names of all folders that stand beside a class's folder. Those with images somewhere are not empty."""
-    parents = set()
-    for folder in folders:
-        roles = folder.roles(layout)
-        if "class" in roles:
-            parents.add(folder.parts[: roles.index("class")])
-    return [parts[-1] for parts in listing.folders if parts[:-1] in parents]

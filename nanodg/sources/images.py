@@ -1,4 +1,4 @@
-"""Finding the image files in a folder."""
+"""Finding the image files in a folder. nanoDG's own runs, figures and cache are never among them."""
 
 import os
 from collections import Counter
@@ -6,8 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nanodg import Error, console
-from nanodg.sources import decoding
+from nanodg import Error, console, files
+from nanodg.sources import archives, decoding
 
 # What systems and tools leave in folders. Nothing in these is worth a note.
 JUNK = {"__macosx", "thumbs.db", "@eadir", "$recycle.bin", "system volume information", ".ipynb_checkpoints", ".git"}
@@ -18,66 +18,69 @@ Parts = tuple[str, ...]
 class Listing:
     root: Path
     images: dict[Parts, list[str]] = field(default_factory=dict)  # the files of each folder that has any
-    folders: list[Parts] = field(default_factory=list)  # all of them
-    other_files: Counter[str] = field(default_factory=Counter)  # by suffix
-    hidden_folders: list[str] = field(default_factory=list)  # that hold images
+    empty_folders: list[str] = field(default_factory=list)
+    other_files: list[str] = field(default_factory=list)
+    hidden_folders: list[str] = field(default_factory=list)
 
     def paths(self) -> list[str]:
-        return sorted(os.path.join(self.root, *parts, file) for parts, files in self.images.items() for file in files)
+        return sorted(os.path.join(self.root, *parts, file) for parts, names in self.images.items() for file in names)
 
     def need_images(self) -> None:
-        if self.images:
-            return
-        if self.other_files:
-            found = console.join(suffix for suffix, _ in self.other_files.most_common())
-            raise Error(
-                f"{self.root} holds no image: {found} files are not read; convert them to {decoding.FORMAT_NAMES}"
-            )
-        raise Error(f"{self.root} holds no image; check the path")
+        """It says what was left out."""
+        hidden = [folder for folder in self.hidden_folders if walk(Path(folder)).images]
+        packed = [path for path in self.other_files if archives.SUFFIX.search(path)]
+        suffixes = Counter(os.path.splitext(path)[1].lower() or "extensionless" for path in self.other_files)
+        counts = console.join(f"{count:,} {suffix}" for suffix, count in suffixes.most_common())
+        for kind, paths in ("hidden folders", hidden), ("empty folders", self.empty_folders), ("archives", packed):
+            if paths:
+                console.say(f"skipped these {kind}: {console.join(paths)}")
+        if not self.images:
+            remedy = f"{counts} files are not read; convert them to {decoding.FORMAT_NAMES}"
+            raise Error(f"{self.root} holds no image: {remedy if counts else 'check the path'}")
+        if counts:
+            console.say(f"skipped files in {self.root} that are not {decoding.FORMAT_NAMES}: {counts}")
 
 
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    """What is in a folder, sorted by name, without junk and hidden files."""
-    return [entry for entry in _all_entries(folder) if not entry.name.startswith(".")]
-
-
-def _all_entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    """What is in a folder, sorted by name, without junk."""
     with os.scandir(folder) as found:
         return sorted((entry for entry in found if entry.name.lower() not in JUNK), key=lambda entry: entry.name)
 
 
-def list_folder(root: Path, skip: Collection[str] = ()) -> Listing:
-    """The images at any depth, except in the top folders `skip`. It says what it leaves out."""
+def walk(root: Path, skip: Collection[str] = ()) -> Listing:
+    """The images at any depth, except in the top folders `skip`."""
     listing = Listing(root)
+    above_ours: set[Parts] = set()
     with console.progress(f"listing {root.name}", None, unit="file") as bar:
 
         def visit(folder: str, parts: Parts, ancestors: set[str]) -> None:
             real_path = os.path.realpath(folder)
             if real_path in ancestors:  # links are followed, but not in circles
                 return
-            for entry in _all_entries(folder):
+            inside = entries(folder)
+            if not inside:
+                listing.empty_folders.append(folder)
+            for entry in inside:
                 is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
                 if entry.name.startswith("."):
-                    if is_folder and _holds_an_image(entry.path):
-                        listing.hidden_folders.append(entry.path)
+                    listing.hidden_folders += [entry.path] if is_folder else []
+                elif is_folder and (files.RUN_NAME.search(entry.name) or Path(entry, files.CACHE_TAG).exists()):
+                    above_ours.update(parts[:length] for length in range(len(parts) + 1))
                 elif is_folder:
                     if parts or entry.name not in skip:
-                        listing.folders.append((*parts, entry.name))
                         visit(entry.path, (*parts, entry.name), ancestors | {real_path})
                 elif decoding.is_image(entry):
                     listing.images.setdefault(parts, []).append(entry.name)
                     bar.update()
                 else:
-                    listing.other_files[os.path.splitext(entry.name)[1].lower() or "extensionless"] += 1
+                    listing.other_files.append(entry.path)
 
         visit(str(root), (), set())
-    if listing.hidden_folders:
-        console.say(f"skipped hidden folders that hold images: {console.join(listing.hidden_folders)}")
-    if listing.other_files and listing.images:
-        counts = console.join(f"{count:,} {suffix}" for suffix, count in listing.other_files.most_common())
-        console.say(f"skipped files in {root} that are not {decoding.FORMAT_NAMES}: {counts}")
+    for parts in above_ours & set(listing.images):  # tables are plotted above the runs
+        listing.images[parts] = [name for name in listing.images[parts] if not _is_a_plot(Path(root, *parts, name))]
+    listing.images = {parts: names for parts, names in listing.images.items() if names}
     return listing
 
 
-def _holds_an_image(folder: str) -> bool:
-    return any(decoding.has_image_suffix(name) for _, _, files in os.walk(folder) for name in files)
+def _is_a_plot(path: Path) -> bool:
+    return path.suffix == ".png" and path.is_file() and b"Software\0Matplotlib" in path.read_bytes()[:200]

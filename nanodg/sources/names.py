@@ -3,24 +3,14 @@
 import re
 import unicodedata
 from collections.abc import Collection
+from functools import cache
 
 from nanodg import Error, console
 
 SPLIT_WORDS = {
-    "train": "train",
-    "training": "train",
-    "trainval": "train",
-    "val": "validation",
-    "valid": "validation",
-    "validate": "validation",
-    "validation": "validation",
-    "dev": "validation",
-    "crossval": "validation",
-    "test": "test",
-    "testing": "test",
-    "eval": "test",
-    "evaluation": "test",
-    "holdout": "test",
+    "train": ("train", "training", "trainval"),
+    "validation": ("val", "valid", "validate", "validation", "dev", "crossval"),
+    "test": ("test", "testing", "eval", "evaluation", "holdout"),
 }
 
 
@@ -29,6 +19,7 @@ def fold(name: str) -> str:
     return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name).casefold())
 
 
+@cache
 def key(name: str) -> str:
     """Also equal for `wall clock`, `wall_clock` and `wall-clock`. A sign at either end, as in `A-`, still counts."""
     name = unicodedata.normalize("NFKC", fold(name)).strip().removesuffix(".")  # as typed: full width, a full stop
@@ -40,15 +31,16 @@ def plain(name: str) -> str:
     return "".join(character for character in fold(name) if character.isalnum())
 
 
+@cache
 def split_of(name: str, loosely: bool = False) -> str | None:
     """Whether a name such as `Training`, `val` or `test_set` means "train", "validation" or "test".
 
     `loosely` also accepts a name that only contains such a word, as `seg_train` and `test2` do.
     """
-    words = [re.sub("(set|data|images|split)$", "", plain(name))]
+    words = [re.sub("(set|data|images|split)$", "", plain(key(name)))]
     if loosely:
         words += re.findall("[a-z]+", fold(name))
-    return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), None)
+    return next((side for word in words for side in SPLIT_WORDS if word in SPLIT_WORDS[side]), None)
 
 
 def match(name: str, valid: Collection[str]) -> str | None:
@@ -60,12 +52,10 @@ def match(name: str, valid: Collection[str]) -> str | None:
     return None
 
 
-def same_class(label: str, classes: Collection[str]) -> str | None:
-    """The one class that a label is a spelling of."""
-    if label in classes:
-        return label
+def same_class(label: str, classes: Collection[str]) -> str:
+    """The one class that a label is a spelling of, or else the label."""
     matches = [name for name in classes if key(name) == key(label)]
-    return matches[0] if len(matches) == 1 else None
+    return matches[0] if len(matches) == 1 else label
 
 
 def choose(flag: str, name: str, valid: Collection[str]) -> str:

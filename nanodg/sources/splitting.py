@@ -21,6 +21,7 @@ class Rules(NamedTuple):
     test: float
     by_class: bool  # these are shares of each class, so that rare classes are scored; else of each domain
     own_data: bool
+    shared_groups: bool = False  # the target's groups may be trained on
 
 
 def split(rows: list[Row], target: str | None, rules: Rules) -> list[str]:
@@ -31,7 +32,7 @@ def split(rows: list[Row], target: str | None, rules: Rules) -> list[str]:
             sides.append("train")
         else:  # DomainNet scores only the test list of a target
             sides.append("target" if rules.own_data or row.split != "train" else "dropped")
-    _drop_what_the_target_has(rows, sides, target)
+    _drop_what_the_target_has(rows, sides, target, rules.shared_groups)
     free = []
     clashes = 0
     for unit in _units(rows, [i for i, side in enumerate(sides) if side == "train"]):
@@ -47,56 +48,43 @@ def split(rows: list[Row], target: str | None, rules: Rules) -> list[str]:
     if clashes:
         console.say(f"dropped {clashes:,} images that are copies of held-out images, or in a group with one")
     if not free:
-        raise Error(
-            "no source image is left to train on: each is marked as validation or test, or is a copy of a held-out "
-            "image or in a group with one; correct the split or the groups"
-        )
+        raise Error("no source image is left to train on, as all are held out; correct the split or the groups")
     _hold_out(rows, sides, free, rules)
     return sides
 
 
-def _drop_what_the_target_has(rows: list[Row], sides: list[str], target: str | None) -> None:
+def _drop_what_the_target_has(rows: list[Row], sides: list[str], target: str | None, shared_groups: bool) -> None:
     """Drops source images that are copies of a target image, or in a group with one."""
     in_target = [row for row, side in zip(rows, sides, strict=True) if side == "target"]
     sources = [i for i, side in enumerate(sides) if side == "train"]
     contents = {row.content for row in in_target}
-    groups = {row.group for row in in_target if row.group}
+    groups = {row.group for row in in_target if row.group and not shared_groups}
     copies = [i for i in sources if rows[i].content in contents]
     relatives = [i for i in sources if rows[i].group in groups]
     if copies:
         console.say(f"dropped {len(copies):,} source images that are identical to images of the target {target}")
-    if len(relatives) > len(sources) / 2:  # then the same objects were photographed in every domain, by design
-        console.say(
-            f"most groups of the sources are in the target {target} too, so it tests new conditions, not new groups"
-        )
-        relatives = []
+    remedy = "if the same objects recur in every domain by design, or each numbers its own groups, give --shared-groups"
+    if len(relatives) > len(sources) / 2:
+        raise Error(f"most source images are in a group that the target {target} has too, so they would go; {remedy}")
     if relatives:
-        console.say(
-            f"dropped {len(relatives):,} source images whose group is in the target {target} too; "
-            "if each domain numbers its own groups, put the domain in their names"
-        )
+        console.say(f"dropped {len(relatives):,} source images whose group is in the target {target} too; {remedy}")
     for i in copies + relatives:
         sides[i] = "dropped"
 
 
 def _units(rows: list[Row], chosen: list[int]) -> list[Unit]:
     """The chosen rows as units, in the order of their hashes."""
-    leader = {i: i for i in chosen}
+    from scipy.cluster.hierarchy import DisjointSet
 
-    def find(i: int) -> int:
-        while leader[i] != i:
-            leader[i] = leader[leader[i]]
-            i = leader[i]
-        return i
-
+    joined = DisjointSet(chosen)
     first_with: dict[Hashable, int] = {}
     for i in chosen:
-        links = [rows[i].content, ("group", rows[i].group)] if rows[i].group else [rows[i].content]
-        for link in links:
-            leader[find(i)] = find(first_with.setdefault(link, i))
+        joined.merge(i, first_with.setdefault(rows[i].content, i))
+        if rows[i].group:
+            joined.merge(i, first_with.setdefault(("group", rows[i].group), i))
     units = defaultdict(list)
     for i in sorted(chosen, key=lambda i: _rank(rows[i])):
-        units[find(i)].append(i)
+        units[joined[i]].append(i)
     return list(units.values())
 
 

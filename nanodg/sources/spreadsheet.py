@@ -1,149 +1,111 @@
-"""Reads a CSV file of images into a table, in the forms that spreadsheets save."""
+"""Reads a label file's cells in the forms that spreadsheets save, and finds which column holds what."""
 
 import csv
 import io
-import os
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from functools import cache
-from itertools import islice
+import re
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
 from pathlib import Path
+
+import chardet
 
 from nanodg import Error, console
 from nanodg.sources import names
-from nanodg.sources.table import NO_DOMAIN, Row, Table
 
 SUFFIXES = (".csv", ".tsv", ".txt")
-COLUMNS = {"path": "path", "class": "class", "label": "class", "domain": "domain", "split": "split", "group": "group"}
-NO_GROUP = {"-", "?", "na", "n/a", "#n/a", "nan", "none", "null", "unknown"}
-SEPARATORS = ",;\t|"
+SEPARATORS = ",;\t| "
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]  # what spreadsheets write
+GARBLED = re.compile(r"[^\0-~]{3}|(?<![A-Za-z])[^\0-~]{2}(?![A-Za-z])")  # no Western word is made of accents alone
 MAX_BYTES = 2**30
 MAX_TITLE_ROWS = 100
 Record = tuple[int, list[str]]  # a line number, and that row's cells
+# For each role: nanoDG's own names, and then those that count if the file has none of the earlier ones.
+USUAL = {
+    "path": ["path", "filename filepath file image imagepath imagename imageid img imgpath imgfilename", "id"],
+    "class": ["class label", "classname category diagnosis target labels y"],
+    "domain": ["domain", "site hospital center centre camera scanner"],
+    "split": ["split", "subset partition set"],
+    "group": ["group", "groupid patient patientid subject subjectid"],
+}
+OTHER_KEYS = ("folder", "train", "validation", "test")  # of --columns: where the images are, and a split's values
 
 
-def read(file: Path) -> Table:
-    records = _records_from_header(file, _text(file))
-    _, header = next(records)
-    columns = _columns(file, header)
-    find = _PathFinder(file.parent)
-    spellings: dict[str, Counter[str]] = defaultdict(Counter)  # of each domain
-    rows: dict[str, tuple[int, Row]] = {}  # by path, with the line number
-    for line, cells in records:
-        if not any(cells) or [names.plain(cell) for cell in cells] == [names.plain(cell) for cell in header]:
-            continue  # an empty row, or the header again where two files were joined
-        where = f"{file}, line {line}"
-        if any(cells[len(header) :]):
-            raise Error(f"{where}: more cells than the header has; put quotes around a value that holds the separator")
-        values = {name: cells[position] if position < len(cells) else "" for name, position in columns.items()}
-        for name in "path", "class", "domain":
-            if values.get(name) == "":
-                raise Error(f"{where}: the {name} is empty; fill it in, or delete the row")
-        path = find(values["path"])
-        if path is None:
-            raise Error(
-                f"{where}: there is no file {values['path']!r}; give paths relative to {file.parent.absolute()}"
-            )
-        split = values.get("split", "")
-        if split and not names.split_of(split):
-            raise Error(f"{where}: unknown split {split!r}; give train, validation or test, or leave it empty")
-        domain = unicodedata.normalize("NFC", values.get("domain", NO_DOMAIN))
-        spellings[names.key(domain)][domain] += 1
-        group = names.key(values.get("group", ""))
-        if group in NO_GROUP:
-            group = ""
-        row = Row(path, names.key(domain), values["class"], path, names.split_of(split) or "", group)
-        first_line, first = rows.setdefault(path, (line, row))
-        if first != row:
-            raise Error(f"{where}: {path} is on line {first_line} too, with other values; delete one of the two rows")
-    if not rows:
-        raise Error(f"{file} has a header and no rows; add a row for each image")
-    domains = {}
-    for key, counts in spellings.items():
-        domains[key] = max(counts, key=lambda spelling: counts[spelling])  # the commonest
-        if len(counts) > 1:
-            console.say(f"{' and '.join(repr(spelling) for spelling in counts)} are taken for one domain")
-    listed = [row._replace(domain=domains[row.domain]) for _, row in rows.values()]
-    listed.sort(key=lambda row: (row.domain, row.path))  # the order of the rows must not change a run
-    return Table(file.stem, file, file.parent, listed)
+def read(file: Path, given: dict[str, str]) -> list[Record]:
+    """The header, and the rows below it. It is the row with the most known names, by the separator that gives them."""
+    text = _text(file)
+    lines = [(number, line.strip()) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
+    if lines and all(re.fullmatch(r"[^,;|\t]+\.\w+\s+\d+", line) for _, line in lines):  # as DomainNet lists images
+        return [(0, ["path", "class"]), *((number, line.rsplit(maxsplit=1)) for number, line in lines)]
+    known = {*map(names.plain, given.values()), *" ".join(chain(*USUAL.values())).split()} - {""}
+    best = (-1, 0, ",", 0)
+    for separator in SEPARATORS:
+        for line, cells in islice(_records(file, text[: 2**16], separator, strict=False), MAX_TITLE_ROWS):
+            merit = len(known.intersection(map(names.plain, cells))), 0 if separator == " " else len(cells)
+            if merit > best[:2] and (separator != " " or line == 1):
+                best = (*merit, separator, line)
+    *_, separator, header_line = best
+    return [(line, cells) for line, cells in _records(file, text, separator, strict=True) if line >= header_line]
 
 
 def _text(file: Path) -> str:
-    import charset_normalizer
-
+    if file.suffix.lower() not in SUFFIXES:
+        raise Error(f"{file} is not a folder or a CSV file; save a spreadsheet as CSV, and unpack an archive")
     if file.stat().st_size > MAX_BYTES:
         raise Error(f"{file} is past the limit of 1 GB; list fewer images")
-    encodings = ["utf_8", "utf_16", "cp1252"]  # what spreadsheets write
-    decoded = charset_normalizer.from_bytes(file.read_bytes(), cp_isolation=encodings, threshold=1).best()
-    if decoded is None:
-        raise Error(f"{file} is not text; save it as CSV UTF-8")
-    return str(decoded)
+    content = file.read_bytes()
+    name = chardet.detect(content, max_bytes=MAX_BYTES, include_encodings=ENCODINGS, no_match_encoding=None)["encoding"]
+    text = content.decode(name) if name else ""
+    if not name or (not name.lower().startswith("utf") and GARBLED.search(text)):
+        raise Error(f"{file} is not in UTF-8, UTF-16 or Windows-1252; save it as CSV UTF-8")
+    return text
 
 
-def _records(file: Path, text: str, separator: str, check_quotes: bool) -> Iterator[Record]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+def _records(file: Path, text: str, separator: str, strict: bool) -> Iterator[Record]:
+    lines = io.StringIO(text, newline="").readlines()
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     line = 1
     try:
         for cells in reader:
-            later_lines = [part for cell in cells for part in cell.splitlines()[1:]]
-            if check_quotes and any(part.count(separator) >= max(len(cells) - 1, 1) for part in later_lines):
-                raise csv.Error("a cell runs on into the rows below")
+            if strict and reader.line_num > line:  # a cell spans lines, so its quotation marks must be in order
+                list(csv.reader(lines[line - 1 : reader.line_num], reader.dialect, strict=True))
             yield line, [cell.strip("\0").strip() for cell in cells]
-            line = reader.line_num + 1  # a quoted cell may span lines
+            line = reader.line_num + 1
     except csv.Error as error:
         raise Error(f"{file}, line {line}: {error}; look for a quotation mark that is not closed") from error
 
 
-def _records_from_header(file: Path, text: str) -> Iterator[Record]:
-    """The header is the first row that names the path and the class. The separator is the one that reveals it."""
-    for separator in SEPARATORS:
-        for count, (_, cells) in enumerate(islice(_records(file, text[: 2**16], separator, False), MAX_TITLE_ROWS)):
-            if {"path", "class"} <= {COLUMNS.get(names.plain(cell)) for cell in cells}:
-                return islice(_records(file, text, separator, True), count, None)
-    first_line = text.strip().partition("\n")[0].strip()[:100]
-    raise Error(f"{file} needs a header with the columns path, class (or label) and domain; it starts {first_line!r}")
+def parse_flag(words: Collection[str]) -> dict[str, str]:
+    """--columns"""
+    pairs = [word.partition("=") for word in words]
+    for key, equals, _ in pairs:
+        if not equals or key not in (*USUAL, *OTHER_KEYS):
+            raise Error(f"--columns {key}: give ROLE=NAME, where ROLE is one of {console.join([*USUAL, *OTHER_KEYS])}")
+    return {key: value for key, _, value in pairs}
 
 
-def _columns(file: Path, header: list[str]) -> dict[str, int]:
-    """The position of each column that is used."""
-    columns: dict[str, int] = {}
-    unused = []
-    for position, cell in enumerate(header):
-        name = COLUMNS.get(names.plain(cell))
-        if name in columns:
-            raise Error(f"{file} has two columns for the {name}, {header[columns[name]]!r} and {cell!r}; rename one")
-        if name:
-            columns[name] = position
-        elif cell:
-            unused.append(cell)
-    if unused:
-        console.say(f"{file}: not using {console.join(unused)}; only path, class, domain, split and group are read")
-    return columns
+def choose_columns(file: Path, header: list[str], given: dict[str, str], saved: dict[str, str]) -> dict[str, list[int]]:
+    """The positions of each role's columns. Only one-hot classes have several. `saved` is a trained run's flag."""
+    chosen = {}
+    for role in USUAL:
+        name = given.get(role, saved.get(role, ""))
+        parts = [name] if role != "class" or names.match(name, header) else name.split("+")
+        found = [names.match(part, header) for part in parts if part]
+        if found and None not in found:
+            chosen[role] = [header.index(str(column)) for column in found]
+        elif given.get(role):
+            raise missing(file, header, f"column {name!r}")
+    for role in [role for role in USUAL if role not in chosen and role not in given]:
+        free = [k for k in range(len(header)) if not any(k in taken for taken in chosen.values())]
+        fitting = [[k for k in free if names.plain(header[k]) in words.split()] for words in USUAL[role]]
+        best = next((positions for positions in fitting if positions), [])
+        if len(best) > 1:
+            flags = " or ".join(f"--columns {role}={header[k]}" for k in best)
+            raise Error(f"{file} has {len(best)} columns for the {role}; give {flags}")
+        if best:
+            chosen[role] = best
+    return chosen
 
 
-class _PathFinder:
-    """Finds a listed file, even if the list was typed on Windows, which has other slashes and ignores letter case."""
-
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.entries = cache(self._entries)
-
-    def __call__(self, listed: str) -> str | None:
-        path = os.path.normpath(listed.replace("\\", "/")).replace("\\", "/")
-        if os.path.isfile(os.path.join(self.root, path)):
-            return path
-        found = ""
-        for part in path.split("/"):
-            matches = [".."] if part == ".." else self.entries(found).get(names.fold(part), [])
-            if len(matches) != 1:
-                return None
-            found = f"{found}/{matches[0]}" if found else matches[0]
-        return found if os.path.isfile(os.path.join(self.root, found)) else None
-
-    def _entries(self, folder: str) -> dict[str, list[str]]:
-        by_folded_name: dict[str, list[str]] = {}
-        if (self.root / folder).is_dir():
-            for name in os.listdir(self.root / folder):
-                by_folded_name.setdefault(names.fold(name), []).append(name)
-        return by_folded_name
+def missing(file: Path, header: list[str], what: str) -> Error:
+    listing = console.join((repr(name[:60]) for name in header), 40)
+    return Error(f"{file} has no {what}. Its header has {listing}; give --columns path=NAME class=NAME domain=NAME")

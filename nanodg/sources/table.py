@@ -1,11 +1,14 @@
-"""The one table that every source of images is read into: a benchmark, a folder or a CSV file."""
+"""The one table that every source of images is read into, and its pixels, which are decoded once into a cache."""
 
 import hashlib
+import json
+import math
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,11 +16,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nanodg import Error, console, files
-from nanodg.sources import names
-from nanodg.sources.cache import Cached
+from nanodg.sources import decoding, names, pixel_ranges
+from nanodg.sources.pixel_ranges import Limits
 
 NO_DOMAIN = "all"  # the one domain of data that has none
 TRAIN, VALIDATION, TEST = range(3)
+DECODER = b"".join(Path(str(module.__file__)).read_bytes() for module in (decoding, pixel_ranges))
+Entry = list[Any]  # of an image: a hash of its file, if it is readable; of its pixels; its extremes; its problem
 
 
 class Domain(NamedTuple):
@@ -37,6 +42,11 @@ class Row(NamedTuple):
     group: str = ""  # images of one patient, object or video
     digest: str = ""  # of the file, once it is decoded
     content: str = ""  # a hash of the pixels, once it is decoded
+    extremes: Limits | None = None  # of its values, if they have more than 8 bits
+
+    def group_hash(self) -> str:
+        """A run's folder keeps this in place of a patient's name."""
+        return hashlib.sha256(ascii(self.group).encode()).hexdigest()[:24]
 
 
 @dataclass
@@ -45,7 +55,6 @@ class Table:
     source: Path  # the folder or the CSV file
     root: Path
     rows: list[Row]
-    empty_classes: list[str] = field(default_factory=list)  # class folders without an image
 
     @property
     def domains(self) -> list[str]:
@@ -64,13 +73,14 @@ class Decoded:
     places: list[int]  # each row's position in its domain's pixels
     pixels: dict[str, NDArray[np.uint8]]  # for each domain, (files, size, size, 3)
     classes: list[str]
-    empty_classes: list[str]
 
     def fingerprint(self) -> str:
         """A hash of the images' names, contents, labels and given splits. Their folder does not count."""
         lines = defaultdict(list)
+        case_counts = len({names.fold(label) for label in self.classes}) < len(self.classes)
         for row in self.rows:
-            line: tuple[str, ...] = (names.fold(row.label), names.fold(row.name), row.split, row.digest)
+            label = row.label if case_counts else names.fold(row.label)
+            line: tuple[str, ...] = (label, names.fold(row.name), row.split, row.digest)
             if row.group:
                 line += (row.group,)
             lines[row.domain].append(line)
@@ -79,8 +89,16 @@ class Decoded:
             digest.update(ascii((domain, sorted(domain_lines))).encode())
         return digest.hexdigest()[:16]
 
+    def extremes(self) -> dict[str, list[Limits]]:
+        """Those of the images with more than 8 bits, by domain."""
+        found = defaultdict(list)
+        for row in self.rows:
+            if row.extremes:
+                found[row.domain].append(row.extremes)
+        return found
 
-def decode(table: Table, size: int, cache_folder: Path) -> Decoded:
+
+def decode(table: Table, size: int, cache_folder: Path, limits: Limits | None = None) -> Decoded:
     """Decodes the images, or finds them in the cache. Unreadable files are dropped, so they change no split."""
     by_domain = defaultdict(list)
     for row in table.rows:
@@ -88,8 +106,7 @@ def decode(table: Table, size: int, cache_folder: Path) -> Decoded:
     caches = {}
     for domain, rows in by_domain.items():
         paths = [os.path.join(table.root, row.path) for row in rows]
-        caches[domain] = Cached(table.root, domain, paths, size, cache_folder)
-    cache_folder.mkdir(parents=True, exist_ok=True)
+        caches[domain] = Cached(table.root.resolve() / domain, paths, size, limits, cache_folder)
     needed = sum(cache.missing_bytes() for cache in caches.values())
     files.need_space(cache_folder, needed, "decoding the images")
     if needed > 0:
@@ -100,21 +117,20 @@ def decode(table: Table, size: int, cache_folder: Path) -> Decoded:
     places = []
     pixels = {}
     for domain, rows in by_domain.items():
-        pixels[domain], hashes = caches[domain].open()
-        if not any(digest for digest, _ in hashes):
+        pixels[domain], entries = caches[domain].open()
+        if not any(digest for digest, *_ in entries):
             raise Error(f"no image of {domain} in {table.source} can be read; replace them, or give --exclude {domain}")
-        for place, (digest, content) in enumerate(hashes):
+        for place, (digest, content, extremes, problem) in enumerate(entries):
+            if problem and limits is None:  # the images are always decoded without limits first
+                console.say(f"{table.root / rows[place].path}: {problem}")
             if digest:
-                readable.append(rows[place]._replace(digest=digest, content=content))
+                readable.append(rows[place]._replace(digest=digest, content=content, extremes=extremes))
                 places.append(place)
 
     spelling = _class_spellings(readable)
     readable = [row._replace(label=spelling[row.label]) for row in readable]
     classes = sorted(set(spelling.values()), key=lambda label: (names.plain(label), label))
-    with_images = {names.key(label) for label in classes}
-    listed = {*table.empty_classes, *(row.label for row in table.rows)}
-    empty = sorted(label for label in listed if names.key(label) not in with_images)
-    return Decoded(readable, places, pixels, classes, empty)
+    return Decoded(readable, places, pixels, classes)
 
 
 def _class_spellings(rows: list[Row]) -> dict[str, str]:
@@ -139,3 +155,70 @@ def _class_spellings(rows: list[Row]) -> dict[str, str]:
         elif len(variants) > 1:
             console.say(f"{listing} are taken for one class")
     return {label: spelling[normalised] for label, normalised in labels.items()}
+
+
+def _stamp(path: str | Path) -> list[int]:
+    """Changes when a file does, even if it is replaced by a copy with the same size and time of modification."""
+    try:
+        stat = os.stat(path)
+    except OSError:
+        return []
+    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
+
+
+class Cached:
+    """One domain's images at one size: a file of raw pixels, and an index that is written last."""
+
+    def __init__(self, place: Path, paths: Sequence[str], size: int, limits: Limits | None, cache: Path) -> None:
+        self.domain = place.name
+        self.paths = paths
+        self.size = size
+        self.limits = limits
+        self.shape = (len(paths), size, size, 3)
+        self.key = hashlib.sha256(ascii((str(place), size, limits)).encode()).hexdigest()[:12]
+        stamps = hashlib.sha256(DECODER)  # an edit to the decoding changes the pixels too
+        for path in paths:
+            stamps.update(ascii((os.path.basename(path), _stamp(path))).encode())
+        self.file = files.cache_part(cache, "decoded") / f"{self.key}-{stamps.hexdigest()[:20]}.rgb"
+
+    def open(self) -> tuple[NDArray[np.uint8], list[Entry]]:
+        """The memory-mapped images, and their entries."""
+        entries = self._entries()
+        if entries is None:
+            with files.lock(self.file.with_name(self.key)):
+                entries = self._entries() or self._build()  # another job may have built it meanwhile
+        return np.memmap(self.file, np.uint8, "r", shape=self.shape), entries
+
+    def missing_bytes(self) -> int:
+        """How much more disk space `open` will take. It deletes the earlier builds."""
+        return math.prod(self.shape) - sum(file.stat().st_size for file in self.file.parent.glob(f"{self.key}-*.rgb"))
+
+    def _entries(self) -> list[Entry] | None:
+        """None unless the pixels are as they were written."""
+        with suppress(OSError, ValueError, TypeError):
+            stamp, entries = json.loads(self.file.with_suffix(".json").read_bytes())
+            if stamp == _stamp(self.file):
+                return list(entries)
+        return None
+
+    def _build(self) -> list[Entry]:
+        for earlier in self.file.parent.glob(f"{self.key}-*"):
+            with suppress(OSError):
+                earlier.unlink()
+        entries = []
+        blank = bytes(self.size**2 * 3)
+        try:
+            with self.file.open("wb") as file, console.progress(f"decoding {self.domain}", len(self.paths)) as bar:
+                for image in decoding.decode(self.paths, self.size, self.limits):
+                    pixels = blank if image.pixels is None else image.pixels.tobytes()
+                    file.write(pixels)
+                    content = hashlib.sha256(pixels).hexdigest()[:24]
+                    entries.append([image.digest, content, image.extremes, image.problem])
+                    bar.update()
+                file.flush()
+                os.fsync(file.fileno())
+            self.file.with_suffix(".json").write_text(json.dumps([_stamp(self.file), entries]))
+        except OSError as error:
+            self.file.unlink(missing_ok=True)
+            raise Error(f"cannot write {self.file}: {error.strerror}; fix that, or move --cache-dir") from error
+        return entries

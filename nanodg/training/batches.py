@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
-from nanodg import settings
-from nanodg.sources import table
+from nanodg import console, networks, settings
+from nanodg.sources import pixel_ranges, table
 from nanodg.sources.table import Domain
 from nanodg.training import augment, devices, distributed
 
@@ -48,9 +47,15 @@ class Split:
 
     def batches(self, indices: Iterable[Index], device: torch.device, transform: Transform | None) -> Iterator[Batch]:
         """One batch for each array of indices."""
-        for index, pixels in self._pixels(indices, device):
-            labels = torch.from_numpy(np.stack([self.y[index], self.d[index]]))
-            y, d = devices.send(labels, device)
+        room = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else RESIDENT_BYTES
+        if self.resident is None and len(self) * self.arrays[0][:1].nbytes <= room:
+            self.resident = self._copy_to(device)
+        for index in indices:
+            if self.resident is None:  # a GPU works through its queue meanwhile
+                pixels = devices.send(self.read(index), device)
+            else:
+                pixels = self.resident.index_select(0, devices.send(torch.from_numpy(index), device))
+            y, d = devices.send(torch.from_numpy(np.stack([self.y[index], self.d[index]])), device)
             yield Batch(to_images(pixels, self.size, transform), y, d)
 
     def read(self, index: Index) -> Tensor:
@@ -61,17 +66,6 @@ class Split:
             pixels[in_this_array] = array[self.rows[index[in_this_array]]]
         return torch.from_numpy(pixels)
 
-    def _pixels(self, indices: Iterable[Index], device: torch.device) -> Iterator[tuple[Index, Tensor]]:
-        room = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else RESIDENT_BYTES
-        image_bytes = self.arrays[0][:1].nbytes
-        if self.resident is None and len(self) * image_bytes <= room:
-            self.resident = self._copy_to(device)
-        if self.resident is None:
-            yield from self._stream(indices, device)
-            return
-        for index in indices:
-            yield index, self.resident.index_select(0, devices.send(torch.from_numpy(index), device))
-
     def _copy_to(self, device: torch.device) -> Tensor:
         example = self.read(np.arange(1))
         resident = example.new_empty((len(self), *example.shape[1:]), device=device)
@@ -79,25 +73,6 @@ class Split:
             stop = min(start + 512, len(self))
             resident[start:stop] = self.read(np.arange(start, stop))
         return resident
-
-    def _stream(self, indices: Iterable[Index], device: torch.device) -> Iterator[tuple[Index, Tensor]]:
-        """A thread reads the next batch while this one is in use."""
-        is_cuda = device.type == "cuda"
-
-        def prefetch(index: Index) -> tuple[Index, Tensor]:
-            if is_cuda:
-                torch.cuda.set_device(device)  # each thread has its own current device
-                return index, self.read(index).pin_memory()
-            return index, self.read(index)
-
-        with ThreadPoolExecutor(1) as pool:
-            jobs = (pool.submit(prefetch, index) for index in indices)
-            job = next(jobs, None)
-            while job is not None:
-                following = next(jobs, None)
-                index, pixels = job.result()
-                yield index, pixels.to(device, non_blocking=is_cuda)
-                job = following
 
 
 class FeatureSplit(Split):
@@ -134,7 +109,7 @@ class Splits:
     unlabelled: Split | None = None  # what an adaptation method may see of the target
     sizes: list[tuple[str, str, list[int]]] = field(default_factory=list)  # each domain, its role and its three parts
     assignments: list[tuple[table.Row, str]] = field(default_factory=list)  # each file, and its side of the split
-    empty_classes: list[str] = field(default_factory=list)
+    pixel_range: pixel_ranges.Range | None = None
 
     @property
     def counts(self) -> Tensor:
@@ -242,3 +217,30 @@ def scoring_batch_size(image_size: int, device: torch.device) -> int:
     most_images = 1024 if device.type == "cuda" else 256
     most_pixels = 2**23 if device.type == "cuda" else 2**21
     return max(1, min(most_images, most_pixels // image_size**2))
+
+
+def outputs(
+    model: nn.Module, split: Split, rows: Index, device: torch.device
+) -> Iterator[tuple[Batch, networks.Output]]:
+    """Runs the model on these images of the split, a batch at a time."""
+    means = {}  # for a model that uses context: each domain's mean z over all of its images in the split
+    for m in np.unique(split.d).tolist() if getattr(model, "uses_context", False) else []:
+        means[m] = mean_z(model, (batch.x for batch in for_scoring(split, np.flatnonzero(split.d == m), device)))
+    with console.progress("scoring", len(rows), unit="image") as bar:
+        for batch in for_scoring(split, rows, device):
+            if not means:
+                yield batch, model(batch.x, batch.d)
+            else:
+                z = torch.stack([means[m] for m in batch.d.tolist()])
+                yield batch, model(batch.x, z=z.to(device))
+            bar.update(len(batch.x))
+
+
+def mean_z(model: Any, images: Iterable[Tensor]) -> Tensor:
+    """It adds in double precision, so the order of the images does not matter."""
+    total = torch.zeros((), dtype=torch.float64)
+    count = 0
+    for x in images:
+        total = total + model.own_z(x).cpu().double().sum(0)
+        count += len(x)
+    return (total / max(count, 1)).float()

@@ -1,7 +1,11 @@
-"""Everything that training changes, and how it is saved and restored."""
+"""Everything that training changes, how it is saved and restored, and when it is safe to stop."""
 
 import copy
+import signal
+import threading
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from io import BytesIO
 from pathlib import Path
@@ -14,6 +18,7 @@ from nanodg import Error, console, files
 
 LATEST = "checkpoint.bin"
 PREVIOUS = "checkpoint-previous.bin"
+STATISTICS = ("running_mean", "running_var")
 Checkpoint = dict[str, Any]
 
 
@@ -56,7 +61,7 @@ class State:
         if self.mean is None or not self.record.averaged:
             return self.model
         for name, buffer in self.model.named_buffers():
-            if not _is_statistic(name):  # other buffers are not averaged, and follow the model
+            if not name.endswith(STATISTICS):  # other buffers are not averaged, and follow the model
                 self.mean.get_buffer(name).copy_(buffer)
         return self.mean
 
@@ -95,19 +100,12 @@ def _for_this_device(optimiser: torch.optim.Optimizer, saved: Checkpoint) -> Che
 
 
 def parameters_of(*optimisers: torch.optim.Optimizer) -> list[Tensor]:
-    parameters = []
-    for optimiser in optimisers:
-        for group in optimiser.param_groups:
-            parameters += group["params"]
-    return parameters
-
-
-def _is_statistic(name: str) -> bool:
-    return name.endswith(("running_mean", "running_var"))
+    groups = [group for optimiser in optimisers for group in optimiser.param_groups]
+    return [parameter for group in groups for parameter in group["params"]]
 
 
 def _averaged_tensors(model: nn.Module) -> list[Tensor]:
-    statistics = [buffer for name, buffer in model.named_buffers() if _is_statistic(name)]
+    statistics = [buffer for name, buffer in model.named_buffers() if name.endswith(STATISTICS)]
     return [*model.parameters(), *statistics]
 
 
@@ -121,20 +119,56 @@ def write(folder: Path, saved: Checkpoint) -> None:
 
 def read(folder: Path) -> Checkpoint | None:
     """The newest sound checkpoint, or None if the folder has no checkpoint."""
-    damaged: list[Path] = []
-    for path in folder / LATEST, folder / PREVIOUS:
-        if not path.exists():
-            continue
-        with path.open("rb") as file:
-            crc = file.read(4)
-            content = file.read()
-        if not content or crc != zlib.crc32(content).to_bytes(4):
-            damaged.append(path)
-            continue
-        if damaged:
-            console.say(f"{damaged[0]} is damaged; resuming from the checkpoint before it")
-            files.delete(damaged[0])
-        return torch.load(BytesIO(content), "cpu", weights_only=True)
-    if damaged:
-        raise Error(f"{damaged[0]} is damaged, with no sound checkpoint before it; give --fresh to start again")
+    paths = [path for path in (folder / LATEST, folder / PREVIOUS) if path.exists()]
+    for path in paths:
+        content = path.read_bytes()
+        if len(content) > 4 and content[:4] == zlib.crc32(content[4:]).to_bytes(4):
+            if path != paths[0]:
+                console.say(f"{paths[0]} is damaged; resuming from the checkpoint before it")
+                paths[0].unlink()
+            return torch.load(BytesIO(content[4:]), "cpu", weights_only=True)
+    if paths:
+        raise Error(f"{paths[0]} is damaged, with no sound checkpoint before it; give --fresh to start again")
     return None
+
+
+class Stopped(BaseException):
+    """A signal has arrived, and it is now safe to save."""
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.received = 0  # the number of the first signal
+        self._may_stop_now = False
+
+    @contextmanager
+    def held_back(self) -> Iterator[None]:
+        """In this block, a signal only sets `received`."""
+        previous = {}
+        if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
+            for number in signal.SIGINT, signal.SIGTERM:
+                previous[number] = signal.signal(number, self._handle)
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """In this block, a signal raises Stopped at once. It is for work that changes nothing, such as scoring."""
+        self._may_stop_now = True
+        try:
+            if self.received:
+                raise Stopped
+            yield
+        finally:
+            self._may_stop_now = False
+
+    def _handle(self, number: int, frame: object) -> None:
+        if not self.received:
+            self.received = number
+            if self._may_stop_now:
+                raise Stopped
+        elif number == signal.SIGINT:  # a second Ctrl-C does not wait
+            raise KeyboardInterrupt

@@ -8,8 +8,7 @@ import re
 import shutil
 import sysconfig
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +16,8 @@ from torch import Tensor, nn
 
 from nanodg import Error, console
 from nanodg.training import distributed
+
+AMPERE = (8, 0)  # the first NVIDIA cards with bfloat16
 
 
 def gpus() -> list[int]:
@@ -38,27 +39,13 @@ def _has_kernels(number: int) -> bool:
     return False
 
 
-def _why_no_card(number: int) -> str | None:
-    """Why an NVIDIA card cannot be used, and the remedy. None if the machine has no card, or the user has hidden it."""
-    install = "Install torch's {} build, as pytorch.org/get-started describes"
-    if torch.cuda.is_available():
-        card = torch.cuda.get_device_name(number)
-        is_new = torch.cuda.get_device_capability(number)[0] >= 10
-        build = "newest CUDA" if is_new else "CUDA 12.6"
-        return f"torch {torch.__version__} has no kernels for the {card}. {install.format(build)}"
+def _why_no_card() -> str | None:
+    """None if the machine has no NVIDIA card, or the user has hidden it."""
     if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
-    if torch.version.cuda is None:
-        return f"torch {torch.__version__} is built without CUDA. {install.format('CUDA')}"
-    if torch.version.cuda.startswith("13."):
-        cause = f"torch {torch.__version__} cannot start it, and needs NVIDIA's driver 580 or later"
-        return f"{cause}. {install.format('CUDA 12.6')}, or update the driver"
-    return f"torch cannot start it. Check with nvidia-smi that the driver has CUDA {torch.version.cuda}"
-
-
-@cache
-def _say_once(text: str) -> None:
-    console.say(text)
+    problem = "has no kernels for" if torch.cuda.is_available() else "cannot start"
+    remedy = "install the build for its generation and driver from pytorch.org/get-started"
+    return f"torch {torch.__version__} {problem} the NVIDIA card; {remedy}"
 
 
 def pick(name: str) -> torch.device:
@@ -70,26 +57,23 @@ def pick(name: str) -> torch.device:
     }
     if name == "auto":
         name = next(kind for kind in available if available[kind])
-        if name != "cuda" and _why_no_card(0):
-            _say_once(f"the NVIDIA card is not used: {_why_no_card(0)}")
+        if name != "cuda" and _why_no_card():
+            console.say(str(_why_no_card()))
     kind, _, index = name.partition(":")
     if kind not in available or (index and not index.isdecimal()):
         raise Error(f"unknown --device {name!r}; choose from auto, cuda, cuda:N, mps, cpu")
-    if kind == "cuda" and not available[kind] and _why_no_card(0):
-        raise Error(f"the NVIDIA card cannot be used: {_why_no_card(0)}")
     if not available[kind]:
-        raise Error(f"--device {name}: {kind.upper()} is not available here; leave the flag out or give cpu")
+        reason = _why_no_card() if kind == "cuda" else None
+        raise Error(reason or f"--device {name}: {kind.upper()} is not available here; leave the flag out or give cpu")
     if kind != "cuda":
         return torch.device(kind)
+    if index and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:
+        raise Error(f"--device {name} would put all of this machine's processes on one card; give --device cuda")
     rank = int(os.environ.get("LOCAL_RANK", "0"))
-    if not index and rank < len(gpus()):
-        return torch.device(kind, gpus()[rank])
-    number = int(index or rank)
-    if number < torch.cuda.device_count() and not _has_kernels(number):
-        raise Error(f"CUDA device {number} cannot be used: {_why_no_card(number)}")
-    if not index or number not in gpus():
-        raise Error(f"no CUDA device {number} among {len(gpus())}; lower --device or --nproc-per-node")
-    return torch.device(kind, number)
+    wanted = [int(index)] if index else gpus()[rank:]
+    if not wanted or wanted[0] not in gpus():
+        raise Error(f"torch can use only the CUDA devices {gpus()}; change --device or lower --nproc-per-node")
+    return torch.device(kind, wanted[0])
 
 
 def _cpu() -> dict[str, Any]:
@@ -111,7 +95,7 @@ def dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision != "auto":
         return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[precision]
     if device.type == "cuda":
-        return torch.bfloat16 if _is_ampere_or_later(device) else torch.float16
+        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= AMPERE else torch.float16
     cpu = _cpu()
     is_intel = "Intel" in cpu.get("cpu_name", "")
     needed = "amx_bf16" if is_intel else "avx512_bf16"  # without AMX, Intel's bfloat16 is slower than float32
@@ -120,17 +104,13 @@ def dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.float32
 
 
-def _is_ampere_or_later(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device)[0] >= 8
-
-
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 
 def can_compile(device: torch.device) -> bool:
     """Compiling for CUDA needs Triton, a GPU that it supports, a C compiler and Python's headers."""
-    if device.type != "cuda" or not _is_ampere_or_later(device):
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < AMPERE:
         return False
     has_triton = importlib.util.find_spec("triton") is not None
     has_compiler = bool(shutil.which("gcc") or shutil.which("clang"))
@@ -142,18 +122,25 @@ def can_compile(device: torch.device) -> bool:
 def tf32(allowed: bool) -> Iterator[None]:
     """Whether CUDA may round float32 products to TF32 inside this block.
 
-    It uses `fp32_precision`, because the older `allow_tf32` cannot be read once a caller has set the newer one.
+    torch has older switches and newer ones, and reading an older one raises an error unless they agree.
     """
-    cudnn: Any = torch.backends.cudnn
-    switches = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]
-    before = [switch.fp32_precision for switch in switches]
-    for switch in switches:
-        switch.fp32_precision = "tf32" if allowed else "ieee"
+    backends: Any = torch.backends
+    newer = [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+
+    def switch(precisions: list[str]) -> None:
+        on_cuda, on_cpu, in_convolutions, _ = precisions
+        level = "medium" if on_cpu == "bf16" else "high"
+        torch.set_float32_matmul_precision(level if on_cuda == "tf32" else "highest")
+        backends.cudnn.allow_tf32 = in_convolutions == "tf32"
+        for backend, precision in zip(newer, precisions, strict=True):
+            backend.fp32_precision = precision
+
+    before = [backend.fp32_precision for backend in newer]
+    switch(["tf32", "ieee", "tf32", "tf32"] if allowed else ["ieee"] * 4)
     try:
         yield
     finally:
-        for switch, precision in zip(switches, before, strict=True):
-            switch.fp32_precision = precision
+        switch(before)
 
 
 def send(x: Tensor, device: torch.device) -> Tensor:
@@ -184,28 +171,14 @@ def seed(value: int, device: torch.device) -> None:
         torch.mps.manual_seed(value)
 
 
-def _keep_freed_memory() -> None:
-    """By default glibc returns each large tensor to the kernel, and the next step has to fault its pages in again."""
+def prepared(device: torch.device) -> AbstractContextManager[None]:
+    """Sets the process up for this device. It is done here so that importing nanoDG changes nothing."""
+    # By default glibc returns each large tensor to the kernel, and the next step has to fault its pages in again.
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL("libc.so.6").mallopt
         mallopt(-4, 0)  # M_MMAP_MAX
         mallopt(-1, -1)  # M_TRIM_THRESHOLD: never
-
-
-@contextmanager
-def prepared(device: torch.device) -> Iterator[None]:
-    """Sets the process up for this device. It is done here so that importing nanoDG changes nothing."""
-    _keep_freed_memory()
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
-    try:
-        with distributed.process_group(device):
-            yield
-    except RuntimeError as error:
-        if not re.search("out of memory|can't allocate memory|not enough memory", str(error)):
-            raise
-        raise Error(
-            f"{device} is out of memory; lower --batch-size or --image-size, or give a smaller --backbone, "
-            "--precision bfloat16 or, to conditional.py, --domain-net shared"
-        ) from error
+    return distributed.process_group(device)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -45,7 +45,6 @@ def process_group(device: torch.device) -> Iterator[None]:
     yield
     # An error skips these two lines on purpose: waiting for the other processes could then hang.
     dist.barrier()  # in Gloo, a process that exits straight after a collective can abort
-    _on_the_host.cache_clear()
     dist.destroy_process_group()
 
 
@@ -67,20 +66,6 @@ def any_process(condition: bool, device: torch.device) -> bool:
     if world_size() == 1:
         return condition
     return bool(all_reduce(torch.tensor(float(condition), device=device)))
-
-
-@cache
-def _on_the_host(world: dist.ProcessGroup) -> Any:
-    """The same processes, joined through their CPUs. Over NCCL, reading a number would wait for the GPU's queue."""
-    return dist.new_group(backend="gloo", timeout=TIMEOUT)
-
-
-def _all_sizes(size: int) -> list[int]:
-    """The `size` of every process, in the order of their ranks."""
-    sizes = torch.zeros(world_size(), dtype=torch.int64)
-    sizes[rank()] = size
-    dist.all_reduce(sizes, group=_on_the_host(dist.group.WORLD))
-    return sizes.tolist()
 
 
 def broadcast(value: T) -> T:
@@ -132,7 +117,7 @@ def on_whole_batch(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """Applies a function to the rows of all processes, and returns this process's rows of its result."""
     if world_size() == 1:
         return function(*tensors)
-    sizes = _all_sizes(len(tensors[0]))
+    sizes = all_gather(torch.tensor([len(tensors[0])], device=tensors[0].device), [1] * world_size()).tolist()
     return function(*(all_gather(x, sizes) for x in tensors)).split(sizes)[rank()]
 
 
@@ -159,5 +144,6 @@ def synchronise_layers(model: nn.Module) -> None:
     if world_size() == 1:
         return
     for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.Dropout):
-            layer.forward = partial(_forward_on_whole_batch, layer, layer.forward)  # type: ignore[method-assign]
+        drops = isinstance(layer, nn.Dropout) and layer.p > 0  # a transformer has dozens that drop nothing
+        if drops or isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+            layer.forward = partial(_forward_on_whole_batch, layer, layer.forward)

@@ -1,5 +1,6 @@
 """From --dataset and --target to a run's splits."""
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -7,28 +8,27 @@ from pathlib import Path
 import numpy as np
 
 from nanodg import Error, console, data, settings
-from nanodg.sources import benchmarks, catalogue, folders, names, splitting, spreadsheet, table
+from nanodg.sources import benchmarks, catalogue, folders, label_file, names, pixel_ranges, splitting, table
 from nanodg.sources.table import TEST, TRAIN, VALIDATION, Domain
 from nanodg.training.batches import Index, Split, Splits
 
+MAX_VALIDATION = 5000  # about this many images are scored at each evaluation
 
-def read_table(
-    path: str, layout: str | None, exclude: Collection[str] = (), classes: Collection[str] = ()
-) -> table.Table:
-    """The user's folder or CSV file. `classes` are a trained model's, which help to find a folder's layout."""
-    source = Path(path).expanduser()
-    if path and source.is_dir():
-        return folders.read(source, layout, exclude, classes)
-    if not source.is_file():
-        raise Error(
-            f"unknown dataset {path!r}; choose from {', '.join(settings.DATASETS)}, or give a folder or CSV file"
-        )
-    if source.suffix.lower() not in spreadsheet.SUFFIXES:
-        raise Error(f"{source} is not a folder or a CSV file; save a spreadsheet as CSV, and unpack an archive")
-    if layout:
+
+def read_table(s: settings.Shared, classes: Collection[str] = (), saved_columns: Collection[str] = ()) -> table.Table:
+    """The user's folder or label file. `classes` and `saved_columns` are a trained run's, and help to read it."""
+    source = Path(s.dataset).expanduser()
+    if not s.dataset or not source.exists():
+        hint = "" if classes or source.is_absolute() else f", or choose from {', '.join(settings.DATASETS)}"
+        raise Error(f"there is no folder or label file {s.dataset!r}; give the path where it is now{hint}")
+    if source.is_dir():
+        if any(not word.endswith("=") for word in s.columns):
+            raise Error(f"--columns is for a label file, and {source} is a folder; give that file's path")
+        return folders.read(source, s.layout, s.exclude, classes)
+    if s.layout:
         raise Error(f"--layout is for folders, and {source} is a file; leave the flag out")
-    listed = spreadsheet.read(source)
-    listed.exclude(exclude)
+    listed = label_file.read(source, s.columns, saved_columns)
+    listed.exclude(s.exclude)
     return listed
 
 
@@ -36,9 +36,7 @@ def image_domains(images: table.Decoded, sides: list[str]) -> dict[str, Domain]:
     """`sides` has each row's side of the split. A target's images are its test part."""
     part_of = {"train": TRAIN, "validation": VALIDATION, "test": TEST, "target": TEST, "dropped": -1}
     number_of = {name: j for j, name in enumerate(images.classes)}
-    result = {}
-    for name, pixels in images.pixels.items():
-        result[name] = Domain(pixels, labels=np.full(len(pixels), -1), parts=np.full(len(pixels), -1))
+    result = {name: Domain(x, np.full(len(x), -1), np.full(len(x), -1)) for name, x in images.pixels.items()}
     for row, place, side in zip(images.rows, images.places, sides, strict=True):
         result[row.domain].labels[place] = number_of[row.label]
         result[row.domain].parts[place] = part_of[side]
@@ -48,7 +46,7 @@ def image_domains(images: table.Decoded, sides: list[str]) -> dict[str, Domain]:
 def domain_names(s: settings.Shared) -> list[str]:
     """The domains that are not excluded. It downloads nothing."""
     if s.own_data:
-        return read_table(s.dataset, s.layout, s.exclude).domains
+        return read_table(s).domains
     if s.dataset in catalogue.BENCHMARKS:
         return names.without(catalogue.BENCHMARKS[s.dataset].images, s.exclude)
     return names.without(data.DIGIT_SETS[s.dataset].domains, s.exclude)
@@ -56,10 +54,6 @@ def domain_names(s: settings.Shared) -> list[str]:
 
 def _own_target(s: settings.Shared) -> str | None:
     return data.DIGIT_SETS[s.dataset].target if s.dataset in data.DIGIT_SETS else None
-
-
-def rules(s: settings.Shared) -> splitting.Rules:
-    return splitting.Rules(s.validation, s.test, s.balance_classes, s.own_data)
 
 
 def targets(s: settings.Shared, domains: list[str]) -> list[str | None]:
@@ -88,7 +82,8 @@ class Dataset:
         if s.family != "images":
             return
         console.say(f"listing the images of {s.dataset}")
-        listed = read_table(s.dataset, s.layout, s.exclude) if s.own_data else benchmarks.read(settings.request(s))
+        listed = read_table(s) if s.own_data else benchmarks.read(settings.request(s))
+        self.listed = listed
         self.name = listed.name
         self.domains = listed.domains
         targets(s, self.domains)
@@ -96,9 +91,7 @@ class Dataset:
             self.name += "/"
         self.images = table.decode(listed, s.image_size, settings.cache_folder(s))
         if len(self.images.classes) < 2:
-            raise Error(
-                f"{listed.source} has readable images of only one class, {self.images.classes[0]!r}; add another"
-            )
+            raise Error(f"{listed.source} has readable images of only one class, {self.images.classes[0]!r}; add more")
         if not s.own_data:
             benchmarks.report_differences(s.dataset, self.images.rows, len(self.images.classes))
 
@@ -114,14 +107,29 @@ class Dataset:
             if target is not None:
                 splits.unlabelled = _unlabelled(domains[target], np.arange(len(domains[target].labels)), s.image_size)
             return splits
-        sides = splitting.split(self.images.rows, target, rules(s))
-        domains = image_domains(self.images, sides)
-        splits = self._splits(domains, target, self.images.classes, self.images.fingerprint())
-        splits.assignments = list(zip(self.images.rows, sides, strict=True))
-        splits.empty_classes = self.images.empty_classes
+        images, pixel_range = self._scaled_for(self.images, target)
+        rules = splitting.Rules(s.validation, s.test, s.balance_classes, s.own_data, s.shared_groups)
+        sides = splitting.split(images.rows, target, rules)
+        domains = image_domains(images, sides)
+        splits = self._splits(domains, target, images.classes, images.fingerprint())
+        splits.assignments = list(zip(images.rows, sides, strict=True))
+        splits.pixel_range = pixel_range
         if target is not None:
-            splits.unlabelled = _unlabelled(domains[target], _to_adapt_to(self.images, sides, target), s.image_size)
+            splits.unlabelled = _unlabelled(domains[target], _to_adapt_to(images, sides, target), s.image_size)
         return splits
+
+    def _scaled_for(self, images: table.Decoded, target: str | None) -> tuple[table.Decoded, pixel_ranges.Range | None]:
+        """Images with more than 8 bits are decoded again, with one range. The target has no say in it."""
+        s = self.settings
+        sites = images.extremes()
+        sources = [extremes for site in sites if site != target for extremes in sites[site]]
+        found = pixel_ranges.of_sources(sources, s.pixel_range)
+        if found is None:
+            return images, None
+        if not s.pixel_range:
+            pixel_ranges.check_sites(sites, found._replace(dim=found.high))
+        console.say(f"in images with more than 8 bits, {found.low:g} is black and {found.high:g} is white")
+        return table.decode(self.listed, s.image_size, settings.cache_folder(s), (found.low, found.high)), found
 
     def _splits(self, domains: dict[str, Domain], target: str | None, classes: list[str], fingerprint: str) -> Splits:
         s = self.settings
@@ -131,6 +139,9 @@ class Dataset:
 
         def part(chosen: list[str], which: int) -> Split:
             rows = [np.flatnonzero(domains[name].parts == which) for name in chosen]
+            if which == VALIDATION:
+                stride = math.ceil(sum(len(own) for own in rows) / MAX_VALIDATION)
+                rows = [_thinned(own, domains[name].labels, stride) for name, own in zip(chosen, rows, strict=True)]
             numbers = [sources.index(name) if name in sources else -1 for name in chosen]
             return Split([domains[name] for name in chosen], rows, s.image_size, numbers)
 
@@ -153,6 +164,13 @@ class Dataset:
         )
 
 
+def _thinned(rows: Index, labels: Index, stride: int) -> Index:
+    """Every stride-th image of each class."""
+    if stride <= 1 or not len(rows):
+        return rows
+    return np.concatenate([rows[labels[rows] == j][::stride] for j in np.unique(labels[rows])])
+
+
 def _to_adapt_to(images: table.Decoded, sides: list[str], target: str) -> Index:
     """The target's images that are not scored, if it has any, as in DomainNet. Otherwise, those that are."""
     own = [i for i, row in enumerate(images.rows) if row.domain == target]
@@ -162,8 +180,7 @@ def _to_adapt_to(images: table.Decoded, sides: list[str], target: str) -> Index:
 
 
 def _unlabelled(target: Domain, rows: Index, size: int) -> Split:
-    hidden_labels = np.full_like(target.labels, -1)
-    return Split([target._replace(labels=hidden_labels)], [rows], size, numbers=[-1])
+    return Split([target._replace(labels=np.full_like(target.labels, -1))], [rows], size, numbers=[-1])
 
 
 def load(s: settings.Shared) -> Splits:

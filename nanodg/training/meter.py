@@ -9,18 +9,21 @@ from torch import Tensor
 from nanodg import Error
 from nanodg.training import checkpoint, distributed
 
-Term = Tensor | tuple[Tensor, Tensor]  # a mean over the batch, or a weighted sum and its weight
+Term = Tensor | float | tuple[Tensor, Tensor]  # a mean over the batch, or a weighted sum and its weight
 Sums = dict[str, list[Any]]  # for each term, its sum and its weight since the last row of the log
 DIVERGED = 1000  # times the first step's loss
 
 
 class Meter:
-    def __init__(self, share: float) -> None:
+    def __init__(self, share: float, device: torch.device) -> None:
+        self.device = device
         self.share = share  # this process's share of each batch
         self._terms: list[tuple[str, Tensor]] = []
         self._losses: list[tuple[int, Tensor]] = []
 
     def add(self, name: str, term: Term) -> None:
+        if not isinstance(term, Tensor | tuple):
+            term = torch.full((), term, device=self.device)
         if not isinstance(term, tuple):
             term = (term, torch.ones_like(term))
         self._terms.append((name, torch.stack(term).detach().float()))
@@ -32,6 +35,8 @@ class Meter:
     def read(self, record: checkpoint.Record) -> None:
         """Copies everything from the device, checks the losses, and adds the terms to the record's sums."""
         losses = self._to_host([pair for _, pair in self._losses])
+        if losses and self._losses[0][0] == 1 and not math.isfinite(losses[0][0]):
+            raise Error("the loss is not finite before any update; check the method's loss, and the --weights")
         for (step, _), (total_loss, task_loss) in zip(self._losses, losses, strict=True):
             if not math.isfinite(total_loss):
                 raise diverged(step, total_loss)
@@ -60,17 +65,15 @@ def check_loss(loss: float, step: int, record: checkpoint.Record) -> None:
 
 def diverged(step: int, loss: float) -> Error:
     what = f"reached {loss:.2g}" if math.isfinite(loss) else "stopped being finite"
-    return Error(f"training has diverged: the loss {what} at step {step}; lower --lr, or give --clip")
+    return Error(f"training has diverged: the loss {what} at step {step}; lower --lr")
 
 
 def means(sums: Sums) -> dict[str, Any]:
     """Each term for a row of the log: a number, or a list with one for each head. None where it had no weight."""
     row = {}
     for name, (totals, weights) in sums.items():
-        values = []
-        for total, weight in zip(totals, weights, strict=True):
-            mean = total / weight if weight else math.nan
-            values.append(float(f"{mean:.5g}") if math.isfinite(mean) else None)
+        ratios = [total / weight if weight else math.nan for total, weight in zip(totals, weights, strict=True)]
+        values = [float(f"{mean:.5g}") if math.isfinite(mean) else None for mean in ratios]
         row[name] = values if len(values) > 1 else values[0]
     return row
 

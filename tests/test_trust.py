@@ -1,0 +1,122 @@
+"""Intervals, the verdict after a sweep, and what `--on` tells about errors, confidence and images already seen."""
+
+import csv
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import own, picture, result, tree
+
+from nanodg import Error, evaluate, predict
+from nanodg.reports import closing, comparison, estimates
+
+
+def test_wilsons_interval_in_closed_form():
+    z, p, n = 1.959964, 10 / 21, 21
+    centre, half = p + z**2 / (2 * n), z * (p * (1 - p) / n + z**2 / (4 * n**2)) ** 0.5
+    expected = 100 * np.array([centre - half, centre + half]) / (1 + z**2 / n)
+    assert estimates.interval(np.arange(n) < 10, np.full(n, "")) == pytest.approx(expected)
+    tenfold = np.repeat(np.arange(n), 10)
+    assert estimates.interval(tenfold < 10, tenfold.astype(str)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("accuracy", [0.5, 0.9])
+@pytest.mark.parametrize("largest, alike", [(1, 0), (10, 1), (10, 0.5)])
+def test_the_interval_covers_the_true_accuracy(accuracy, largest, alike):
+    """`alike` is how often an image shares the fate of its group."""
+    rng = np.random.default_rng(0)
+    covered = []
+    for _ in range(300):
+        groups = np.repeat(np.arange(30), rng.integers(1, largest + 1, 30))
+        draws = np.where(rng.random(len(groups)) < alike, rng.random(30)[groups], rng.random(len(groups)))
+        low, high = estimates.interval(draws < accuracy, groups.astype(str))
+        covered.append(low <= 100 * accuracy <= high)
+    assert np.mean(covered) > 0.92
+
+
+def test_a_model_that_finds_a_rare_class_beats_chance_and_one_that_ignores_it_does_not():
+    y, groups = np.arange(400) < 40, np.full(400, "")
+    assert not estimates.of(~y, y, groups)["beats_chance"]
+    assert estimates.of(np.arange(400) % 8 > 0, y, groups)["beats_chance"]
+
+
+def runs(**by_method):
+    """For each method, a row of two targets' accuracies for each seed."""
+    found = []
+    for method, rows in by_method.items():
+        for (seed, target), accuracy in np.ndenumerate(np.array(rows, float)):
+            run = dict(method=method, seed=seed, target="ab"[target], targets=["a", "b"], code="", origin=None)
+            run |= dict(settings={}, own_data=True, sees_target=method == "mcd", balanced_target_accuracy=accuracy)
+            found.append(run | dict(target_estimate={"beats_chance": accuracy > 55}))
+    return found
+
+
+PLAIN = [[70, 80], [72, 80], [71, 79]]
+
+
+@pytest.mark.parametrize(
+    "found, choice, words",
+    [
+        (
+            runs(unconditional=PLAIN, ciddg=[[69, 95], [70, 96], [70, 94]]),
+            "ciddg",
+            "unconditional by the worst.*more than",
+        ),
+        (runs(unconditional=PLAIN, ciddg=[[75, 85], [66, 79], [73, 80]]), "unconditional", "may be noise"),
+        (runs(unconditional=PLAIN[:1], ciddg=[[90, 90]]), "unconditional", "by .15.00.*one seed.*--seeds"),
+        (runs(unconditional=PLAIN, ciddg=PLAIN, mcd=[[99, 99]] * 3), "unconditional", "No method is ahead"),
+        (runs(unconditional=[[50, 50]], ciddg=[[51, 50]]), "unconditional", "no better than chance"),
+        (runs(ciddg=PLAIN), None, "add unconditional"),
+    ],
+)
+def test_the_verdict(found, choice, words):
+    lines, run = comparison.verdict(found)
+    assert re.search(words, " ".join(lines)) and (run and run["method"]) == choice and len(lines) <= 3
+
+
+def test_the_closing_table_and_the_export_call_chance_chance(train, capsys):
+    folder = train("unconditional", **own(tree(Path("set")), lr=0))
+    assert re.search(r"target c +\| +20 \| +50.00 \| +30 to 70 \| +50.00", closing.table([folder]))
+    assert "no better than chance" in closing.table([folder])
+    predict.Predictor(folder).export("model.pt2")
+    assert "no better than chance" in capsys.readouterr().err
+
+
+def test_errors_confusions_and_confidence(train, capsys):
+    folder = train("unconditional", **own(tree(Path("set")), steps=30))
+    tree(Path("new"), ["=site"], n=6, seed=1)
+    for k in range(3):
+        shutil.move(f"new/=site/dog/1-{k}.png", "new/=site/cat")
+    evaluate.main([str(folder), "--on", "new", "--errors", "errors.csv"])
+    printed = capsys.readouterr().out
+    rows = list(csv.DictReader(Path("errors.csv").read_text("utf-8").splitlines()))
+    assert [(row["domain"], row["class"], row["predicted"]) for row in rows] == [("'=site", "cat", "dog")] * 3
+    predictions = predict.Predictor(folder)("new")
+    wrong = sorted((p for p in predictions if Path(p.path).parent.name != p.label), key=lambda p: -p.confidence)
+    assert [row["path"] for row in rows] == [p.path for p in wrong] and "cat taken for dog (3)" in printed
+    for threshold in 0.5, 0.7, 0.9:
+        kept = [p not in wrong for p in predictions if p.confidence >= threshold]
+        accuracy = f"{100 * np.mean(kept):.2f}" if kept else "-"
+        assert re.search(rf"\| {threshold} +\| +{len(kept)} \| +{100 * len(kept) / 12:.0f} \| +{accuracy}", printed)
+    Path("labels.csv").write_text("path,class")
+    with pytest.raises(Error, match="would overwrite labels.csv"):
+        evaluate.main([str(folder), "--on", "new", "--errors", "labels.csv"])
+
+
+def test_new_images_of_a_known_group_are_left_out_and_an_older_run_says_what_it_lacks(train, capsys):
+    paths = sorted(tree(Path("set")).rglob("*.png"))
+    lines = [f"{path},{path.parts[2]},{path.parts[1]},Patient {k // 2}" for k, path in enumerate(paths)]
+    Path("labels.csv").write_text("\n".join(["path,class,domain,group", *lines]))
+    folder = train("unconditional", **own("labels.csv", validation=0, test=0))
+    assert result(folder)["target_estimate"]["groups"] == 10 and "atient" not in (folder / "seen.json").read_text()
+    for k in range(3):
+        picture(100 + k).save(f"{k}.png")
+    Path("new.csv").write_text("path,class,group\n0.png,cat,patient 0\n1.png,cat,patient 25\n2.png,dog,patient 99")
+    evaluate.main([str(folder), "--on", "new.csv"])
+    printed = capsys.readouterr().out
+    assert "1 more from groups that it has seen" in printed and "2 in 2 groups" in printed
+    (folder / "seen.json").unlink()
+    evaluate.main([str(folder), "--on", "new.csv"])
+    assert "no record of its validation images and groups" in capsys.readouterr().out
