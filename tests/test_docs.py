@@ -91,12 +91,6 @@ def test_a_recorded_run_replaces_its_earlier_record(builder, train, tmp_path, mo
     assert [(record["method"], record["seed"]) for record in kept] == [("unconditional", 0), ("ciddg", 1)]
 
 
-@pytest.mark.parametrize("name, least", [("example_conditional.py", 50), ("example_ciddg.py", 70)])
-def test_the_examples_learn_without_the_runner(name, least):
-    assert "runner" not in (ROOT / "docs" / name).read_text().split('"""')[2]
-    assert runpy.run_path(str(ROOT / "docs" / name))["accuracy"] > least
-
-
 @pytest.mark.parametrize(
     "gains, verdict",
     [

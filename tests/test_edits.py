@@ -17,7 +17,7 @@ from nanodg.runs import code_hash, opening, registry
 @pytest.fixture
 def mine(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    return Path(shutil.copy(ROOT / "docs" / "coral.py", "mine.py"))
+    return Path(shutil.copy(ROOT / "examples" / "coral.py", "mine.py"))
 
 
 def test_an_edit_starts_a_new_run_beside_the_old(mine, train, capsys):

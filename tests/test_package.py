@@ -44,7 +44,7 @@ def test_installed_beside_another_evaluate(way):
 
 def test_a_new_method_is_one_file(tmp_path):
     clone = clone_of_the_code()
-    assert len(Path(shutil.copy(ROOT / "docs" / "coral.py", clone)).read_text().splitlines()) < 60
+    assert len(Path(shutil.copy(ROOT / "examples" / "coral.py", clone)).read_text().splitlines()) < 60
     tree(tmp_path / "set")
     flags = "--dataset set --targets c --backbone digits-small --image-size 8 --steps 4 --test 0.4"
     assert "| coral " in python(clone / "sweep.py", "--methods", "coral", *flags.split()).stdout

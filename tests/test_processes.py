@@ -19,18 +19,20 @@ FLAGS = dict(dataset="rotated-digits", target="90", steps=4, batch_size=13, imag
 FLAGS |= dict(optimiser="sgd", lr=0.002, precision="float32", average=0.5, clip=5.0)
 # At a kink, rounding can send a gradient the other way, so the layers that have one are swapped for smooth ones.
 SMOOTH = {"ReLU": "SiLU", "MaxPool2d": "AvgPool2d", "AdaptiveMaxPool2d": "AdaptiveAvgPool2d"}
+EXAMPLES = [str(ROOT / "examples" / f"{name}.py") for name in ("mixup", "mixstyle", "groupdro", "coral")]
 EVERY_METHOD = f"""
 import sys, torch, torchvision
 sys.path.insert(0, {str(ROOT)!r})
 from nanodg import runner
 from nanodg.reports import plots
-from nanodg.reports import plots
+from nanodg.runs import registry
 from nanodg.training import devices
 plots.curves = lambda *_: b""
+registry._differences = lambda *_: []
 for kinked, smooth in {SMOOTH}.items():
     setattr(torch.nn, kinked, getattr(torch.nn, smooth))
 with devices.prepared(torch.device("cpu")):
-    for method in {DEEP}:
+    for method in {DEEP + EXAMPLES}:
         runner.train(method, out="two", **{FLAGS}, **(dict(rounds=1) if method == "dctn" else dict()))
 """
 
@@ -51,10 +53,10 @@ def test_two_processes_take_the_steps_of_one(monkeypatch):
         monkeypatch.setattr(torch.nn, kinked, getattr(torch.nn, smooth))
     Path("every.py").write_text(EVERY_METHOD)
     python(*TORCHRUN, "every.py")
-    for method in DEEP:
+    for method in DEEP + EXAMPLES:
         (one,) = runner.train(method, out="one", **FLAGS, **(dict(rounds=1) if method == "dctn" else {}))
         two = Path("two", *one.parts[1:])
-        start = build(method, dataset="rotated-digits", image_size=8)
+        start = build(method if method in DEEP else "unconditional", dataset="rotated-digits", image_size=8)
         moves = [
             torch.cat([(end[name] - p).flatten() for name, p in start.named_parameters()])
             for end in (weights(one), weights(two))

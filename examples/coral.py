@@ -1,6 +1,6 @@
 """CORAL (Sun and Saenko, 2016) for domain generalization: the sources' features should share a mean and a covariance.
 
-python coral.py --dataset rotated-digits --target 90
+python examples/coral.py --dataset rotated-digits --target 90
 """
 
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ def build(s: Settings, classes: int, domains: int) -> networks.Network:
 
 
 def penalty(a: Tensor, b: Tensor) -> Tensor:
-    """a, b: (images, width), the features of two domains."""
+    """The mean squared gap of the means, plus that of the covariances, as in DomainBed. a, b: (images, width)."""
     return F.mse_loss(a.mean(0), b.mean(0)) + F.mse_loss(a.T.cov(), b.T.cov())
 
 

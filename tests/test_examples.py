@@ -1,0 +1,135 @@
+"""The files in examples/. test_processes.py runs the methods under torchrun, and test_live_code.py the backbone."""
+
+import math
+import re
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import ROOT, same_weights, tree
+from test_data import write_mnist
+from torch.testing import assert_close
+
+from nanodg import ciddg, conditional, film, runner
+from nanodg.runs import registry
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    torch.manual_seed(0)
+    return lambda name: registry.load(ROOT / "examples" / f"{name}.py")
+
+
+@pytest.mark.parametrize("name", ["conditional_standalone", "ciddg_standalone"])
+def test_a_standalone_file_runs_by_itself(example, name, monkeypatch, capsys):
+    text = (ROOT / "examples" / f"{name}.py").read_text("utf-8")
+    assert len(text.splitlines()) < 200 and "nanodg" not in text.lower()
+    write_mnist(Path("mine/MNIST/raw"))
+    monkeypatch.setattr(sys, "argv", [name, "--data-root", "mine", "--steps", "5", "--seed", "1"])
+    example(name).main()
+    assert re.fullmatch(r"accuracy on the unseen \w+: plain [\d.]+%, \w+ [\d.]+%\n", capsys.readouterr().out)
+
+
+def test_monteiros_equations_are_those_of_the_main_files(example):
+    alone = example("conditional_standalone")
+    ours, theirs = film.FiLM(alone.Z_WIDTH, (5, 1, 1)), alone.FiLM(5)
+    assert_close(theirs.state_dict(), ours.state_dict())
+    for parameter in ours.parameters():
+        torch.nn.init.normal_(parameter)
+    theirs.load_state_dict(ours.state_dict())
+    x, z = torch.randn(3, 5, 4, 2), torch.randn(3, alone.Z_WIDTH)
+    assert_close(theirs(x, z), ours(x, z))
+    pairs = [(x, ours(x, z)), (z, z.square())]
+    assert_close(alone.penalty(pairs), film.penalty(pairs))
+    terms = *torch.rand(3), 0.3, 0.7
+    assert_close(alone.total_loss(*terms), conditional.total_loss(*terms))
+
+
+def test_lis_equations_are_those_of_the_main_file(example):
+    alone = example("ciddg_standalone")
+    counts = torch.randint(1, 30, (alone.C, alone.L))
+    logits, y, d = torch.randn(17, alone.C), torch.randint(alone.L, (17,)), torch.randint(alone.C, (17,))
+    assert_close(alone.beta(counts - 1), ciddg.beta(counts - 1))
+    assert_close(alone.conditional_loss(logits, y, d, counts), ciddg.conditional_loss(logits, y, d, counts)[0])
+    expected, _ = ciddg.marginal_loss(logits, y, d, counts, ciddg.beta(counts))
+    assert_close(alone.marginal_loss(logits, y, d, counts), expected)
+    terms = *torch.rand(3), 0.3
+    assert_close(alone.total_loss(*terms), ciddg.total_loss(*terms))
+    assert alone.ramp(0.2) == pytest.approx(ciddg.ramp(0.2).item())
+    x = torch.randn(4, requires_grad=True)
+    assert_close(alone.reverse(x, 0.3), x)
+    assert_close(*(torch.autograd.grad(file.reverse(x, 0.3).square().sum(), x) for file in (alone, ciddg)))
+
+
+def test_mixups_loss_is_the_cross_entropy_with_blended_labels(example):
+    logits, y, other = torch.randn(6, 4), torch.randint(4, (6,)), torch.randint(4, (6,))
+    expected = 0
+    for i in range(6):
+        for j in range(4):
+            expected -= (0.3 * (y[i] == j) + 0.7 * (other[i] == j)) * logits[i].log_softmax(0)[j] / 6
+    assert_close(example("mixup").blended_loss(logits, y, other, 0.3), expected)
+
+
+def test_mixstyle_gives_each_channel_the_blended_mean_and_spread(example):
+    mixstyle = example("mixstyle")
+    x, other, lam = torch.randn(3, 2, 4, 5), 2 + 3 * torch.randn(3, 2, 4, 5), torch.rand(3)
+    mixed = mixstyle.mix_style(x, mixstyle.style(other), lam)
+    for i in range(3):
+        for c in range(2):
+            gamma = lam[i] * x[i, c].std() + (1 - lam[i]) * other[i, c].std()
+            beta = lam[i] * x[i, c].mean() + (1 - lam[i]) * other[i, c].mean()
+            assert_close(mixed[i, c], gamma * (x[i, c] - x[i, c].mean()) / x[i, c].std() + beta, atol=1e-4, rtol=0)
+    assert not mixstyle.style(x.requires_grad_()).requires_grad
+
+
+def test_group_dros_weights_grow_with_the_risks(example):
+    q, risks = F.normalize(torch.rand(3), p=1, dim=0), torch.rand(3)
+    raised = [q[m].item() * math.exp(0.5 * risks[m]) for m in range(3)]
+    assert_close(example("groupdro").raise_weights(q, risks, 0.5), torch.tensor(raised) / sum(raised))
+
+
+def test_corals_penalty(example):
+    a, b = torch.randn(5, 3), torch.randn(7, 3)
+
+    def covariance(x, j, k):
+        return sum((row[j] - x[:, j].mean()) * (row[k] - x[:, k].mean()) for row in x) / (len(x) - 1)
+
+    expected = sum((a[:, j].mean() - b[:, j].mean()) ** 2 for j in range(3)) / 3
+    expected += sum((covariance(a, j, k) - covariance(b, j, k)) ** 2 for j in range(3) for k in range(3)) / 9
+    assert_close(example("coral").penalty(a, b), expected)
+
+
+@pytest.mark.parametrize("name", ["mixup", "mixstyle", "groupdro", "coral"])
+def test_an_example_resumes_to_the_same_weights(example, name, train, monkeypatch):
+    path = ROOT / "examples" / f"{name}.py"
+    before_batch = runner.Run._before_batch
+
+    def stop(run, step):
+        before_batch(run, step)
+        if step == 3:
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(runner.Run, "_before_batch", stop)
+        train(path)
+    assert same_weights(train(path), train(path, out="straight"))
+
+
+def test_frozen_features_are_cached_and_give_a_table(example, monkeypatch, capsys):
+    frozen = example("frozen_features")
+    flags = [
+        "--dataset",
+        str(tree(Path("set"))),
+        *["--backbone", "digits-small", "--image-size", "16", "--steps", "50", "--seeds", "0", "1"],
+    ]
+    frozen.main(flags)
+    table = capsys.readouterr().out
+    means = [float(line.split("|")[5].split()[0]) for line in table.splitlines() if "(2)" in line]
+    assert len(means) == 3 and min(means) > 90
+    monkeypatch.setattr(frozen.networks, "build", None)
+    frozen.main(flags)
+    assert capsys.readouterr().out == table
