@@ -4,6 +4,7 @@ This file imports torch alone, so it can be pasted anywhere.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -41,5 +42,5 @@ def penalty(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
 
     pairs: the input and the output of each FiLM layer. Returns a scalar.
     """
-    errors = [(after - before).square().mean() for before, after in pairs]
+    errors = [F.mse_loss(after, before) for before, after in pairs]
     return torch.stack(errors).mean()

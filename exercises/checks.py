@@ -1,16 +1,19 @@
 """The exercises, in rising order. Each check gets the student's copy of a file, and says what is wrong with it.
 
-A check works its answer out by hand or in a slow loop, so reading one is a hint and not the solution. Where an
-exercise calls earlier ones, the check puts made-up functions in their place, so each is checked by itself.
+A check works its answer out in a slow loop, so reading one is a hint and not the solution. It compares the values and
+every gradient, on random inputs of several sizes. Where an exercise calls earlier ones, the check puts its own loops
+in their place, so each is checked by itself.
 """
 
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from nanodg import networks
 
@@ -28,33 +31,80 @@ class Exercise(NamedTuple):
 
 
 EXERCISES: list[Exercise] = []
-COUNTS = torch.tensor([[4, 1, 3], [2, 6, 0]])  # N_j^m of two domains and three classes
-Y = torch.tensor([0, 1, 2, 0, 1])  # the classes of a batch of 5 of those 16 images
-D = torch.tensor([0, 0, 0, 1, 1])  # and their domains
 
 
 def exercise(file: str, function: str, statement: str, hint: str) -> Callable[[Callable[[Any], None]], None]:
     return lambda check: EXERCISES.append(Exercise(file, function, statement, hint, check))
 
 
-def same(got: object, expected: Tensor | float, problem: str) -> None:
-    expected = torch.as_tensor(expected).detach().double()
+# Comparing an answer with a check's own
+
+
+def same(got: object, expected: Tensor, what: str, case: str) -> None:
     if not isinstance(got, Tensor) or got.shape != expected.shape:
-        found = f"shape {tuple(got.shape)}" if isinstance(got, Tensor) else type(got).__name__
-        raise Wrong(f"expected a tensor of shape {tuple(expected.shape)}, and got {found}")
-    if not torch.allclose(got.detach().double(), expected, rtol=1e-4, atol=1e-5):
-        if got.dim() == 0:
-            problem += f" (got {got.item():.4f}, expected {expected.item():.4f})"
-        raise Wrong(problem)
+        found = f"shape {tuple(got.shape)}" if isinstance(got, Tensor) else f"a {type(got).__name__}"
+        raise Wrong(f"{case}: {what} should be a tensor of shape {tuple(expected.shape)}, and is {found}")
+    if not torch.allclose(got.detach().double(), expected.detach().double(), rtol=1e-4, atol=1e-5):
+        numbers = f": it is {got.item():.4f}, and should be {expected.item():.4f}" if got.dim() == 0 else ""
+        raise Wrong(f"{case}: {what} differs{numbers}")
 
 
-def nll(logits: Tensor, label: Tensor | int) -> Tensor:
-    """One image's cross-entropy."""
-    return logits.logsumexp(0) - logits[label]
+def agree(got: Any, expected: Tensor, inputs: dict[str, Tensor], what: str, case: str) -> None:
+    """Compares the value, and then the gradient for each of the named inputs."""
+    same(got, expected, what, case)
+    if not got.requires_grad:
+        raise Wrong(f"{case}: {what} is right, but has no gradient, so nothing could learn from it")
+    upstream = torch.randn_like(expected)
+    tensors = list(inputs.values())
+    wanted = torch.autograd.grad(expected, tensors, upstream, retain_graph=True, materialize_grads=True)
+    found = torch.autograd.grad(got, tensors, upstream.to(got.dtype).clone(), materialize_grads=True)
+    for name, mine, theirs in zip(inputs, wanted, found, strict=True):
+        if mine.any() and not theirs.any():
+            raise Wrong(f"{case}: {what} is right, but no gradient reaches {name}")
+        same(theirs, mine, f"{what} is right, but its gradient for {name}", case)
 
 
-def nlls(logits: Tensor, labels: Tensor) -> Tensor:
-    return torch.stack([nll(logits[i], labels[i]) for i in range(len(labels))])
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls an answer. It must leave the tensors that it is given as they are."""
+    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+    before = [tensor.detach().clone() for tensor in tensors]
+    result = function(*arguments)
+    if not all(torch.equal(old, new) for old, new in zip(before, tensors, strict=True)):
+        raise Wrong("it changes one of its arguments in place, and the caller still needs that")
+    return result
+
+
+def pair(result: Any, second: type, name: str) -> tuple[Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], second):
+        raise Wrong(f"return two things: the loss, and {name}")
+    return result[0], result[1]
+
+
+def leaf(*shape: int) -> Tensor:
+    """Random values that take a gradient. It is not a true leaf, so an answer may add to it, and is then told so."""
+    return 2 * torch.randn(shape, requires_grad=True)
+
+
+def cross_entropy(logits: Tensor, label: Tensor, smoothing: float = 0.0) -> Tensor:
+    """Of one image."""
+    surprise = logits.logsumexp(0) - logits
+    return (1 - smoothing) * surprise[label] + smoothing * surprise.mean()
+
+
+def mean_cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+    return torch.stack([cross_entropy(logits[i], labels[i], smoothing) for i in range(len(labels))]).mean()
+
+
+def batches() -> Iterator[tuple[Tensor, Tensor, Tensor, str]]:
+    """The counts N_j^m of domains of unequal sizes, a batch's classes and domains, and these sizes in words."""
+    for domains, classes, size in (3, 4, 7), (2, 5, 12), (4, 2, 3), (3, 3, 1), (5, 7, 9):
+        counts = torch.randint(1, 20, (domains, classes)) * torch.arange(1, domains + 1)[:, None]
+        counts[-1, 0] = 0  # a domain lacks a class
+        cells = torch.multinomial((counts > 0).flatten().float(), size, replacement=True)
+        yield counts, cells % classes, cells // classes, f"with C = {domains}, L = {classes} and B = {size}"
+
+
+# Monteiro et al.
 
 
 @exercise(
@@ -64,24 +114,41 @@ def nlls(logits: Tensor, labels: Tensor) -> Tensor:
     "A layer gives one flat row for each image. View it as (B, *self.shape), so that it broadcasts.",
 )
 def _film(film: Any) -> None:
-    x = torch.randn(2, 3, 4, 4)
-    z = torch.randn(2, 5)
-    same(film.FiLM(5, (3, 1, 1))(x, z), x, "a new layer should be the identity: its scale already starts at 1")
-    for scale, offset in (True, True), (False, True), (True, False):
-        layer = film.FiLM(5, (3, 1, 1), scale, offset)
-        expected = torch.empty_like(x)
-        for p in layer.parameters():
-            torch.nn.init.normal_(p)
-        for b, c in product(range(2), range(3)):
-            gamma = layer.scale(z[b])[c] if scale else 1
-            beta = layer.offset(z[b])[c] if offset else 0
-            expected[b, c] = gamma * x[b, c] + beta
-        same(layer(x, z), expected, "each image and channel needs its own scale, and the offset is not scaled")
-    layer = film.FiLM(5, (3, 4, 4))
-    layer.offset.bias.data = torch.arange(48.0)
-    same(
-        layer(x, z), x + torch.arange(48.0).view(3, 4, 4), "self.shape may also be (C, H, W): a value for each element"
-    )
+    sizes = [(5, 3, 2, 4), (1, 2, 3, 2), (3, 3, 3, 3)]
+    for size, by_element, scale, offset in product(sizes, (False, True), (True, False), (True, False)):
+        if not scale and not offset:
+            continue
+        layer = film.FiLM(6, size[1:] if by_element else (size[1], 1, 1), scale, offset)
+        for parameter in layer.parameters():
+            torch.nn.init.normal_(parameter)
+        x = leaf(*size)
+        z = leaf(size[0], 6)
+        values = []
+        for b in range(size[0]):
+            gammas = layer.scale(z[b]) if scale else torch.ones(layer.shape.numel())
+            betas = layer.offset(z[b]) if offset else torch.zeros(layer.shape.numel())
+            for k, value in enumerate(x[b].flatten()):
+                place = k if by_element else k // (size[2] * size[3])
+                values.append(gammas[place] * value + betas[place])
+        case = f"with x of shape {size} and self.shape {tuple(layer.shape)}"
+        case += "" if scale and offset else f", and no {'offset' if scale else 'scale'}"
+        inputs = {"x": x, "z": z, **dict(layer.named_parameters())}
+        agree(call(layer, x, z), torch.stack(values).view(size), inputs, "the output", case)
+
+
+def omega(pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    total = torch.zeros(())
+    for before, after in pairs:
+        for old, new in zip(before.flatten(), after.flatten(), strict=True):
+            total = total + (new - old) ** 2 / before.numel() / len(pairs)
+    return total
+
+
+def layers(count: int) -> tuple[list[tuple[Tensor, Tensor]], dict[str, Tensor]]:
+    """The inputs and outputs of FiLM layers of unequal sizes, as pairs and by name."""
+    pairs = [(leaf(3, k + 1, 2, 1 + k % 2), leaf(3, k + 1, 2, 1 + k % 2)) for k in range(count)]
+    names = [f"layer {k + 1}'s {side}" for k in range(count) for side in ("input", "output")]
+    return pairs, dict(zip(names, [x for both in pairs for x in both], strict=True))
 
 
 @exercise(
@@ -91,11 +158,20 @@ def _film(film: Any) -> None:
     "The layers differ in size, so take each one's mean first.",
 )
 def _penalty(film: Any) -> None:
-    before = torch.zeros(2, 3, requires_grad=True)
-    omega = film.penalty([(before, torch.full((2, 3), 2.0)), (torch.zeros(2, 50), torch.ones(2, 50))])
-    same(omega, 2.5, "one layer changes every value by 2 and a larger one by 1: each layer counts once, in a mean")
-    if not omega.requires_grad:
-        raise Wrong("the penalty has no gradient: do not detach, and do not call item")
+    for count in 1, 2, 3, 5:
+        pairs, inputs = layers(count)
+        expected = omega(pairs)
+        before = {name: x.detach().clone() for name, x in inputs.items()}
+        got = film.penalty(list(pairs))
+        if not all(torch.equal(before[name], x) for name, x in inputs.items()):
+            raise Wrong("it changes a layer's input or output in place, and the model still needs those")
+        agree(
+            got,
+            expected,
+            inputs,
+            "the penalty",
+            f"with {count} layers of unequal sizes" if count > 1 else "with one layer",
+        )
 
 
 @exercise(
@@ -106,22 +182,27 @@ def _penalty(film: Any) -> None:
     "s has lam and gamma. F.cross_entropy can smooth labels, film.penalty gives Omega, and total_loss adds the terms.",
 )
 def _objective(conditional: Any) -> None:
-    logits = torch.randn(5, 3)
-    domains = torch.randn(5, 2)
-    pairs = [(torch.zeros(1), torch.full((1,), 3.0))]  # Omega is 9
-    out = networks.Output(logits, logits, None, domains, pairs)
-    task = nlls(logits, Y).mean()
-    domain = nlls(domains, D).mean()
-    smoothed = 0.8 * task - 0.2 * logits.log_softmax(1).mean()
-    for options, given, expected, problem in [
-        ({}, out, 0.7 * task + 0.3 * domain, "the weights are 1 - lambda and lambda"),
-        ({"gamma": 2.0}, out, 0.7 * task + 0.3 * domain + 18, "add gamma times film.penalty(out.pairs)"),
-        ({"label_smoothing": 0.2}, out, 0.7 * smoothed + 0.3 * domain, "smooth the task's labels, and only those"),
-        ({}, out._replace(domain_logits=None), task, "without domain logits, lambda is 0"),
-    ]:
-        with patch.object(conditional.film, "penalty", lambda pairs: torch.tensor(9.0 * len(pairs))):
-            loss, _ = conditional.objective(given, Y, D, conditional.Settings(lam=0.3, **options))
-        same(loss, expected, problem)
+    for has_head, gamma, smoothing in product((True, False), (0.0, 0.4, 2.5), (0.0, 0.1, 0.3)):
+        size = random.choice((1, 4, 7))
+        y = torch.randint(5, (size,))
+        d = torch.randint(3, (size,))
+        s = conditional.Settings(lam=round(random.uniform(0.1, 0.9), 2), gamma=gamma, label_smoothing=smoothing)
+        pairs, inputs = layers(random.choice((2, 3)))
+        out = networks.Output(leaf(size, 5), leaf(size, 8), leaf(size, 6), leaf(size, 3) if has_head else None, pairs)
+        inputs |= {f"out.{name}": x for name, x in out._asdict().items() if isinstance(x, Tensor)}
+        expected = mean_cross_entropy(out.logits, y, smoothing)
+        if out.domain_logits is not None:
+            expected = torch.lerp(expected, mean_cross_entropy(out.domain_logits, d), s.lam)
+        with patch.object(conditional.film, "penalty", omega):
+            loss, _ = pair(call(conditional.objective, out, y, d, s), dict, "a dict")
+        case = f"with lam {s.lam}, gamma {gamma} and label_smoothing {smoothing}"
+        agree(
+            loss,
+            expected + gamma * omega(pairs),
+            inputs,
+            "the loss",
+            case + ("" if has_head else ", and no domain logits"),
+        )
 
 
 @exercise(
@@ -132,19 +213,67 @@ def _objective(conditional: Any) -> None:
     "Python's max keeps the first of equals.",
 )
 def _select(evaluate: Any) -> None:
-    keys = "step", "validation_accuracy", "validation_loss", "target_accuracy"
-    values = [(1, 9, 5, 1), (2, 7, 2, 2), (3, 9, 4, 3), (4, 8, 3, 9)]
-    rows: list[Any] = [dict(zip(keys, row, strict=True)) for row in values]
-    empty: list[Any] = [row | {"validation_accuracy": None} for row in rows]
-    for log, rule, step, why in [
-        (rows, "oracle", 4, "it has the best target accuracy"),
-        (rows, "validation-loss", 2, "a lower loss is better"),
-        (rows, "validation-accuracy", 3, "it is the last of the two best"),
-        (empty, "validation-accuracy", 4, "without validation data, the last row counts"),
-    ]:
-        if evaluate.select(log, rule)["step"] != step:
-            scores = [row[evaluate.RULES[rule][0]] for row in log]
-            raise Wrong(f"{rule} should pick step {step} of {scores}: {why}")
+    rules: dict[str, str] = {
+        "validation-accuracy": "validation_accuracy",
+        "validation-loss": "validation_loss",
+        "oracle": "target_accuracy",
+    }
+    for _, (rule, key) in product(range(100), rules.items()):
+        kinds: list[list[Any]] = [[0, 1, 2], [0.0, 70.2, 70.4, None], [0.0, None], [None]]  # with many ties
+        values = random.choice(kinds)
+        log: list[dict[str, Any]] = []
+        for step in sorted(random.sample(range(1, 99), random.randint(1, 7))):
+            log.append({"step": step} | {name: random.choice([0, 1, 2]) for name in rules.values()})
+            log[-1][key] = random.choice(values)
+        scores = [row[key] for row in log]
+        known = sorted(score for score in scores if score is not None) or [None]
+        best = known[0] if rule == "validation-loss" else known[-1]
+        place = [k for k, score in enumerate(scores) if score == best][-1]
+        given = [dict(row) for row in log]
+        got = evaluate.select(given, rule)
+        if given != log:
+            raise Wrong("it changes the log, and the caller still needs that")
+        if got != log[place]:
+            picked = f"row {log.index(got) + 1}" if got in log else "something that is no row"
+            raise Wrong(f"where {key} is {scores}, {rule} should pick row {place + 1}, and picks {picked}")
+
+
+# Li et al.
+
+
+def class_weights(counts: Tensor) -> Tensor:
+    result = torch.zeros(counts.shape)
+    for m, row in enumerate(counts.tolist()):
+        for j, count in enumerate(row):
+            if count > 0:
+                result[m, j] = sum(row) / len(row) / count
+    return result
+
+
+def class_by_class(logits: Tensor, y: Tensor, d: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    return weighted(logits, d, counts, [1 / counts[d[i], y[i]] for i in range(len(y))])
+
+
+def over_all_classes(logits: Tensor, y: Tensor, d: Tensor, counts: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
+    return weighted(logits, d, counts, [betas[d[i], y[i]] / sum(counts[d[i]]) for i in range(len(y))])
+
+
+def weighted(logits: Tensor, d: Tensor, counts: Tensor, in_the_paper: list[Tensor]) -> tuple[Tensor, Tensor]:
+    in_a_batch = torch.stack(in_the_paper) * counts.sum() / len(d)
+    return in_a_batch @ torch.stack([cross_entropy(logits[i], d[i]) for i in range(len(d))]), in_a_batch
+
+
+def through_own_head(heads: Any, x: Tensor, which: Tensor) -> Tensor:
+    outputs = []
+    for h, j in zip(x, which, strict=True):
+        for k, (weight, bias) in enumerate(zip(heads.weights, heads.biases, strict=True)):
+            h = (h.clamp(min=0) if k else h) @ weight[j] + bias[j, 0]
+        outputs.append(h)
+    return torch.stack(outputs)
+
+
+def reversed_gradient(x: Tensor, factor: Tensor | float) -> Tensor:
+    return x.detach() + factor * (x.detach() - x)
 
 
 @exercise(
@@ -154,9 +283,10 @@ def _select(evaluate: Any) -> None:
     "N^m is a row's sum. torch.where can mend the empty cells.",
 )
 def _beta(ciddg: Any) -> None:
-    expected = torch.tensor([[8 / 12, 8 / 3, 8 / 9], [8 / 6, 8 / 18, 0]])
-    same(ciddg.beta(COUNTS)[0], expected[0], "for counts 4, 1 and 3, the weighted counts should all be 8/3")
-    same(ciddg.beta(COUNTS), expected, "a class that a domain lacks gets the weight 0")
+    for counts, _, _, _ in batches():
+        for given in counts + 1, counts:
+            case = f"with the counts {given.tolist()}"
+            same(call(ciddg.beta, given), class_weights(given), "beta", case)
 
 
 @exercise(
@@ -166,12 +296,12 @@ def _beta(ciddg: Any) -> None:
     "Every image is in one cell (m, j) of the double sum. counts[d, y] has its N_j^m.",
 )
 def _conditional(ciddg: Any) -> None:
-    logits = torch.randn(5, 2)
-    whole = torch.stack([nll(logits[i], D[i]) / COUNTS[D[i], Y[i]] for i in range(5)]).sum()
-    problem = "divide each cross-entropy by its N_j^m, add them up, and scale by N/B"
-    same(ciddg.conditional_loss(logits, Y, D, COUNTS)[0], whole * 16 / 5, problem)
-    weights = torch.tensor([0.8, 3.2, 3.2 / 3, 1.6, 1.6 / 3])  # these images have an N_j^m of 4, 1, 3, 2 and 6
-    same(ciddg.conditional_loss(logits, Y, D, COUNTS)[1], weights, "the weights are N / (B N_j^m)")
+    for counts, y, d, case in batches():
+        logits = leaf(len(y), len(counts))
+        loss, weights = pair(call(ciddg.conditional_loss, logits, y, d, counts), Tensor, "a tensor of weights")
+        expected_loss, expected_weights = class_by_class(logits, y, d, counts)
+        same(weights, expected_weights, "the tensor of weights", case)
+        agree(loss, expected_loss, {"the logits": logits}, "the loss", case)
 
 
 @exercise(
@@ -181,14 +311,24 @@ def _conditional(ciddg: Any) -> None:
     "It is the last exercise with other weights.",
 )
 def _marginal(ciddg: Any) -> None:
-    logits = torch.randn(5, 2)
-    betas = torch.rand(2, 3)
-    counts = COUNTS * torch.tensor([[1], [3]])  # domains of 8 and 24 images
-    weights = torch.stack([32 / 5 * betas[D[i], Y[i]] / (8, 24)[D[i]] for i in range(5)])
-    loss, given = ciddg.marginal_loss(logits, Y, D, counts, betas)
-    problem = "weigh by beta, divide by the domain's N^m and not by the batch's total weight, and scale by N/B"
-    same(loss, weights @ nlls(logits, D), problem)
-    same(given, weights, "the weights are N beta / (B N^m)")
+    ciddg.beta = class_weights
+    for counts, y, d, case in batches():
+        logits = leaf(len(y), len(counts))
+        betas = leaf(*counts.shape).abs()
+        loss, weights = pair(call(ciddg.marginal_loss, logits, y, d, counts, betas), Tensor, "a tensor of weights")
+        expected_loss, expected_weights = over_all_classes(logits, y, d, counts, betas)
+        same(weights, expected_weights, "the tensor of weights", f"{case}, and betas of the check's own")
+        agree(loss, expected_loss, {"the logits": logits, "betas": betas}, "the loss", case)
+
+
+class Counted(TorchFunctionMode):
+    """Counts the calls into torch."""
+
+    calls = 0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls += 1
+        return function(*args, **(kwargs or {}))
 
 
 @exercise(
@@ -198,12 +338,17 @@ def _marginal(ciddg: Any) -> None:
     "self.weights[k] is (heads, in, out). Apply every head to every image with @, and then pick by `which`.",
 )
 def _heads(ciddg: Any) -> None:
-    heads = ciddg.Heads(3, (4, 16, 2))
-    x = torch.randn(5, 4)
-    w0, w1 = heads.weights
-    b0, b1 = heads.biases
-    expected = torch.cat([(x[i] @ w0[j] + b0[j]).relu() @ w1[j] + b1[j] for i, j in enumerate(Y)])
-    same(heads(x, Y), expected, "use head which[i] for image i, with its bias, and no ReLU on the input or the output")
+    for count, widths, size in (3, (4, 9, 2), 7), (5, (6, 8, 7, 3), 4), (2, (3, 4), 1), (4, (4, 9, 9, 9, 1), 4):
+        heads = ciddg.Heads(count, widths)
+        x = leaf(size, widths[0])
+        which = torch.randint(count, (size,))
+        inputs = {"x": x, **dict(heads.named_parameters())}
+        case = f"with {count} heads of the widths {widths}, and which = {which.tolist()}"
+        agree(call(heads, x, which), through_own_head(heads, x, which), inputs, "the output", case)
+    with Counted() as counted:
+        heads(torch.randn(1000, widths[0]), torch.randint(count, (1000,)))
+    if counted.calls >= 1000:
+        raise Wrong("the output is right, but it loops over the images, which is far too slow")
 
 
 @exercise(
@@ -213,41 +358,42 @@ def _heads(ciddg: Any) -> None:
     "ctx.saved_tensors[0] is the factor, and `gradient` is what arrives from the discriminator.",
 )
 def _reverse(ciddg: Any) -> None:
-    x = torch.ones(2, requires_grad=True)
-    (ciddg.reverse(x, torch.tensor(0.5)) @ torch.tensor([2.0, -4.0])).backward()
-    same(x.grad, torch.tensor([-1.0, 2.0]), "the gradient must change its sign, and be scaled by the factor")
+    for factor, shape in (1.0, (3,)), (0.3, (4, 2)), (2.5, (1, 5)), (0.0, (2, 3, 2)):
+        x = leaf(*shape)
+        other = leaf(*shape)  # it is given the very tensor that `backward` is given
+        got = other * 1 + ciddg.reverse(x, torch.tensor(factor))
+        expected = other + reversed_gradient(x, factor)
+        agree(got, expected, {"x": x, "a tensor beside x": other}, "the output", f"with the factor {factor}")
 
 
 @exercise(
     "ciddg",
     "adversarial_loss",
     "Li's Eq. 15 to 17. Return a loss whose gradient gives all four updates, and a dict to log, which may be empty. "
-    "The check has both discriminators. lambda_for(s, counts) is lambda, and ramp(progress) the reversal's factor.",
+    "Smooth the task's labels by s.label_smoothing. lambda_for(s, counts) is lambda, and the reversal's factor is "
+    "ramp(progress) if s.ramp, and otherwise 1.",
     "out has .logits and .features. Reverse the features once. domain_losses and total_loss do the rest.",
 )
 def _game(ciddg: Any) -> None:
-    ciddg.beta = lambda counts: counts + 2.0
-    ciddg.conditional_loss = lambda logits, y, d, counts: (logits.sum(), torch.ones(5))
-    ciddg.marginal_loss = lambda logits, y, d, counts, betas: (betas.mean() * logits.sum(), torch.ones(5))
-    ciddg.Heads.forward = lambda self, x, which: x @ self.weights[0][0, :, :2]
-    ciddg.GradientReversal.apply = lambda x, factor: (1 + factor) * x.detach() - factor * x
-    s = ciddg.Settings(method="ciddg", backbone="digits-small", image_size=8, strength=2.0, head_width=8)  # lambda 1/4
-    model = ciddg.build(s, 3, 2)
-    x = torch.rand(5, 3, 8, 8)
-    ciddg.adversarial_loss(model, model(x), Y, D, COUNTS, torch.tensor(0.1), s)[0].backward()
-    out = model(x)
-    task = nlls(out.logits, Y).mean()
-    domains = ciddg.conditional_loss(model.conditional(out.features, Y), Y, D, COUNTS)[0]
-    domains = domains + ciddg.marginal_loss(model.marginal(out.features), Y, D, COUNTS, ciddg.beta(COUNTS))[0]
-    for p, loss, problem in [
-        (model.task.fc.weight, task, "the classifier should lower the task's cross-entropy"),
-        (model.conditional.weights[0], domains / 4, "the class heads should lower lambda times their loss"),
-        (model.marginal[0].weight, domains / 4, "the marginal head should lower lambda times its loss, with beta"),
-        (
-            model.task.layers[0][0].weight,
-            task - torch.tensor(0.5).tanh() * domains / 4,
-            "the features should raise the domain losses: reverse once, by the ramp",
-        ),
-    ]:
-        gradient = torch.zeros_like(p) if p.grad is None else p.grad
-        same(gradient, torch.autograd.grad(loss, p, retain_graph=True)[0], problem)
+    ciddg.beta = class_weights
+    ciddg.conditional_loss = class_by_class
+    ciddg.marginal_loss = over_all_classes
+    ciddg.Heads.forward = through_own_head
+    ciddg.GradientReversal.apply = reversed_gradient
+    for (counts, y, d, _), ramp in product(batches(), (True, False)):
+        domains, classes = counts.shape
+        weight = {"strength": random.uniform(5, 20)} if domains % 2 else {"lam": random.uniform(0.2, 2)}
+        small = dict(method="ciddg", backbone="digits-small", image_size=8, head_width=8)
+        s = ciddg.Settings(ramp=ramp, label_smoothing=0.1 * (classes % 3), **weight, **small)
+        progress = 0.05 + 0.2 * torch.rand(())
+        model = ciddg.build(s, classes, domains)
+        out = networks.Output(leaf(len(y), classes), leaf(len(y), model.task.width))
+        features = reversed_gradient(out.features, (5 * progress).tanh() if ramp else 1.0)
+        of_classes, _ = class_by_class(through_own_head(model.conditional, features, y), y, d, counts)
+        of_all, _ = over_all_classes(model.marginal(features), y, d, counts, class_weights(counts))
+        lam = s.lam or s.strength / (classes * domains + domains)
+        expected = mean_cross_entropy(out.logits, y, s.label_smoothing) + lam * (of_classes + of_all)
+        loss, _ = pair(call(ciddg.adversarial_loss, model, out, y, d, counts, progress, s), dict, "a dict")
+        inputs = {"out.logits": out.logits, "out.features": out.features, **dict(model.named_parameters("model"))}
+        case = f"with s.ramp {ramp}, progress {progress:.2f} and label_smoothing {s.label_smoothing:.1f}"
+        agree(loss, expected, inputs, "the loss", case)

@@ -2,8 +2,11 @@
 
 import multiprocessing
 import os
+import random
+import re
 import sys
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
@@ -25,13 +28,35 @@ class Outcome(NamedTuple):
         return f"{self.status}: {self.detail}" if self.detail else self.status
 
 
-def check(exercise: checks.Exercise, source: str, path: str) -> Outcome:
+def _with_errors_confined(source: str, path: str) -> str:
+    """The source, in which each exercise's function that has a syntax error raises that error when it is called."""
+    try:
+        compile(source, path, "exec", dont_inherit=True)
+        return source
+    except SyntaxError as error:
+        lines = source.split("\n")
+        starts = [(k, re.match(r"( *)(?:def (\w+)|class |@)", line)) for k, line in enumerate(lines)]
+        above = [(k, start) for k, start in starts[: error.lineno] if start]
+        blanks = [exercise.function.split(".")[-1] for exercise in checks.EXERCISES]
+        if not above or above[-1][1][2] not in blanks or "raise SyntaxError" in lines[above[-1][0]]:
+            raise
+        first, start = above[-1]
+        below = [k for k, other in starts[first + 1 :] if other and len(other[1]) <= len(start[1])]
+        end = below[0] if below else len(lines)
+        problem = f"{error.msg}, on line {error.lineno}"
+        lines[first:end] = [f"{start[1]}def {start[2]}(*_): raise SyntaxError({problem!r})"] + [""] * (end - first - 1)
+        return _with_errors_confined("\n".join(lines), path)
+
+
+def check(exercise: checks.Exercise, source: str, path: str, on_load: Callable[[], None] = lambda: None) -> Outcome:
     """Runs the source of one file, and then the exercise's check on it."""
     module = ModuleType("student")
     sys.modules["student"] = module  # dataclasses look their module up there
-    torch.manual_seed(0)
     try:
-        exec(compile(source, path, "exec"), vars(module))
+        exec(compile(_with_errors_confined(source, path), path, "exec"), vars(module))
+        on_load()
+        torch.manual_seed(0)
+        random.seed(0)
         exercise.check(module)
     except checks.Wrong as wrong:
         return Outcome("wrong", str(wrong))
@@ -40,20 +65,20 @@ def check(exercise: checks.Exercise, source: str, path: str) -> Outcome:
     except (Exception, SystemExit) as error:
         problem = f"{type(error).__name__}: {console.reason(error)}"
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
-        if frames:
+        if frames and not isinstance(error, SyntaxError):
             problem += f" (line {frames[-1].lineno})"
         return Outcome("error", problem)
     return Outcome("passed")
 
 
 def _check_from(first: int, folder: Path, sender: Connection) -> None:
-    """In the other process: sends a signal that it has started, and then each exercise's outcome."""
+    """In the other process: sends None when it has started or has loaded a file, and each exercise's outcome."""
     os.dup2(2, 1)  # what the student prints goes to standard error
     sender.send(None)
     for exercise in checks.EXERCISES[first:]:
         path = folder / f"{exercise.file}.py"
         if path.is_file():
-            sender.send(check(exercise, path.read_text("utf-8-sig", "replace"), str(path)))
+            sender.send(check(exercise, path.read_text("utf-8-sig", "replace"), str(path), lambda: sender.send(None)))
         else:
             sender.send(Outcome("missing", f"there is no {path.name}"))
 
@@ -67,15 +92,25 @@ def check_all(folder: Path) -> list[Outcome]:
         process.start()
         sender.close()
         receiver.recv()  # so that importing torch does not count against the student
+        is_loaded = False  # the file of the exercise that is being checked
         try:
             while len(outcomes) < len(checks.EXERCISES):
                 if not receiver.poll(SECONDS):
-                    outcomes.append(Outcome("timed out", f"no answer after {SECONDS:g} seconds"))
+                    outcomes += _cost(Outcome("timed out", f"no answer after {SECONDS:g} seconds"), outcomes, is_loaded)
                     break
-                outcomes.append(receiver.recv())
+                message = receiver.recv()
+                is_loaded = message is None
+                if message is not None:
+                    outcomes.append(message)
         except (EOFError, BrokenPipeError):
-            outcomes.append(Outcome("error", "it ended Python"))
+            outcomes += _cost(Outcome("error", "it ended Python"), outcomes, is_loaded)
         finally:
             process.kill()
             process.join()
     return outcomes
+
+
+def _cost(outcome: Outcome, so_far: list[Outcome], is_loaded: bool) -> list[Outcome]:
+    """A fault in an answer costs its exercise. One at a file's top level costs all the exercises of that file."""
+    remaining = checks.EXERCISES[len(so_far) :]
+    return [outcome] * (1 if is_loaded else sum(exercise.file == remaining[0].file for exercise in remaining))

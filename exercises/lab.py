@@ -5,7 +5,8 @@ import io
 import subprocess
 import sys
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ import numpy as np
 from IPython.display import Image, display
 
 from nanodg import Error, settings
-from nanodg.reports import plots
+from nanodg.reports import overview, plots
 from nanodg.runs import opening
 from nanodg.sources import benchmarks
 from nanodg.training import loading
@@ -24,12 +25,26 @@ from nanodg.training import loading
 # The exercises that each method needs
 NEEDS = {"unconditional": [], "conditional": [1, 2, 3], "context": [1, 2, 3], "ciddg": [5, 6, 7, 8, 9, 10]}
 FAMILIES = ("circle", "painted")
-
+WITH_SHIFTED_PRIORS = ("deep-all", "deep-domain", "ciddg")
+PRIOR_SHIFT = 0.9
 
 TRAIN = """
 from nanodg import runner
-for dataset in {datasets!r}:
-    print(runner.train({method!r}, dataset=dataset, steps={steps!r}, out={out!r})[0].name)
+for method, flags in {jobs!r}:
+    print(runner.train(method, steps={steps!r}, out={out!r}, **flags)[0])
+"""
+CONFUSE = """
+import torch
+from nanodg import evaluate
+from nanodg.runs import opening
+from nanodg.training import loading
+for folder in {folders!r}:
+    run = opening.load(folder)
+    target = loading.load(run.settings).target
+    predicted = evaluate.score(run.model, target, torch.device("cpu"), torch.float32).predicted
+    swapped = ((target.y == 6) & (predicted == 9)) | ((target.y == 9) & (predicted == 6))
+    errors = (predicted != target.y).sum()
+    print(f"{{run.settings.method}}: {{errors}} errors, of which {{swapped.sum()}} take a 6 for a 9 or a 9 for a 6")
 """
 ANALYSE = """
 import torch
@@ -120,14 +135,39 @@ class Lab:
         if code is None:
             return
         print(f"training {method}", flush=True)
-        datasets = [f"{family}-{self.digits}" for family in FAMILIES]
-        out = self.folder / "lab"
-        names = _python(code, TRAIN.format(datasets=datasets, method=method, steps=self.steps, out=str(out))).split()
-        for family, dataset, name in zip(FAMILIES, datasets, names[-len(datasets) :], strict=True):
-            self.runs[method, family] = out / dataset / method / name
-            result = opening.read_json(self.runs[method, family] / "result.json")
-            on_sources = result["in_domain_accuracy"]
-            print(f"{dataset}: {on_sources:.1f}% on the sources, {result['target_accuracy']:.1f}% on the target")
+        jobs = [(method, {"dataset": f"{family}-{self.digits}"}) for family in FAMILIES]
+        for family, folder in zip(FAMILIES, self._run(code, jobs), strict=True):
+            self.runs[method, family] = folder
+
+    def shift_priors(self) -> None:
+        """Trains three methods on painted digits whose sources have different class priors."""
+        code = self._code_for("ciddg")
+        if code is None:
+            return
+        flags = {"dataset": f"painted-{self.digits}", "prior_shift": PRIOR_SHIFT}
+        splits = loading.load(settings.from_dict(settings.Shared, flags))
+        print(overview.of_data(splits, None), flush=True)
+        self._run(code, [(method, flags) for method in WITH_SHIFTED_PRIORS])
+
+    def _run(self, code: Path, jobs: Sequence[tuple[str, Mapping[str, object]]]) -> list[Path]:
+        """Each job is a method and its flags. Prints their accuracies, and returns their folders."""
+        program = TRAIN.format(jobs=jobs, steps=self.steps, out=str(self.folder / "lab"))
+        folders = [Path(line) for line in _python(code, program).splitlines()[-len(jobs) :]]
+        for folder in folders:
+            result = opening.read_json(folder / "result.json")
+            print(
+                f"{result['method']} on {result['dataset']}: {result['validation_accuracy']:.1f}% on source "
+                f"validation data, {result['target_accuracy']:.1f}% on the target"
+            )
+        return folders
+
+    def six_and_nine(self) -> None:
+        """How often the plain and the conditional model confuse those two on circle's target."""
+        if ("conditional", "circle") in self.runs:
+            folders = [
+                str(self.runs[key]) for key in product(("unconditional", "conditional"), ["circle"]) if key in self.runs
+            ]
+            print(_python(self._code_for("conditional") or self.folder, CONFUSE.format(folders=folders)))
 
     def curves(self, method: str, family: str) -> None:
         if (method, family) in self.runs:

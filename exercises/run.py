@@ -16,7 +16,10 @@ import checks  # noqa: E402
 import copies  # noqa: E402
 import grading  # noqa: E402
 
-from nanodg import Error, console  # noqa: E402
+from nanodg import Error, console, files  # noqa: E402
+from nanodg.reports import tables  # noqa: E402
+
+FILES = list(dict.fromkeys(f"{exercise.file}.py" for exercise in checks.EXERCISES))
 
 
 def show_progress(folder: Path, hint: bool) -> None:
@@ -38,12 +41,42 @@ def show_progress(folder: Path, hint: bool) -> None:
     print(f"Hint: {exercise.hint}" if hint else "For a hint, add --hint.")
 
 
+def has_answers(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in FILES)
+
+
+def answers_in(student: Path) -> Path:
+    """The highest folder that has answers. An unzipped submission often has them further down."""
+    found = [path.parent for name in FILES for path in student.rglob(name) if "__MACOSX" not in path.parts]
+    return min(found, key=lambda folder: (len(folder.parts), folder), default=student)
+
+
+def grade_class(folder: Path, file: Path) -> bool:
+    """Writes a row for each student's folder, and a last row that counts the passes of each exercise."""
+    students = [path for path in sorted(folder.glob("[!._]*")) if path.is_dir()]
+    if not any(has_answers(answers_in(student)) for student in students):
+        raise Error(
+            f"{folder} has none of {console.join(FILES)}; give --grade the folder that holds them, or a class's"
+        )
+    if file.exists() and not file.read_bytes().startswith(b"student,passed,"):
+        raise Error(f"{file} is another kind of file; give --csv a new name")
+    loose = [path.name for path in sorted(folder.glob("[!._]*")) if path.is_file() and path.resolve() != file.resolve()]
+    if loose:
+        console.say(f"not graded, since each student needs a folder: {console.join(loose)}")
+    rows: list[list[object]] = [["student", "passed", *(f"{e.file}.{e.function}" for e in checks.EXERCISES)]]
+    for student in students:
+        statuses = [outcome.status for outcome in grading.check_all(answers_in(student))]
+        console.say(f"{student.name}: {statuses.count('passed')} of {len(statuses)}")
+        rows.append([tables.escape_csv(student.name), statuses.count("passed"), *statuses])
+    counts = [column.count("passed") for column in zip(*rows[1:], strict=True)][2:]
+    rows.append(["(all students)", sum(counts), *counts])
+    files.write(file, "".join(tables.csv_line(row) + "\n" for row in rows).encode(errors="backslashreplace"))
+    print(f"wrote {file}")
+    return all(count == len(students) for count in counts)
+
+
 def grade(folder: Path) -> bool:
-    """Prints the outcomes as JSON, and returns whether all have passed. It writes nothing into the folder."""
-    files = dict.fromkeys(f"{exercise.file}.py" for exercise in checks.EXERCISES)
-    if not any((folder / name).is_file() for name in files):
-        problem = "has none of" if folder.is_dir() else "is not a folder with"
-        raise Error(f"{folder} {problem} {console.join(files)}; give --grade the folder that holds them")
+    """Prints one student's outcomes as JSON, and returns whether all have passed. It writes nothing into the folder."""
     if folder.resolve() == copies.ROOT:
         raise Error(f"{folder} holds the solutions; give --grade a student's folder")
     outcomes = grading.check_all(folder)
@@ -62,7 +95,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--folder", type=Path, default=copies.STUDENTS_FOLDER, help="where your copy is, or is to be")
     action.add_argument("--handout", type=Path, metavar="DIR", help="for instructors: write a folder to hand out")
-    action.add_argument("--grade", type=Path, metavar="DIR", help="for instructors: check a student's folder")
+    action.add_argument(
+        "--grade", type=Path, metavar="DIR", help="for instructors: check a student's folder, or a class"
+    )
+    parser.add_argument(
+        "--csv", type=Path, default=Path("grades.csv"), metavar="FILE", help="where a class's grades go"
+    )
     args = parser.parse_args(argv)
     if (args.handout or args.grade) and not copies.HAS_SOLUTIONS:
         raise Error("this is a hand-out, whose checks a student may have changed; run this from a clone of nanoDG")
@@ -70,7 +108,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         copies.hand_out(args.handout.expanduser())
         print(f"wrote {args.handout}; students start with its README.md")
     elif args.grade:
-        sys.exit(0 if grade(args.grade.expanduser()) else 1)
+        folder = args.grade.expanduser()
+        all_passed = grade(folder) if has_answers(folder) else grade_class(folder, args.csv.expanduser())
+        sys.exit(0 if all_passed else 1)
     else:
         show_progress(args.folder.expanduser(), args.hint)
 

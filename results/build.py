@@ -1,4 +1,4 @@
-"""Rewrites the tables and the figure of docs/results.md from the runs in this folder.
+"""Rewrites the tables and the figures of docs/results.md and results/README.md from the runs in this folder.
 
     python results/build.py
 
@@ -8,6 +8,7 @@ Each table is a function here. On the page, it stands between `<!-- its name -->
 import re
 import statistics
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import claims
 import crossover
@@ -15,10 +16,11 @@ import records
 from records import Record, by_seed, find, text
 
 from nanodg import evaluate
-from nanodg.reports import comparison, published, tables
+from nanodg.reports import comparison, plots, published, tables
 from nanodg.runs import registry
 
-PAGE = records.HERE.parent / "docs" / "results.md"
+DOCS = records.HERE.parent / "docs"
+PAGES = [DOCS / "results.md", records.HERE / "README.md"]
 PACS = ["art_painting", "cartoon", "photo", "sketch"]
 ANGLES = ["0", "30", "60", "90"]
 Rows = list[list[str]]
@@ -144,7 +146,7 @@ def _gain(experiment: str, method: str, baseline: str, **wanted: object) -> str:
 
 def shifts() -> Rows:
     rows = [["method", "circle-mnist", "− plain", "painted-mnist", "− plain", "circle-digits", "painted-digits"]]
-    for method in "unconditional", "wide", "conditional", "context", "ciddg":
+    for method in "unconditional", "wide", "conditional", "context", "deep-domain", "ciddg":
         row = [_label(method)]
         for dataset in "circle-mnist", "painted-mnist":
             row.append(text(by_seed(find("crossover", method, dataset=dataset))))
@@ -182,15 +184,50 @@ def rotated() -> Rows:
     return rows
 
 
+def _painted(method: str, shift: float) -> comparison.BySeed:
+    if shift == 0:  # under `quick`, deep-all has the weights of unconditional, so only one was run
+        return by_seed(find("crossover", method.replace("deep-all", "unconditional"), dataset="painted-mnist"))
+    return by_seed(find("priors", method, dataset="painted-mnist", prior_shift=shift))
+
+
 def priors() -> Rows:
-    rows = [["sources' priors", "strength", "ciddg", "ciddg − deep-all", "ciddg − deep-domain"]]
-    level = text(by_seed(find("adversaries", "ciddg")))
-    rows.append(["level; mean of four angles", "0.5", level, _gain("adversaries", "ciddg", "deep-all"), "-"])
-    for strength in 0.5, 2:
-        ours = by_seed(find("prior-shift", "ciddg", strength=strength))
-        rivals = [find("prior-shift", "deep-all"), find("prior-shift", "deep-domain", strength=strength)]
-        gains = [text(comparison.paired_difference(ours, by_seed(rival)), signed=True) for rival in rivals]
-        rows.append(["shifted by 0.6; at 90", f"{strength:g}", text(ours), *gains])
+    rows = [["method", "accuracy", "ciddg − this", "is ciddg ahead?"]]
+    for method in "ciddg", "deep-conditional", "deep-normalized", "deep-domain", "dann", "conditional", "deep-all":
+        gains = comparison.paired_difference(_painted("ciddg", 0.9), _painted(method, 0.9))
+        mean, half_width = evaluate.interval(list(gains.values()))
+        verdict = "cannot tell" if abs(mean) <= (half_width or 100) else "yes" if mean > 0 else "no"
+        compared = ["-", "-"] if method == "ciddg" else [text(gains, signed=True), verdict]
+        rows.append([method, text(_painted(method, 0.9)), *compared])
+    return rows
+
+
+def other_priors() -> Rows:
+    rows = [["data", "deep-all", "deep-domain", "ciddg", "ciddg − deep-domain"]]
+    for label, experiment, dataset in [
+        ("painted-digits, shifted by 0.9", "priors", "painted-digits"),
+        ("rotated-mnist at 90°, shifted by 0.6", "prior-shift", "rotated-mnist"),
+    ]:
+        cells = [text(by_seed(find(experiment, method, dataset=dataset))) for method in rows[0][1:4]]
+        rows.append([label, *cells, _gain(experiment, "ciddg", "deep-domain", dataset=dataset)])
+    return rows
+
+
+def table_1() -> Rows:
+    rows = [["method", "90°", "in-domain", "published"]]
+    for method in "deep-all", "deep-domain", "deep-conditional", "deep-normalized", "ciddg":
+        found = find("li-paper", method)
+        published_figure = f"{claims.in_the_paper(claims.TABLE_1, method):.2f}"
+        rows.append([method, text(by_seed(found)), text(by_seed(found, "in_domain_accuracy")), published_figure])
+    return rows
+
+
+def examples() -> Rows:
+    rows = [["method", "circle-mnist", "− plain", "painted-mnist", "− plain"]]
+    for method in "mixup", "mixstyle", "groupdro", "coral":
+        rows.append([method])
+        for dataset in "circle-mnist", "painted-mnist":
+            rows[-1].append(text(by_seed(find("examples", method, dataset=dataset))))
+            rows[-1].append(_gain("examples crossover", method, "unconditional", dataset=dataset))
     return rows
 
 
@@ -204,28 +241,47 @@ def baselines() -> Rows:
     return rows
 
 
-def page() -> str:
-    builders: list[Callable[[], Rows]] = [mnist, web, pacs, selection, probes, domain_nets]
-    builders += [shifts, invariance, rotated, priors, baselines]
-    made = {builder.__name__: tables.grid(builder()) for builder in builders}
-    made["claims"] = claims.table()
+def filled(page: Path) -> str:
+    builders: list[Callable[[], Rows]] = [mnist, web, pacs, selection, probes, domain_nets, shifts, invariance]
+    builders += [rotated, priors, other_priors, table_1, examples, baselines]
+    by_name = {builder.__name__: builder for builder in builders}
 
     def fill(match: re.Match[str]) -> str:
-        return f"<!-- {match[1]} -->\n{made[match[1]]}\n<!-- end -->"
+        table = claims.table() if match[1] == "claims" else tables.grid(by_name[match[1]]())
+        return f"<!-- {match[1]} -->\n{table}\n<!-- end -->"
 
-    return re.sub(r"<!-- (\w+) -->.*?<!-- end -->", fill, PAGE.read_text("utf-8"), flags=re.DOTALL)
+    return re.sub(r"<!-- (\w+) -->.*?<!-- end -->", fill, page.read_text("utf-8"), flags=re.DOTALL)
 
 
 def draw_crossover() -> None:
-    accuracies: crossover.Accuracies = {}
-    for family in crossover.TITLES:
-        accuracies[family] = {}
+    accuracies: crossover.Accuracies = {panel: {} for panel in crossover.PANELS}
+    for panel in crossover.PANELS:
         for method in crossover.METHODS:
-            seeds = by_seed(find("crossover", method, dataset=f"{family}-mnist"))
-            accuracies[family][method] = list(seeds.values())
-    crossover.draw(accuracies, PAGE.with_name("crossover.png"))
+            on_circle = by_seed(find("crossover", method.replace("deep-all", "unconditional"), dataset="circle-mnist"))
+            seeds = on_circle if panel.family == "circle" else _painted(method, panel.prior_shift)
+            accuracies[panel][method] = list(seeds.values())
+    crossover.draw(accuracies, DOCS / "crossover.png")
+
+
+def draw_priors() -> None:
+    prior_shifts = [0, 0.5, 0.8, 0.9, 0.95]
+    with plots.figure(DOCS / "priors.png", 5.5, 3.2) as figure:
+        axes = figure.subplots()
+        for k, method in enumerate(crossover.METHODS):
+            if method != "conditional":
+                seeds = [list(_painted(method, shift).values()) for shift in prior_shifts]
+                means = [statistics.fmean(values) for values in seeds]
+                axes.plot(prior_shifts, means, color=plots.colour(k), marker=plots.marker(k), label=method)
+                lowest, highest = [min(values) for values in seeds], [max(values) for values in seeds]
+                axes.fill_between(prior_shifts, lowest, highest, color=plots.colour(k), alpha=0.15, linewidth=0)
+        axes.set(
+            xlabel="prior shift", ylabel="accuracy on the target (%)", title="painted-mnist: the seeds' mean and range"
+        )
+        axes.legend()
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), "utf-8")
+    for page in PAGES:
+        page.write_text(filled(page), "utf-8")
     draw_crossover()
+    draw_priors()

@@ -33,8 +33,8 @@ CLAIMS = [
     ("It is not just capacity", "conditional", ["wide"], [CARTOON]),
     ("Domain labels are not needed", "self-modulated", ["unconditional"], [MNIST, NO_JITTER, CARTOON]),
     ("FiLM needs scale and offset", "conditional", ["no-scale", "no-offset"], [CARTOON]),
-    ("CIDDG beats the plain model", "ciddg", ["deep-all"], [ROTATED, LI_PACS]),
-    ("It beats its ablations", "ciddg", ["deep-domain", "deep-conditional", "deep-normalized"], [ROTATED]),
+    ("CIDDG beats the plain model", "ciddg", ["deep-all"], [TABLE_1, ROTATED, LI_PACS]),
+    ("It beats its ablations", "ciddg", ["deep-domain", "deep-conditional", "deep-normalized"], [TABLE_1, ROTATED]),
     ("Deep beats shallow", "deep-all", ["svm", "kda", "undo-bias", "dica", "sca", "mtae"], [SHALLOW]),
 ]
 

@@ -5,16 +5,18 @@
 `make run` runs this. `--digits` uses the bundled digits in place of MNIST, and needs no download.
 """
 
+import multiprocessing
 import statistics
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from typing import NamedTuple  # noqa: E402
 
 from nanodg import console, data, runner, settings  # noqa: E402
 from nanodg.reports import plots, tables  # noqa: E402
@@ -92,14 +94,24 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, help="length of each run (default: the preset's)")
     parser.add_argument("--out", type=Path, default=Path("runs"), help="root of the run folders")
     args = parser.parse_args(argv)
+    digits = "digits" if args.digits else "mnist"
     accuracies: Accuracies = {panel: {} for panel in PANELS}
     rows = [["dataset", "prior shift", *METHODS]]
+    # Two runs at once, each on half of the cores, are faster than one on all: the networks are too small to share well.
+    threads = (max(torch.get_num_threads() // 2, 1),)
+    pool = ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), torch.set_num_threads, threads)
+    jobs = {}
+    for panel, method in product(PANELS, METHODS):
+        flags = dict(dataset=f"{panel.family}-{digits}", prior_shift=panel.prior_shift, steps=args.steps, out=args.out)
+        jobs[panel, method] = pool.submit(runner.train, method, **flags)
+    try:
+        folders = {key: job.result()[0] for key, job in jobs.items()}
+    finally:
+        pool.shutdown(cancel_futures=True)  # after an error or Ctrl-C, no further run starts
     for panel in PANELS:
-        dataset = f"{panel.family}-digits" if args.digits else f"{panel.family}-mnist"
+        dataset = f"{panel.family}-{digits}"
         for method in METHODS:
-            flags = dict(dataset=dataset, prior_shift=panel.prior_shift, steps=args.steps, out=args.out)
-            folder = runner.train(method, **flags)[0]
-            accuracies[panel][method] = [opening.read_json(folder / "result.json")["target_accuracy"]]
+            accuracies[panel][method] = [opening.read_json(folders[panel, method] / "result.json")["target_accuracy"]]
         rows.append([dataset, str(panel.prior_shift), *(f"{accuracies[panel][method][0]:.2f}" for method in METHODS)])
     draw(accuracies, args.out / "crossover.png")
     print("Accuracy (%) on the unseen domain, seed 0, selected on source validation data\n")

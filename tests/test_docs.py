@@ -12,12 +12,12 @@ import pytest
 from helpers import ROOT, result
 
 from nanodg import runner, settings, sweep
-from nanodg.reports import plots
 from nanodg.runs import opening, registry
 
 PAGES = [
     ROOT / "README.md",
     ROOT / "CHANGELOG.md",
+    ROOT / "results" / "README.md",
     *sorted((ROOT / "exercises").glob("*.md")),
     *sorted((ROOT / "docs").glob("*.md")),
 ]
@@ -50,7 +50,9 @@ def test_flags_exist(page):
     scripts = [
         *ROOT.glob("*.py"),
         ROOT / "nanodg" / "runner.py",
+        ROOT / "nanodg" / "runs" / "registry.py",
         *ROOT.glob("benchmarks/*.py"),
+        *ROOT.glob("examples/*.py"),
         *ROOT.glob("results/*.py"),
         ROOT / "exercises" / "run.py",
     ]
@@ -64,7 +66,7 @@ def test_every_sweep_in_the_docs_is_valid(capsys):
     commands = [c for page in PAGES for c in re.findall(r"python sweep\.py ([^`\n>#]*)", page.read_text("utf-8"))]
     assert len(commands) > 8
     for command in (command for command in commands if "coral" not in command and ".csv" not in command):
-        sweep.main([*shlex.split(command), "--print"])
+        sweep.main([*shlex.split(command.replace("examples/", f"{ROOT.as_posix()}/examples/")), "--print"])
         assert "--method" in capsys.readouterr().out
 
 
@@ -79,8 +81,9 @@ def builder(monkeypatch):
     return SimpleNamespace(**runpy.run_path(str(ROOT / "results" / "build.py")))
 
 
-def test_the_results_page_is_up_to_date(builder):
-    assert builder.page() == builder.PAGE.read_text("utf-8"), "run python results/build.py"
+def test_the_results_pages_are_up_to_date(builder):
+    for page in builder.PAGES:
+        assert builder.filled(page) == page.read_text("utf-8"), "run python results/build.py"
 
 
 def test_a_recorded_run_replaces_its_earlier_record(builder, train, tmp_path, monkeypatch):
@@ -105,8 +108,7 @@ def test_a_verdict_follows_the_interval(gains, verdict, builder):
     assert builder.claims.verdict(gains, published=2.0) == verdict
 
 
-def test_make_run_ends_with_a_table_and_a_figure(builder, capsys, tmp_path, monkeypatch):
-    monkeypatch.setattr(plots, "curves", lambda *_: b"")
+def test_make_run_ends_with_a_table_and_a_figure(builder, capsys, tmp_path):
     builder.crossover.main(["--digits", "--steps", "1"])
     printed = capsys.readouterr().out
     assert all(f"{result(folder)['target_accuracy']:.2f}" in printed for folder in opening.finished("runs"))

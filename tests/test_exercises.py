@@ -1,8 +1,12 @@
+import csv
 import json
+import re
 import shutil
 import sys
+from functools import cache
 from pathlib import Path
 
+import answers
 import nbclient
 import nbformat
 import pytest
@@ -15,19 +19,6 @@ import grading  # noqa: E402
 import run  # noqa: E402
 
 from nanodg import Error  # noqa: E402
-
-MISTAKES = {  # what students write, in place of what the source has
-    "film.FiLM.forward": ("x * self.scale(z)", "x + x * self.scale(z)"),
-    "film.penalty": (".square().mean()", ".square().sum()"),
-    "conditional.objective": ("out.domain_logits, d)", "out.domain_logits, d, label_smoothing=s.label_smoothing)"),
-    "evaluate.select": ("sign * row[key]", "row[key]"),
-    "ciddg.beta": ("(L * counts)", "(len(counts) * counts)"),
-    "ciddg.conditional_loss": ("scale / counts[d, y]", "1 / counts[d, y]"),
-    "ciddg.marginal_loss": ("/ domain_sizes[d]", "/ domain_sizes.float().mean()"),
-    "ciddg.Heads.forward": ("if k > 0:", "if True:"),
-    "ciddg.GradientReversal.backward": ("-factor * gradient", "factor * gradient"),
-    "ciddg.adversarial_loss": ("return total_loss(l_cla, l_con,", "return total_loss(l_cla, -l_con,"),
-}
 
 
 def real(exercise):
@@ -44,21 +35,44 @@ def solve(folder, numbers):
         path.write_text(copies.with_body(path.read_text("utf-8"), exercise.function, solution(exercise)), "utf-8")
 
 
-@pytest.mark.parametrize("exercise", checks.EXERCISES, ids=lambda e: e.function)
-def test_a_check_passes_only_the_solution_whatever_else_is_blank(exercise):
+@cache
+def with_the_others_blank(exercise):
     source = real(exercise)
     for other in checks.EXERCISES:
         if other.file == exercise.file and other != exercise:
             source = copies.blank(source, other)
-    right, wrong = MISTAKES[f"{exercise.file}.{exercise.function}"]
-    assert source.count(right) == 1 and grading.check(exercise, source, "copy.py").status == "passed"
-    assert grading.check(exercise, copies.blank(source, exercise), "copy.py").status == "not started"
-    assert grading.check(exercise, source.replace(right, wrong), "copy.py").status == "wrong"
+    return source
 
 
-def test_film_must_also_work_for_each_element():
-    source = (ROOT / "film.py").read_text("utf-8").replace(".view(-1, *self.shape)", "[:, :, None, None]")
-    assert grading.check(checks.EXERCISES[0], source, "copy.py").status != "passed"
+def outcome(exercise, body):
+    return grading.check(
+        exercise, copies.with_body(with_the_others_blank(exercise), exercise.function, body), "copy.py"
+    )
+
+
+@pytest.mark.parametrize("exercise", checks.EXERCISES, ids=lambda e: e.function)
+def test_right_answers_pass_whatever_else_is_blank(exercise):
+    assert outcome(exercise, "raise NotImplementedError").status == "not started"
+    for body in solution(exercise), *answers.RIGHT[exercise.function]:
+        assert outcome(exercise, body) == ("passed", ""), body
+
+
+@pytest.mark.parametrize("exercise", checks.EXERCISES, ids=lambda e: e.function)
+def test_wrong_answers_fail(exercise):
+    for right, wrong in answers.WRONG[exercise.function]:
+        assert right in solution(exercise), right
+        found = outcome(exercise, solution(exercise).replace(right, wrong))
+        assert found.status == "wrong" or found.detail.startswith(("RuntimeError", "IndexError", "TypeError")), wrong
+
+
+@pytest.mark.parametrize("slip", ["return (counts", "if counts\n    pass", "x = 1\n      y = 2", "return 'a"])
+def test_a_syntax_error_costs_only_its_own_function(slip):
+    beta, conditional_loss = checks.EXERCISES[4:6]
+    source = copies.with_body(real(beta), beta.function, slip)
+    assert re.fullmatch(
+        r"error: (Syntax|Indentation)Error: .*, on line \d+", str(grading.check(beta, source, "copy.py"))
+    )
+    assert grading.check(conditional_loss, source, "copy.py").status == "passed"
 
 
 def test_progress_and_work_that_is_never_overwritten(capsys):
@@ -77,6 +91,8 @@ def test_a_hand_out_stands_alone_and_holds_no_solution():
     for exercise in checks.EXERCISES:
         last_lines = " ".join(" ".join(solution(exercise).splitlines()[-2:]).split())
         assert last_lines in " ".join(real(exercise).split()) and not any(last_lines in text for text in texts)
+    mentioned = {name for text in texts for name in re.findall(r"(?<![\w/])docs/[\w-]+\.md", text)}
+    assert "docs/new-method.md" in mentioned and all(Path("out", name).exists() for name in mentioned)
     trained = python("baselines.py", "--dataset", "digits", "--steps", 2, cwd="out").stdout
     assert "curves.png" in trained
     solve("out", [3, 10])
@@ -98,9 +114,9 @@ def test_grading_uses_the_instructors_checks_and_survives_any_answer(capfd, monk
     solve("student", range(1, 11))
     edit("student/film.py", "import torch\n", "import torch\nprint('debugging')\n")
     assert graded("student", capfd) == (0, ["passed"] * 10)
-    monkeypatch.setattr(grading, "SECONDS", 10)
+    monkeypatch.setattr(grading, "SECONDS", 6)
     Path("student/exercises/checks.py").write_text("EXERCISES = []")
-    edit("student/film.py", ".square().mean()", ".square().sum()")
+    edit("student/film.py", "(errors).mean()", "(errors).sum()")
     edit("student/conditional.py", "    zero = out", "    raise SystemExit(0)\n    zero = out")
     Path("student/evaluate.py").unlink()
     edit("student/ciddg.py", "    L = counts.shape[1]\n", "    while True:\n        pass\n")
@@ -108,10 +124,29 @@ def test_grading_uses_the_instructors_checks_and_survives_any_answer(capfd, monk
     before = sorted(Path("student").rglob("*"))
     expected = ["passed", "wrong", "error", "missing", "timed out", "passed", "passed", "passed", "error", "passed"]
     assert graded("student", capfd) == (1, expected) and sorted(Path("student").rglob("*")) == before
-    for folder in "studnet", ".":
+    Path("empty").mkdir()
+    for folder in "studnet", "empty":
         with pytest.raises(Error, match="give --grade the folder"):
             run.main(["--grade", folder])
     assert not Path("studnet").exists()
+
+
+def test_a_class_is_graded_into_one_file_and_a_loop_at_the_top_runs_once(monkeypatch):
+    monkeypatch.setattr(grading, "SECONDS", 6)
+    for folder in "class/=ada", "class/bo/unzipped":
+        Path(folder).mkdir(parents=True)
+        for name in run.FILES:
+            shutil.copy(ROOT / name, folder)
+    loop = "print('loaded', file=open('loads.txt', 'a'), flush=True)\nwhile True: pass\nMETHODS ="
+    edit("class/bo/unzipped/ciddg.py", "\nMETHODS =", "\n" + loop)
+    with pytest.raises(SystemExit, match="1"):
+        run.main(["--grade", "class"])
+    assert list(csv.reader(Path("grades.csv").read_text().splitlines()))[1:] == [
+        ["'=ada", "10", *["passed"] * 10],
+        ["bo", "4", *["passed"] * 4, *["timed out"] * 6],
+        ["(all students)", "14", *"2222111111"],
+    ]
+    assert Path("loads.txt").read_text() == "loaded\n"
 
 
 NOTEBOOK = ROOT / "exercises" / "lab.ipynb"
@@ -152,7 +187,8 @@ def test_the_notebook_has_no_outputs_and_its_blanks_have_the_real_signatures():
 def test_the_lab_runs_from_the_hand_out_with_a_students_answers():
     copies.hand_out(Path("out"))
     printed, figures = execute(with_solutions(nbformat.read("out/exercises/lab.ipynb", 4)), "out/exercises")
-    assert printed.count("has passed, and is saved") == 9 and printed.count("on the target") == 8 and figures == 8
+    assert printed.count("has passed, and is saved") == 9 and printed.count("on the target") == 11 and figures == 8
+    assert printed.count("take a 6 for a 9") == 2 and "deep-domain on painted-digits" in printed
     assert solution(checks.EXERCISES[5]).splitlines()[-1] in Path("out/ciddg.py").read_text("utf-8")
 
 
@@ -170,7 +206,7 @@ def test_in_a_clone_the_lab_trains_before_any_exercise_is_done_and_offline(monke
     monkeypatch.setattr(copies, "STUDENTS_FOLDER", tmp_path / "work")
     monkeypatch.setattr(lab, "FAMILIES", ["circle"])
     lab.Lab(steps=1).train("ciddg")
-    assert "nanoDG's own code runs ciddg.\ntraining ciddg\ncircle-digits: " in capsys.readouterr().out
+    assert "nanoDG's own code runs ciddg.\ntraining ciddg\nciddg on circle-digits: " in capsys.readouterr().out
 
 
 def test_an_instructors_answers_are_not_handed_out():
