@@ -100,7 +100,7 @@ def _splits(file: Path, entries: list[Entry], given: dict[str, str]) -> dict[str
     sides = ("train", "validation", "test")
     counts = Counter(entry["split"] for _, entry in entries if entry.get("split"))
     named = {value: side for side in sides if side in given for value in given[side].split("+")}
-    if not named and set(counts) == {"0", "1", "2"} and counts["0"] > counts.total() / 2:
+    if not named and set(counts) == {"0", "1", "2"} and counts["0"] >= 2 * counts["1"]:  # folds would be of one size
         named = dict(zip("012", sides, strict=True))
         console.say(f"{file}: the splits are read as --columns train=0 validation=1 test=2")
     split_of = {value: named.get(value) or names.split_of(value) or "" for value in ["", *counts]}
