@@ -217,7 +217,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     found = grouping.read(folder for folder in folders if folder)
     for table in comparison.make_tables(found, choose=bool(args.grid)):
         print(tables.markdown(table) + "\n")
-    lines, run = comparison.verdict(found) if found else ([], None)
+    lines, run = comparison.verdict(found) if None not in folders else ([], None)
     if lines:
         print("\n".join([*lines, _advice(jobs[folders.index(run["folder"])] if run else None, jobs[0])]))
     failed = [job.command() for job, folder in zip(jobs, folders, strict=True) if folder is None]

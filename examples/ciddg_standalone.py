@@ -27,7 +27,8 @@ COLOURS = [(2, 0, 0), (0, 2, 0), (0, 0, 2), (2, 2, 0), (2, 0, 2), (0, 2, 2), (2,
 STEPS = 1000
 BATCH_SIZE = 96
 LEARNING_RATE = 3e-3
-LAMBDA = 0.5 / (L * C + C)  # Eq. 15; the domain losses add up L C + C cross-entropies
+# Eq. 15 adds a mean cross-entropy for each class and domain, and one more for each domain. Together they weigh 0.5.
+LAMBDA = 0.5 / (L * C + C)
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -38,7 +39,7 @@ def make_data(root: str) -> tuple[tuple[Tensor, Tensor, Tensor], tuple[Tensor, T
     train = datasets.MNIST(root, train=True, download=True)
     test = datasets.MNIST(root, train=False, download=True)
     d = torch.randint(C, (len(train),))  # each image goes to one source
-    x = train.data[:, None] / 255 * palettes[d, train.targets, :, None, None]
+    x = train.data[:, None] / 255 * palettes[d, train.targets, :, None, None]  # (N, 1, 28, 28) times (N, 3, 1, 1)
     target_x = test.data[:, None] / 255 * palettes[C, test.targets, :, None, None]
     return (x.to(DEVICE), train.targets.to(DEVICE), d.to(DEVICE)), (target_x.to(DEVICE), test.targets.to(DEVICE))
 
@@ -70,7 +71,8 @@ def total_loss(l_cla: Tensor, l_con: Tensor, l_norm: Tensor, lam: float) -> Tens
 
 def reverse(x: Tensor, factor: float) -> Tensor:
     """Section 4.3, the gradient reversal layer. Its value is x, and its gradient is multiplied by -factor."""
-    return x.detach() - factor * (x - x.detach())
+    zero = x - x.detach()  # its value is 0, and its gradient is that of x
+    return x.detach() - factor * zero
 
 
 def ramp(progress: float) -> float:
@@ -103,7 +105,8 @@ class Discriminators(nn.Module):
 
     def forward(self, features: Tensor, y: Tensor, d: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the conditional loss and the marginal loss."""
-        features = F.layer_norm(features, (128,), eps=1.0)  # or the features could raise the losses just by growing
+        # Otherwise the features could raise the losses just by growing. With eps = 1, small ones are not magnified.
+        features = F.layer_norm(features, (128,), eps=1.0)
         all_logits = torch.stack([head(features) for head in self.by_class])  # (L, B, C)
         own_logits = all_logits[y, torch.arange(len(y), device=y.device)]
         return conditional_loss(own_logits, y, d, counts), marginal_loss(self.marginal(features), y, d, counts)
@@ -114,7 +117,9 @@ def train(sources: tuple[Tensor, Tensor, Tensor], steps: int, seed: int, adversa
     model = Model().to(DEVICE)
     discriminators = Discriminators().to(DEVICE)
     optimiser = torch.optim.Adam(model.parameters())
+    # The rate rises and then falls; Adam's momentum is left alone.
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, LEARNING_RATE, steps, cycle_momentum=False)
+    # Little momentum lets the discriminators follow the moving features.
     their_optimiser = torch.optim.Adam(discriminators.parameters(), LEARNING_RATE, betas=(0.5, 0.99), fused=True)
     _, classes, domains = sources
     counts = torch.bincount(domains * L + classes, minlength=C * L).view(C, L)
@@ -127,7 +132,7 @@ def train(sources: tuple[Tensor, Tensor, Tensor], steps: int, seed: int, adversa
         if adversarial:
             # The discriminators lower the domain losses, on the last four batches.
             recent.append((features.detach(), y, d))
-            joined = [torch.cat(parts) for parts in zip(*recent, strict=True)]
+            joined = [torch.cat(parts) for parts in zip(*recent, strict=True)]  # the features, classes and domains
             for _ in range(2):
                 l_con, l_norm = discriminators(*joined, counts)
                 their_optimiser.zero_grad()

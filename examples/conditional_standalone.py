@@ -118,6 +118,7 @@ def train(sources: tuple[Tensor, Tensor, Tensor], steps: int, seed: int, conditi
     torch.manual_seed(seed)  # so both models start alike, and get the same batches
     model = Model(conditional).to(DEVICE)
     optimiser = torch.optim.Adam(model.parameters())
+    # The rate rises and then falls; Adam's momentum is left alone.
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, LEARNING_RATE, steps, cycle_momentum=False)
     for _ in range(steps):
         rows = torch.randint(len(sources[0]), (BATCH_SIZE,))

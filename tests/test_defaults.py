@@ -93,6 +93,8 @@ def test_the_target_has_no_say_in_the_range_and_a_far_site_stops(train):
     with pytest.raises(Error, match="cellar has values up to .*--pixel-range"):
         evaluate.main([str(folder), "--on", "dark"])
     assert len(predict.Predictor(folder)("dark", pixel_range=(1800, 4200))) == 24
+    with pytest.raises(Error, match="oven has values up to .*--pixel-range"):
+        predict.Predictor(folder)(fill("white", ["hot"], thermal(64000, 65000), ["oven"]))
     shutil.copytree("dark/cellar", "set/cellar")
     for target in "cellar", "night":
         with pytest.raises(Error, match="cellar has values up to .*--pixel-range"):

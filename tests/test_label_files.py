@@ -209,3 +209,18 @@ def test_a_runs_columns_serve_scoring_and_prediction(train, capsys):
     assert re.search(r"\| c +\| +20 \|", capsys.readouterr().out)
     Path("new.csv").write_text("\n".join(["photo", *map(str, paths), str(paths[0])]))
     assert [p.path for p in predict.Predictor(folder)("new.csv")] == [*map(str, paths), str(paths[0])]
+
+
+def test_a_column_that_a_run_left_out_stays_out():
+    Path("labels.csv").write_text("path,class,set,patient\ntrain/000.png,cat,A,1")
+    (row,) = loading.read_table(settings.Shared(dataset="labels.csv"), CLASSES, ["split=", "group="]).rows
+    assert (row.split, row.group) == ("", "")
+
+
+def test_a_one_hot_file_may_have_a_single_class():
+    assert {label for _, label, _ in read("filename,cat,dog", lambda n, name, *_: f"{name},1,0")} == {"cat"}
+
+
+def test_a_row_of_data_is_never_taken_for_the_header():
+    with pytest.raises(Error, match="Its header has 'Bild', 'Klasse', 'Ort'"):
+        read("Bild,Klasse,Ort", lambda n, name, *_: f"{name},y,center")

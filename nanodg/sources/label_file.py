@@ -64,7 +64,7 @@ def read_entries(file: Path, flag: Collection[str], saved_flag: Collection[str],
         chosen.pop("class", None)
     elif "class" not in chosen:
         free = [k for k, name in enumerate(header) if name and [k] not in chosen.values()]
-        chosen["class"] = [k for k in free if {_value(cells[k]) for _, cells in records} - {""} in ({"0"}, {"0", "1"})]
+        chosen["class"] = [k for k in free if set() < {_value(cells[k]) for _, cells in records} - {""} <= {"0", "1"}]
         if len(chosen["class"]) < 2:
             raise spreadsheet.missing(file, header, "column for the class")
     taken = [f"{role} from {console.join(header[k] for k in positions)}" for role, positions in chosen.items()]

@@ -82,7 +82,7 @@ def check_sites(sites: Sites, known: Range) -> None:
     span = known.high - known.low
     darkest = min(span / 8, (known.dim - known.low) / 4)
     for site, images in sites.items():
-        _, highs = np.array(images).T
-        if highs.max() - known.low < darkest or np.median(highs) > known.high + span:
+        lows, highs = np.array(images).T
+        if highs.max() - known.low < darkest or lows.min() > known.high or np.median(highs) > known.high + span:
             problem = f"{site} has values up to {highs.max():g}, far from the sources' {known.low:g} to {known.high:g}"
             raise Error(f"{problem}; give --pixel-range each to scale every image by itself, or --pixel-range LOW HIGH")

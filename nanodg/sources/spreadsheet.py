@@ -3,8 +3,9 @@
 import csv
 import io
 import re
+import shlex
 from collections.abc import Collection, Iterator
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
 import chardet
@@ -31,16 +32,16 @@ OTHER_KEYS = ("folder", "train", "validation", "test")  # of --columns: where th
 
 
 def read(file: Path, given: dict[str, str]) -> list[Record]:
-    """The header, and the rows below it. It is the row with the most known names, by the separator that gives them."""
+    """The header, and the rows below it. It is the widest row that names the path's column, by any separator."""
     text = _text(file)
     lines = [(number, line.strip()) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
     if lines and all(re.fullmatch(r"[^,;|\t]+\.\w+\s+\d+", line) for _, line in lines):  # as DomainNet lists images
         return [(0, ["path", "class"]), *((number, line.rsplit(maxsplit=1)) for number, line in lines)]
-    known = {*map(names.plain, given.values()), *" ".join(chain(*USUAL.values())).split()} - {""}
+    known = {names.plain(given.get("path", "path")), *" ".join(USUAL["path"]).split()} - {""}
     best = (-1, 0, ",", 0)
     for separator in SEPARATORS:
         for line, cells in islice(_records(file, text[: 2**16], separator, strict=False), MAX_TITLE_ROWS):
-            merit = len(known.intersection(map(names.plain, cells))), 0 if separator == " " else len(cells)
+            merit = not known.isdisjoint(map(names.plain, cells)), 0 if separator == " " else len(cells)
             if merit > best[:2] and (separator != " " or line == 1):
                 best = (*merit, separator, line)
     *_, separator, header_line = best
@@ -56,7 +57,7 @@ def _text(file: Path) -> str:
     name = chardet.detect(content, max_bytes=MAX_BYTES, include_encodings=ENCODINGS, no_match_encoding=None)["encoding"]
     text = content.decode(name) if name else ""
     if not name or (not name.lower().startswith("utf") and GARBLED.search(text)):
-        raise Error(f"{file} is not in UTF-8, UTF-16 or Windows-1252; save it as CSV UTF-8")
+        raise Error(f"{file} is not Unicode, and its encoding cannot be told; save it as CSV UTF-8")
     return text
 
 
@@ -94,12 +95,13 @@ def choose_columns(file: Path, header: list[str], given: dict[str, str], saved: 
             chosen[role] = [header.index(str(column)) for column in found]
         elif given.get(role):
             raise missing(file, header, f"column {name!r}")
-    for role in [role for role in USUAL if role not in chosen and role not in given]:
+    left_out = [*given, *(role for role in ("split", "group") if saved.get(role) == "")]
+    for role in [role for role in USUAL if role not in chosen and role not in left_out]:
         free = [k for k in range(len(header)) if not any(k in taken for taken in chosen.values())]
         fitting = [[k for k in free if names.plain(header[k]) in words.split()] for words in USUAL[role]]
         best = next((positions for positions in fitting if positions), [])
         if len(best) > 1:
-            flags = " or ".join(f"--columns {role}={header[k]}" for k in best)
+            flags = " or ".join("--columns " + shlex.quote(f"{role}={header[k]}") for k in best)
             raise Error(f"{file} has {len(best)} columns for the {role}; give {flags}")
         if best:
             chosen[role] = best
