@@ -37,6 +37,7 @@ def generate(root: Path, files: int) -> None:
         (root / f"{domain}_train.txt").write_text("".join(lines[: count * 7 // 10]))
         (root / f"{domain}_test.txt").write_text("".join(lines[count * 7 // 10 :]))
     (root / "labels.csv").write_text("".join(csv_rows))
+    (root / "ids.csv").write_text("".join(csv_rows).replace(".jpg", ""))
 
 
 def main() -> None:
@@ -59,8 +60,9 @@ def main() -> None:
                 "first": dict(method="conditional"),
                 "second": dict(method="conditional"),
                 "second, ciddg": dict(method="ciddg"),
-                "second, as a user's folder": dict(method="conditional", dataset=folder),
+                "second, as a user's folder": dict(method="conditional", dataset=folder, layout="domain/class"),
                 "second, as a CSV file": dict(method="conditional", dataset=str(Path(folder, "labels.csv"))),
+                "second, with no extensions": dict(method="conditional", dataset=str(Path(folder, "ids.csv"))),
             }
             for start, flags in starts.items():
                 figures = harness.measure(__file__, {**task, **flags, "warm": 2, "steps": 8, "score": False})
