@@ -131,26 +131,27 @@ def _find_images(file: Path, folder: str, entries: list[Entry]) -> None:
     root = str(file.parent)
 
     @cache
-    def by_name(start: str) -> dict[str, list[str]]:
+    def by_name(start: str) -> dict[str, list[tuple[str, str]]]:
+        """Each image's folded folder and its path, by its folded name with and without the extension."""
         index = defaultdict(list)
         found = images.walk(Path(root, start)).images if os.path.isdir(os.path.join(root, start)) else {}
         for parts, listed in found.items():
             place = posixpath.join(start, *parts, "")
+            folded_place = names.fold(f"/{place}")
             for name in listed:
-                for spelling in {name, name.rpartition(".")[0]}:
-                    index[names.fold(spelling)].append(place + name)
+                for spelling in {names.fold(name), names.fold(name.rpartition(".")[0])}:
+                    index[spelling].append((folded_place, place + name))
         return index
 
     missing = []
     for line, entry in entries:
         path = posixpath.normpath(posixpath.join(folder, entry["path"].replace("\\", "/")))
+        above, _, name = path.rpartition("/")
         fits = [path]
         if not os.path.isfile(os.path.join(root, path)):
-            above, _, name = path.rpartition("/")
             start = above if os.path.isabs(path) else folder or "../" * path.count("../")
-            end = names.fold(posixpath.join("/", above.removeprefix(start.rstrip("/")), ""))
-            fits = by_name(start).get(names.fold(name), [])
-            fits = [fit for fit in fits if end == "/" or names.fold(f"/{posixpath.dirname(fit)}/").endswith(end)]
+            end = names.fold(f"/{above.removeprefix(start.rstrip('/'))}/").replace("//", "/")
+            fits = [fit for place, fit in by_name(start).get(names.fold(name), []) if place.endswith(end)]
         if len(fits) > 1:
             raise Error(f"{file}, line {line}: {path} fits {fits[0]} and {fits[1]}; choose with --columns folder=PATH")
         if not fits:
