@@ -190,7 +190,7 @@ def verdict(found: list[Result]) -> tuple[list[str], Result | None]:
         # The best of several methods is often ahead by luck, so each gets only its share of the 5% (Bonferroni).
         gains = list(paired_difference(means[best], means[plain]).values())
         gain, half_width = evaluate.interval(gains, 1 - 0.05 / (len(means) - 1))
-        finding = "but one seed cannot tell that from noise; --seeds 0 1 2 3 4 would settle it"
+        finding = "points, but one seed cannot tell that from noise; --seeds 0 1 2 3 4 would settle it"
         if half_width is not None:
             choice = best if gain > half_width else plain
             finding = f"± {half_width:.2f} over {len(gains)} paired seeds, which "
