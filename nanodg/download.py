@@ -55,7 +55,8 @@ def from_hub(repository: str, revision: str, folder: Path) -> Path:
 
 def _transfer(url: str, partial: Path, label: str) -> None:
     """Adds what is missing to the partial file."""
-    have = partial.stat().st_size if partial.exists() else 0
+    size = partial.stat().st_size if partial.exists() else 0
+    have = max(size - 1, 0)  # the last byte comes again, since a server refuses to send nothing for a complete part
     headers = {"User-Agent": "nanodg"} | ({"Range": f"bytes={have}-"} if have else {})
     with urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=TIMEOUT) as response:
         if response.status != 206:
@@ -64,7 +65,8 @@ def _transfer(url: str, partial: Path, label: str) -> None:
         block = response.read(1024)
         if not have and block.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):  # a quota notice or a login
             raise ConnectionError("it sent an HTML page in place of the file")
-        with partial.open("ab" if have else "wb") as file, console.progress(label, total, have, "B") as bar:
+        with partial.open("ab") as file, console.progress(label, total, have, "B") as bar:
+            file.truncate(have)
             while block:
                 bar.update(file.write(block))
                 block = response.read1(2**20)

@@ -88,7 +88,8 @@ class FakeRun(runner.Run):
             assert evaluate.score(model, self.splits.test, DEVICE, self.dtype).accuracy is not None
             predictor = object.__new__(predict.Predictor)
             vars(predictor).update(device=DEVICE, model=model.eval(), image_size=32, folder="run")
-            vars(predictor).update(classes=self.splits.classes, domains=self.splits.domains)
+            vars(predictor).update(classes=self.splits.classes, domains=self.splits.domains, pixel_range=None)
+            predictor._columns = ()
             with patch.object(FakeTensor, "__bool__", lambda _: False):
                 assert len(predictor("set/c/cat", domain="a")) == 10
 

@@ -175,7 +175,8 @@ def test_a_missing_domain_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("dataset", ["mnist", *catalogue.BENCHMARKS])
-def test_a_missing_dataset_says_what_to_put_where(dataset, tmp_path):
+def test_a_missing_dataset_says_what_to_put_where(dataset, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # the hub's client waits between its tries
     with pytest.raises(Error, match="(?s)is not in .*root or .*user-cache.*Put .*--data-root") as error:
         load(dataset, None)
     assert ("could not fetch" in str(error.value)) == (dataset != "domainnet")  # 18 GB are fetched only on request

@@ -89,11 +89,11 @@ def server(monkeypatch):
     "script, ranges",
     [
         ([], [0]),
-        (["cut"] * 4, [0, 10_000, 20_000, 30_000, 40_000]),
-        (["cut", "no ranges"], [0, 10_000]),
-        (["cut", "wrong"], [0, 10_000, 0]),
-        (["cut", "503", "html"], [0, 10_000, 10_000, 10_000]),
-        (["stall"], [0, 10_000]),
+        (["cut"] * 4, [0, 9_999, 19_998, 29_997, 39_996]),
+        (["cut", "no ranges"], [0, 9_999]),
+        (["cut", "wrong"], [0, 9_999, 0]),
+        (["cut", "503", "html"], [0, 9_999, 9_999, 9_999]),
+        (["stall"], [0, 9_999]),
     ],
 )
 def test_each_call_goes_on_where_the_last_one_stopped(server, script, ranges, monkeypatch):
