@@ -94,7 +94,7 @@ def progress(label: str, total: int | None, done: int = 0, unit: str = "it") -> 
     """A progress bar. The time left comes from the mean speed, which one slow step does not throw."""
     options: dict[str, Any] = dict(unit=unit, unit_scale=unit == "B", smoothing=0, leave=False, delay=2)
     if not sys.stderr.isatty():  # a log gets one plain line every 10 seconds
-        log = SimpleNamespace(write=lambda text: text.strip() and say(text.strip()), flush=sys.stderr.flush)
+        log = SimpleNamespace(write=lambda text: say(text.strip()) if text.strip() else None, flush=sys.stderr.flush)
         line = "{desc}: {n_fmt}" + ("/{total_fmt}, {remaining} left{postfix}" if total else "")
         options |= dict(file=log, bar_format=line, mininterval=10, maxinterval=math.inf, miniters=1)
     return tqdm(desc=label, total=total, initial=done, disable=not is_main_process(), **options)

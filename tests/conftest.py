@@ -1,4 +1,4 @@
-"""Every test gets an empty cache and data root, and can reach no machine but this one."""
+"""A test without real data gets an empty cache and data root, and can reach no machine but this one."""
 
 import os
 import socket
@@ -16,11 +16,20 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory, worker_id):
+    """A folder for all tests and workers, for what is slow to make again."""
+    base = tmp_path_factory.getbasetemp()
+    return base if worker_id == "master" else base.parent
+
+
 @pytest.fixture(autouse=True)
-def isolated(request, tmp_path, monkeypatch):
+def isolated(request, tmp_path, shared, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NANODG_DATA", str(tmp_path / "root"))
-    monkeypatch.setattr(settings.platformdirs, "user_cache_path", lambda *a, **k: tmp_path / "user-cache" / "nanodg")
+    monkeypatch.setenv("MPLCONFIGDIR", str(shared / "matplotlib"))  # its list of fonts
+    cache = (shared if "real" in request.fixturenames else tmp_path) / "user-cache" / "nanodg"
+    monkeypatch.setattr(settings.platformdirs, "user_cache_path", lambda *a, **k: cache)
     # Many tests replace a part of nanoDG, which a run would refuse. test_live_code.py has processes of its own.
     monkeypatch.setattr(registry, "_differences", lambda *_: [])
     if "real" not in request.fixturenames:

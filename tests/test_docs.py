@@ -9,7 +9,7 @@ from functools import reduce
 from types import SimpleNamespace
 
 import pytest
-from helpers import ROOT, result
+from helpers import ROOT, clone_of_the_code, edit, python, result
 
 from nanodg import runner, settings, sweep
 from nanodg.runs import opening, registry
@@ -68,6 +68,15 @@ def test_every_sweep_in_the_docs_is_valid(capsys):
     for command in (command for command in commands if "--methods coral" not in command and ".csv" not in command):
         sweep.main([*shlex.split(command.replace("examples/", f"{ROOT.as_posix()}/examples/")), "--print"])
         assert "--method" in capsys.readouterr().out
+
+
+def test_the_docs_digit_set_is_one_edit():
+    snippet = re.search(r"```python\n(def fade.*?)```", (ROOT / "docs" / "data.md").read_text("utf-8"), re.S)[1]
+    clone = clone_of_the_code()
+    edit(clone / "data.py", "class Digits(NamedTuple):", f"{snippet}\n\nclass Digits(NamedTuple):")
+    python(clone / "ciddg.py", "--dataset", "faded-digits", "--steps", 2, "--evaluations", 1)
+    (folder,) = opening.finished("runs")
+    assert (result(folder)["target"], result(folder)["backbone"]) == ("0.2", "digits-dense")
 
 
 def test_every_method_is_in_the_table():

@@ -31,7 +31,7 @@ def test_predictions_give_the_reported_accuracy(train, method, tmp_path):
 
 
 def test_saved_weights_give_the_reported_accuracies(train):
-    folder = train("conditional", steps=30, average=0.5, backbone="digits-pooled", precision="bfloat16")
+    folder = train("conditional", steps=30, average=0.5, backbone="digits-pooled", image_size=12, precision="bfloat16")
     _, _, s, model = opening.load(folder)
     splits, figures = loading.load(s), result(folder)
     test, target = (

@@ -122,7 +122,7 @@ def test_settings_are_chosen_on_validation_data(train, method, tmp_path_factory)
 def test_the_chosen_settings_are_saved_when_weights_are_averaged(train, monkeypatch, step):
     score = runner.Run._score
     monkeypatch.setattr(runner.Run, "_score", lambda run, *a: score(run, *a)._replace(accuracy=float(run.done == step)))
-    folder, _, s, model = opening.load(train("svm", average=2 / 3, samples=200))
+    folder, _, s, model = opening.load(train("svm", average=2 / 3, samples=200, image_size=8))
     losses = [row["validation_loss"] for row in opening.read_log(folder)]
     saved = evaluate.score(model, loading.load(s).validation, torch.device("cpu"), torch.float32)
     assert saved.loss == pytest.approx(losses[step - 1], rel=1e-4) != losses[-1]

@@ -48,14 +48,17 @@ def parse(text: bytes, path: Path) -> ast.Module:
         raise Error(f"{path} has a syntax error on line {error.lineno}; correct it") from error
 
 
-def _imports(tree: ast.Module) -> Iterator[str]:
+@cache
+def _imports(tree: ast.Module) -> list[str]:
     """The dotted names that a file imports, such as nanodg.film or .helpers.WEIGHT."""
+    names = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += [alias.name for alias in node.names]
         if isinstance(node, ast.ImportFrom):
             prefix = "." * node.level + (f"{node.module}." if node.module else "")
-            yield from (prefix + alias.name for alias in node.names)
+            names += [prefix + alias.name for alias in node.names]
+    return names
 
 
 def _files_on_the_way(dotted: str, importer: Path) -> Iterator[Path]:
