@@ -1,11 +1,12 @@
 """A test without real data gets an empty cache and data root, and can reach no machine but this one."""
 
 import os
+import runpy
 import socket
 
 import pytest
 import torch
-from helpers import REAL
+from helpers import REAL, ROOT
 
 from nanodg import runner, settings
 from nanodg.reports import plots
@@ -14,6 +15,8 @@ from nanodg.runs import registry
 # The tests run side by side, so each gets one thread.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+STARTUP = ROOT / "tests" / "startup"
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
 
 
 @pytest.fixture(scope="session")
@@ -27,6 +30,7 @@ def shared(tmp_path_factory, worker_id):
 def isolated(request, tmp_path, shared, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NANODG_DATA", str(tmp_path / "root"))
+    monkeypatch.setenv("PYTHONPATH", str(STARTUP), prepend=os.pathsep)
     monkeypatch.setenv("MPLCONFIGDIR", str(shared / "matplotlib"))  # its list of fonts
     cache = (shared if "real" in request.fixturenames else tmp_path) / "user-cache" / "nanodg"
     monkeypatch.setattr(settings.platformdirs, "user_cache_path", lambda *a, **k: cache)
