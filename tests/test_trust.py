@@ -120,3 +120,7 @@ def test_new_images_of_a_known_group_are_left_out_and_an_older_run_says_what_it_
     (folder / "seen.json").unlink()
     evaluate.main([str(folder), "--on", "new.csv"])
     assert "no record of its validation images and groups" in capsys.readouterr().out
+    for name in "trained-on.txt", "split.csv":  # the first release wrote neither
+        (folder / name).unlink()
+    evaluate.main([str(folder), "--on", "new.csv"])
+    assert "no record of its training and validation images" in capsys.readouterr().out

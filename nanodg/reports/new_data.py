@@ -39,7 +39,7 @@ def report(run: opening.FinishedRun, s: settings.Shared, form: str, errors: Path
     d = np.array([row.domain for row in images.rows])
     groups = np.array([row.group for row in images.rows])
     is_right = predicted == y
-    is_new, notes = _unseen(run.folder, images.rows)
+    is_new, notes = _unseen(run, images.rows)
 
     def estimate(chosen: Array) -> estimates.Estimate | None:
         chosen = chosen & is_new
@@ -100,10 +100,10 @@ def _answers(run: opening.FinishedRun, images: table.Decoded, device: torch.devi
     return np.array(run.config["classes"])[predicted], np.concatenate([score.confidence for score in scores])
 
 
-def _unseen(folder: Path, rows: list[table.Row]) -> tuple[Array, list[str]]:
+def _unseen(run: opening.FinishedRun, rows: list[table.Row]) -> tuple[Array, list[str]]:
     """Which images are new to the run, and a note on the others."""
-    hashes = folder / "trained-on.txt"
-    seen = opening.read_json(folder / "seen.json") if (folder / "seen.json").exists() else {}
+    hashes = run.folder / "trained-on.txt"
+    seen = opening.read_json(run.folder / "seen.json") if (run.folder / "seen.json").exists() else {}
     contents = [row.content for row in rows]
     kinds = {
         "that the run trained on": np.isin(contents, hashes.read_text().split() if hashes.exists() else []),
@@ -116,6 +116,7 @@ def _unseen(folder: Path, rows: list[table.Row]) -> tuple[Array, list[str]]:
         counts.append(f"{(is_seen & is_new).sum():,} {kind}")
         is_new &= ~is_seen
     notes = [] if is_new.all() else [f"images left out of every figure: {', '.join(counts)}"]
-    if not seen and (folder / "split.csv").exists():
-        notes.append("this older run has no record of its validation images and groups, so those may count here")
+    if not seen and run.settings.family == "images":
+        unrecorded = "validation images and groups" if hashes.exists() else "training and validation images"
+        notes.append(f"this older run has no record of its {unrecorded}, so those may count here")
     return is_new, notes
