@@ -96,5 +96,5 @@ def progress(label: str, total: int | None, done: int = 0, unit: str = "it") -> 
     if not sys.stderr.isatty():  # a log gets one plain line every 10 seconds
         log = SimpleNamespace(write=lambda text: say(text.strip()) if text.strip() else None, flush=sys.stderr.flush)
         line = "{desc}: {n_fmt}" + ("/{total_fmt}, {remaining} left{postfix}" if total else "")
-        options |= dict(file=log, bar_format=line, mininterval=10, maxinterval=math.inf, miniters=1)
+        options |= dict(file=log, bar_format=line, mininterval=10, maxinterval=math.inf, miniters=1, position=0)
     return tqdm(desc=label, total=total, initial=done, disable=not is_main_process(), **options)

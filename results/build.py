@@ -87,7 +87,8 @@ def pacs() -> Rows:
 
 def web() -> Rows:
     rows = [["method", *PACS, "mean", "in-domain"]]
-    for experiment, recipe in ("dinov2", "quick, DINOv2 ViT-S/14"), ("clip", "best, CLIP ViT-B/32"):
+    recipes = {"dinov2": "quick, DINOv2 ViT-S/14", "dinov2-pass": "quick, a whole pass", "clip": "best, CLIP ViT-B/32"}
+    for experiment, recipe in recipes.items():
         for method in "unconditional", "conditional", "context", "ciddg":
             cells = _by_target(find(experiment, method), PACS)
             if "-" in cells[: len(PACS)]:  # a mean needs every target

@@ -286,6 +286,12 @@ def test_one_slow_step_does_not_throw_the_time_left(monkeypatch):
         assert "100/200, 18:20 left" in str(bar)  # 100 steps at the mean of 11 seconds
 
 
+def test_a_bar_inside_another_writes_plain_lines_to_a_log(capsys):
+    with console.progress("training", 2), console.progress("scoring", 5) as inner:
+        inner.refresh()
+    assert capsys.readouterr().err == "scoring: 0/5, ? left\n"
+
+
 def test_a_transformers_step_gathers_nothing_but_its_gradients(monkeypatch):
     model = build("unconditional", dataset="pacs", image_size=28).train()
     collectives = []
