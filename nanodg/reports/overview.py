@@ -53,7 +53,7 @@ def of_data(splits: Splits, images_drawn: int | None) -> str:
     lines = [tables.grid(rows), f"{len(splits.classes)} classes: {console.join(splits.classes, 20)}"]
     if images_drawn is not None:
         passes = images_drawn / len(splits.train)
-        lines.append(f"the run draws {images_drawn:,} images, which is {passes:.3g} times the training set")
+        lines.append(f"the run draws {images_drawn:,} images, which is {passes:.2f} passes over the training images")
     return "\n".join(lines + _class_notes(splits))
 
 
