@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -45,6 +46,7 @@ def kill(method, deadline):
 
 registry._differences = lambda *_: []
 tqdm.monitor_interval = 0  # a thread does not survive a fork
+tqdm.set_lock(threading.RLock())  # its own lock is shared between forks, and a killed one may hold it for good
 random.seed(0)
 for method in "conditional", "ciddg":
     train(method, "straight")

@@ -39,7 +39,7 @@ with devices.prepared(torch.device("cpu")):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="the killer forks")
 def test_sigkill_at_twenty_random_moments():
-    python(ROOT / "tests" / "killer.py")
+    python(ROOT / "tests" / "killer.py", timeout=400)
     pairs = list(zip(opening.finished("straight"), opening.finished("killed"), strict=True))
     assert len(pairs) == 2
     for straight, killed in pairs:
