@@ -48,17 +48,14 @@ def parse(text: bytes, path: Path) -> ast.Module:
         raise Error(f"{path} has a syntax error on line {error.lineno}; correct it") from error
 
 
-@cache
-def _imports(tree: ast.Module) -> list[str]:
+def _imports(tree: ast.Module) -> Iterator[str]:
     """The dotted names that a file imports, such as nanodg.film or .helpers.WEIGHT."""
-    names = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
+            yield from (alias.name for alias in node.names)
         if isinstance(node, ast.ImportFrom):
             prefix = "." * node.level + (f"{node.module}." if node.module else "")
-            names += [prefix + alias.name for alias in node.names]
-    return names
+            yield from (prefix + alias.name for alias in node.names)
 
 
 def _files_on_the_way(dotted: str, importer: Path) -> Iterator[Path]:
