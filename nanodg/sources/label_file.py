@@ -64,7 +64,8 @@ def read_entries(file: Path, flag: Collection[str], saved_flag: Collection[str],
         chosen.pop("class", None)
     elif "class" not in chosen:
         free = [k for k, name in enumerate(header) if name and [k] not in chosen.values()]
-        chosen["class"] = [k for k in free if set() < {_value(cells[k]) for _, cells in records} - {""} <= {"0", "1"}]
+        values = {k: {_value(cells[k]) for _, cells in records} - {""} for k in free}
+        chosen["class"] = [k for k in free if values[k] in ({"0"}, {"1"}, {"0", "1"})]  # the one-hot columns
         if len(chosen["class"]) < 2:
             raise spreadsheet.missing(file, header, "column for the class")
     taken = [f"{role} from {console.join(header[k] for k in positions)}" for role, positions in chosen.items()]
@@ -146,9 +147,9 @@ def _find_images(file: Path, folder: str, entries: list[Entry]) -> None:
     missing = []
     for line, entry in entries:
         path = posixpath.normpath(posixpath.join(folder, entry["path"].replace("\\", "/")))
-        above, _, name = path.rpartition("/")
         fits = [path]
         if not os.path.isfile(os.path.join(root, path)):
+            above, _, name = path.rpartition("/")
             start = above if os.path.isabs(path) else folder or "../" * path.count("../")
             end = names.fold(f"/{above.removeprefix(start.rstrip('/'))}/").replace("//", "/")
             fits = [fit for place, fit in by_name(start).get(names.fold(name), []) if place.endswith(end)]

@@ -83,6 +83,8 @@ def check_sites(sites: Sites, known: Range) -> None:
     darkest = min(span / 8, (known.dim - known.low) / 4)
     for site, images in sites.items():
         lows, highs = np.array(images).T
-        if highs.max() - known.low < darkest or lows.min() > known.high or np.median(highs) > known.high + span:
+        is_black = highs.max() - known.low < darkest
+        is_white = lows.min() > known.high or np.median(highs) > known.high + span
+        if is_black or is_white:
             problem = f"{site} has values up to {highs.max():g}, far from the sources' {known.low:g} to {known.high:g}"
             raise Error(f"{problem}; give --pixel-range each to scale every image by itself, or --pixel-range LOW HIGH")
