@@ -80,8 +80,11 @@ def pair(result: Any, second: type, name: str) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def leaf(*shape: int) -> Tensor:
-    """Random values that take a gradient. It is not a true leaf, so an answer may add to it, and is then told so."""
+def variable(*shape: int) -> Tensor:
+    """Random values that take a gradient.
+
+    They are a product, since torch refuses to change a leaf in place, and `call` has a clearer message for that.
+    """
     return 2 * torch.randn(shape, requires_grad=True)
 
 
@@ -121,8 +124,8 @@ def _film(film: Any) -> None:
         layer = film.FiLM(6, size[1:] if by_element else (size[1], 1, 1), scale, offset)
         for parameter in layer.parameters():
             torch.nn.init.normal_(parameter)
-        x = leaf(*size)
-        z = leaf(size[0], 6)
+        x = variable(*size)
+        z = variable(size[0], 6)
         values = []
         for b in range(size[0]):
             gammas = layer.scale(z[b]) if scale else torch.ones(layer.shape.numel())
@@ -146,7 +149,7 @@ def omega(pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
 
 def layers(count: int) -> tuple[list[tuple[Tensor, Tensor]], dict[str, Tensor]]:
     """The inputs and outputs of FiLM layers of unequal sizes, as pairs and by name."""
-    pairs = [(leaf(3, k + 1, 2, 1 + k % 2), leaf(3, k + 1, 2, 1 + k % 2)) for k in range(count)]
+    pairs = [(variable(3, k + 1, 2, 1 + k % 2), variable(3, k + 1, 2, 1 + k % 2)) for k in range(count)]
     names = [f"layer {k + 1}'s {side}" for k in range(count) for side in ("input", "output")]
     return pairs, dict(zip(names, [x for both in pairs for x in both], strict=True))
 
@@ -188,7 +191,9 @@ def _objective(conditional: Any) -> None:
         d = torch.randint(3, (size,))
         s = conditional.Settings(lam=round(random.uniform(0.1, 0.9), 2), gamma=gamma, label_smoothing=smoothing)
         pairs, inputs = layers(random.choice((2, 3)))
-        out = networks.Output(leaf(size, 5), leaf(size, 8), leaf(size, 6), leaf(size, 3) if has_head else None, pairs)
+        out = networks.Output(
+            variable(size, 5), variable(size, 8), variable(size, 6), variable(size, 3) if has_head else None, pairs
+        )
         inputs |= {f"out.{name}": x for name, x in out._asdict().items() if isinstance(x, Tensor)}
         expected = mean_cross_entropy(out.logits, y, smoothing)
         if out.domain_logits is not None:
@@ -297,7 +302,7 @@ def _beta(ciddg: Any) -> None:
 )
 def _conditional(ciddg: Any) -> None:
     for counts, y, d, case in batches():
-        logits = leaf(len(y), len(counts))
+        logits = variable(len(y), len(counts))
         loss, weights = pair(call(ciddg.conditional_loss, logits, y, d, counts), Tensor, "a tensor of weights")
         expected_loss, expected_weights = class_by_class(logits, y, d, counts)
         same(weights, expected_weights, "the tensor of weights", case)
@@ -313,8 +318,8 @@ def _conditional(ciddg: Any) -> None:
 def _marginal(ciddg: Any) -> None:
     ciddg.beta = class_weights
     for counts, y, d, case in batches():
-        logits = leaf(len(y), len(counts))
-        betas = leaf(*counts.shape).abs()
+        logits = variable(len(y), len(counts))
+        betas = variable(*counts.shape).abs()
         loss, weights = pair(call(ciddg.marginal_loss, logits, y, d, counts, betas), Tensor, "a tensor of weights")
         expected_loss, expected_weights = over_all_classes(logits, y, d, counts, betas)
         same(weights, expected_weights, "the tensor of weights", f"{case}, and betas of the check's own")
@@ -340,7 +345,7 @@ class Counted(TorchFunctionMode):
 def _heads(ciddg: Any) -> None:
     for count, widths, size in (3, (4, 9, 2), 7), (5, (6, 8, 7, 3), 4), (2, (3, 4), 1), (4, (4, 9, 9, 9, 1), 4):
         heads = ciddg.Heads(count, widths)
-        x = leaf(size, widths[0])
+        x = variable(size, widths[0])
         which = torch.randint(count, (size,))
         inputs = {"x": x, **dict(heads.named_parameters())}
         case = f"with {count} heads of the widths {widths}, and which = {which.tolist()}"
@@ -359,8 +364,9 @@ def _heads(ciddg: Any) -> None:
 )
 def _reverse(ciddg: Any) -> None:
     for factor, shape in (1.0, (3,)), (0.3, (4, 2)), (2.5, (1, 5)), (0.0, (2, 3, 2)):
-        x = leaf(*shape)
-        other = leaf(*shape)  # it is given the very tensor that `backward` is given
+        x = variable(*shape)
+        other = variable(*shape)
+        # A sum hands one gradient tensor to both of its terms, so `other` shows it if an answer changes that in place.
         got = other * 1 + ciddg.reverse(x, torch.tensor(factor))
         expected = other + reversed_gradient(x, factor)
         agree(got, expected, {"x": x, "a tensor beside x": other}, "the output", f"with the factor {factor}")
@@ -387,7 +393,7 @@ def _game(ciddg: Any) -> None:
         s = ciddg.Settings(ramp=ramp, label_smoothing=0.1 * (classes % 3), **weight, **small)
         progress = 0.05 + 0.2 * torch.rand(())
         model = ciddg.build(s, classes, domains)
-        out = networks.Output(leaf(len(y), classes), leaf(len(y), model.task.width))
+        out = networks.Output(variable(len(y), classes), variable(len(y), model.task.width))
         features = reversed_gradient(out.features, (5 * progress).tanh() if ramp else 1.0)
         of_classes, _ = class_by_class(through_own_head(model.conditional, features, y), y, d, counts)
         of_all, _ = over_all_classes(model.marginal(features), y, d, counts, class_weights(counts))

@@ -28,6 +28,24 @@ class Outcome(NamedTuple):
         return f"{self.status}: {self.detail}" if self.detail else self.status
 
 
+class Definition(NamedTuple):
+    """A line that starts with def, class or a decorator."""
+
+    line: int  # counted from 0
+    indent: str
+    function: str | None
+
+
+def _definitions(lines: list[str]) -> list[Definition]:
+    """They are found in the text, since a file with a syntax error cannot be parsed."""
+    found = []
+    for k, line in enumerate(lines):
+        match = re.match(r"( *)(?:def (\w+)|class |@)", line)
+        if match:
+            found.append(Definition(k, indent=match[1], function=match[2]))
+    return found
+
+
 def _with_errors_confined(source: str, path: str) -> str:
     """The source, in which each exercise's function that has a syntax error raises that error when it is called."""
     try:
@@ -35,16 +53,19 @@ def _with_errors_confined(source: str, path: str) -> str:
         return source
     except SyntaxError as error:
         lines = source.split("\n")
-        starts = [(k, re.match(r"( *)(?:def (\w+)|class |@)", line)) for k, line in enumerate(lines)]
-        above = [(k, start) for k, start in starts[: error.lineno] if start]
-        blanks = [exercise.function.split(".")[-1] for exercise in checks.EXERCISES]
-        if not above or above[-1][1][2] not in blanks or "raise SyntaxError" in lines[above[-1][0]]:
+        above = _definitions(lines[: error.lineno])
+        if not above:
             raise
-        first, start = above[-1]
-        below = [k for k, other in starts[first + 1 :] if other and len(other[1]) <= len(start[1])]
-        end = below[0] if below else len(lines)
+        broken = above[-1]
+        blanks = [exercise.function.split(".")[-1] for exercise in checks.EXERCISES]
+        is_replaced_already = "raise SyntaxError" in lines[broken.line]
+        if broken.function not in blanks or is_replaced_already:
+            raise
+        later = [other for other in _definitions(lines) if other.line > broken.line]
+        end = next((other.line for other in later if len(other.indent) <= len(broken.indent)), len(lines))
         problem = f"{error.msg}, on line {error.lineno}"
-        lines[first:end] = [f"{start[1]}def {start[2]}(*_): raise SyntaxError({problem!r})"] + [""] * (end - first - 1)
+        lines[broken.line : end] = [""] * (end - broken.line)  # the lines below keep their numbers
+        lines[broken.line] = f"{broken.indent}def {broken.function}(*_): raise SyntaxError({problem!r})"
         return _with_errors_confined("\n".join(lines), path)
 
 

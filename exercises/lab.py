@@ -6,7 +6,6 @@ import subprocess
 import sys
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -164,9 +163,8 @@ class Lab:
     def six_and_nine(self) -> None:
         """How often the plain and the conditional model confuse those two on circle's target."""
         if ("conditional", "circle") in self.runs:
-            folders = [
-                str(self.runs[key]) for key in product(("unconditional", "conditional"), ["circle"]) if key in self.runs
-            ]
+            keys = [("unconditional", "circle"), ("conditional", "circle")]
+            folders = [str(self.runs[key]) for key in keys if key in self.runs]
             print(_python(self._code_for("conditional") or self.folder, CONFUSE.format(folders=folders)))
 
     def curves(self, method: str, family: str) -> None:

@@ -53,21 +53,22 @@ def answers_in(student: Path) -> Path:
 
 def grade_class(folder: Path, file: Path) -> bool:
     """Writes a row for each student's folder, and a last row that counts the passes of each exercise."""
-    students = [path for path in sorted(folder.glob("[!._]*")) if path.is_dir()]
-    if not any(has_answers(answers_in(student)) for student in students):
+    visible = sorted(folder.glob("[!._]*"))
+    students = {path.name: answers_in(path) for path in visible if path.is_dir()}
+    if not any(has_answers(answers) for answers in students.values()):
         raise Error(
             f"{folder} has none of {console.join(FILES)}; give --grade the folder that holds them, or a class's"
         )
     if file.exists() and not file.read_bytes().startswith(b"student,passed,"):
         raise Error(f"{file} is another kind of file; give --csv a new name")
-    loose = [path.name for path in sorted(folder.glob("[!._]*")) if path.is_file() and path.resolve() != file.resolve()]
+    loose = [path.name for path in visible if path.is_file() and path.resolve() != file.resolve()]
     if loose:
         console.say(f"not graded, since each student needs a folder: {console.join(loose)}")
     rows: list[list[object]] = [["student", "passed", *(f"{e.file}.{e.function}" for e in checks.EXERCISES)]]
-    for student in students:
-        statuses = [outcome.status for outcome in grading.check_all(answers_in(student))]
-        console.say(f"{student.name}: {statuses.count('passed')} of {len(statuses)}")
-        rows.append([tables.escape_csv(student.name), statuses.count("passed"), *statuses])
+    for student, answers in students.items():
+        statuses = [outcome.status for outcome in grading.check_all(answers)]
+        console.say(f"{student}: {statuses.count('passed')} of {len(statuses)}")
+        rows.append([tables.escape_csv(student), statuses.count("passed"), *statuses])
     counts = [column.count("passed") for column in zip(*rows[1:], strict=True)][2:]
     rows.append(["(all students)", sum(counts), *counts])
     files.write(file, "".join(tables.csv_line(row) + "\n" for row in rows).encode(errors="backslashreplace"))
