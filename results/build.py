@@ -185,20 +185,24 @@ def rotated() -> Rows:
     return rows
 
 
-def _painted(method: str, shift: float) -> comparison.BySeed:
+def _on_digits(family: str, method: str, shift: float) -> comparison.BySeed:
+    dataset = f"{family}-mnist"
     if shift == 0:  # under `quick`, deep-all has the weights of unconditional, so only one was run
-        return by_seed(find("crossover", method.replace("deep-all", "unconditional"), dataset="painted-mnist"))
-    return by_seed(find("priors", method, dataset="painted-mnist", prior_shift=shift))
+        return by_seed(find("crossover", "unconditional" if method == "deep-all" else method, dataset=dataset))
+    return by_seed(find("priors", method, dataset=dataset, prior_shift=shift))
 
 
 def priors() -> Rows:
     rows = [["method", "accuracy", "ciddg − this", "is ciddg ahead?"]]
     for method in "ciddg", "deep-conditional", "deep-normalized", "deep-domain", "dann", "conditional", "deep-all":
-        gains = comparison.paired_difference(_painted("ciddg", 0.9), _painted(method, 0.9))
+        accuracies = _on_digits("painted", method, 0.9)
+        gains = comparison.paired_difference(_on_digits("painted", "ciddg", 0.9), accuracies)
         mean, half_width = evaluate.interval(list(gains.values()))
-        verdict = "cannot tell" if abs(mean) <= (half_width or 100) else "yes" if mean > 0 else "no"
+        verdict = "cannot tell"
+        if half_width and abs(mean) > half_width:
+            verdict = "yes" if mean > 0 else "no"
         compared = ["-", "-"] if method == "ciddg" else [text(gains, signed=True), verdict]
-        rows.append([method, text(_painted(method, 0.9)), *compared])
+        rows.append([method, text(accuracies), *compared])
     return rows
 
 
@@ -258,8 +262,7 @@ def draw_crossover() -> None:
     accuracies: crossover.Accuracies = {panel: {} for panel in crossover.PANELS}
     for panel in crossover.PANELS:
         for method in crossover.METHODS:
-            on_circle = by_seed(find("crossover", method.replace("deep-all", "unconditional"), dataset="circle-mnist"))
-            seeds = on_circle if panel.family == "circle" else _painted(method, panel.prior_shift)
+            seeds = _on_digits(panel.family, method, panel.prior_shift)
             accuracies[panel][method] = list(seeds.values())
     crossover.draw(accuracies, DOCS / "crossover.png")
 
@@ -270,7 +273,7 @@ def draw_priors() -> None:
         axes = figure.subplots()
         for k, method in enumerate(crossover.METHODS):
             if method != "conditional":
-                seeds = [list(_painted(method, shift).values()) for shift in prior_shifts]
+                seeds = [list(_on_digits("painted", method, shift).values()) for shift in prior_shifts]
                 means = [statistics.fmean(values) for values in seeds]
                 axes.plot(prior_shifts, means, color=plots.colour(k), marker=plots.marker(k), label=method)
                 lowest, highest = [min(values) for values in seeds], [max(values) for values in seeds]

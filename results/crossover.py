@@ -98,8 +98,9 @@ def main(argv: list[str] | None = None) -> None:
     accuracies: Accuracies = {panel: {} for panel in PANELS}
     rows = [["dataset", "prior shift", *METHODS]]
     # Two runs at once, each on half of the cores, are faster than one on all: the networks are too small to share well.
-    threads = (max(torch.get_num_threads() // 2, 1),)
-    pool = ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), torch.set_num_threads, threads)
+    threads = max(torch.get_num_threads() // 2, 1)
+    spawn = multiprocessing.get_context("spawn")
+    pool = ProcessPoolExecutor(2, mp_context=spawn, initializer=torch.set_num_threads, initargs=(threads,))
     jobs = {}
     for panel, method in product(PANELS, METHODS):
         flags = dict(dataset=f"{panel.family}-{digits}", prior_shift=panel.prior_shift, steps=args.steps, out=args.out)
