@@ -98,6 +98,6 @@ def test_a_stopped_sweep_saves_its_job_and_starts_no_other():
 def test_a_killed_job_is_called_that(capsys):
     kill = "\n\ndef train(run):\n    import os\n\n    os.kill(os.getpid(), 9)\n"
     Path("mine.py").write_text((ROOT / "examples" / "coral.py").read_text("utf-8") + kill, "utf-8")
-    with pytest.raises((Error, SystemExit)):
+    with pytest.raises(Error, match="1 of 1 jobs failed"):
         sweep.main(["--dataset", "digits", "--steps", "1", "--methods", "mine.py"])
     assert "job 1 was killed by SIGKILL" in capsys.readouterr().err
