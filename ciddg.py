@@ -203,11 +203,27 @@ def adversarial_loss(
     return total_loss(l_cla, l_con, l_norm, lambda_for(s, counts)), {"task": l_cla, **log}
 
 
+def full_weight_loss(
+    model: Model, out: networks.Output, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
+) -> tuple[Tensor, dict[str, meter.Term]]:
+    """--full-weight: the game as Ganin et al. play it, whose discriminators Li et al. take over.
+
+    lambda scales the reversed gradient alone. So the network gets the gradient of Eq. 17, and the discriminators get
+    one that is 1 / lambda times as large.
+    """
+    l_cla = F.cross_entropy(out.logits, y, label_smoothing=s.label_smoothing)
+    factor = ramp(progress) if s.ramp else 1.0
+    features = reverse(out.features, lambda_for(s, counts) * factor)
+    l_con, l_norm, log = domain_losses(model, features, y, d, counts, s)
+    return total_loss(l_cla, l_con, l_norm, lam=1.0), {"task": l_cla, **log}
+
+
 def objective(
     model: Model, x: Tensor, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
 ) -> tuple[Tensor, dict[str, meter.Term]]:
-    """Runs the model on the images x, and returns its `adversarial_loss`."""
-    return adversarial_loss(model, model(x), y, d, counts, progress, s)
+    """Runs the model on the images x. Returns its loss, and what to log."""
+    loss = full_weight_loss if s.full_weight else adversarial_loss
+    return loss(model, model(x), y, d, counts, progress, s)
 
 
 def train_together(run: runner.Run[Settings], model: Model) -> None:
@@ -262,6 +278,7 @@ class Settings(settings.Shared):
     lam: float | None = settings.option(None, "lambda of Eq. 15 (default: from --strength)")
     strength: float = settings.option(1.0, "total weight of the domain losses: lambda times their number of terms")
     ramp: bool = settings.option(True, "raise the reversed gradient from 0 to 1 over training, as DANN does")
+    full_weight: bool = settings.option(False, "lambda scales only the reversed gradient, as in DANN and unlike Eq. 17")
     head_width: int = settings.option(128, "width of a discriminator's hidden layers", low=1, cancels=("narrow_heads",))
     narrow_heads: bool = settings.option(False, "make the discriminators narrower if there are many classes")
     discriminator_steps: int = settings.option(0, adversary.HELP, high=100)
@@ -315,6 +332,8 @@ def preset(s: settings.Shared) -> dict[str, Any]:
         recipe = TABLE_3 | {"augment": ()}
     else:
         recipe = TABLE_1
+        if s.backbone == "digits-li-narrow":
+            recipe = recipe | {"head_width": 128}
     return recipe | {"narrow_heads": True}
 
 

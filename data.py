@@ -48,6 +48,11 @@ def turn(x: Tensor, y: Index, domain: str) -> Tensor:
     return functional.rotate(x, int(domain), InterpolationMode.BILINEAR)
 
 
+def turn_clockwise(x: Tensor, y: Index, domain: str) -> Tensor:
+    """--clockwise. The paper names no direction, and it matters, because handwriting slants to the right."""
+    return turn(x, y, str(-int(domain)))
+
+
 def transform(x: Tensor, y: Index, domain: str) -> Tensor:
     """Monteiro et al.'s Figure 1, with the values of their notebook."""
     from torchvision.transforms.v2 import InterpolationMode, functional
@@ -142,6 +147,8 @@ def _hash(content: bytes) -> str:
 def digit_domains(s: Any, digits: Digits, sources: list[str], target: str | None) -> dict[str, Domain]:
     """Gives each source its training, validation and test digits, at random. The target gets all the test images."""
     digit_set = DIGIT_SETS[s.dataset]
+    if s.clockwise:
+        digit_set = digit_set._replace(transform=turn_clockwise)
     rng = np.random.default_rng([s.seed, 1])
     held_out = round(digits.train_size * s.validation)
     shuffled = rng.permutation(digits.train_size)

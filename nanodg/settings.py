@@ -67,6 +67,7 @@ class Shared:
     validation: float = option(0.1, "share of each source that selects a checkpoint; 0 takes the last", high=0.5)
     test: float = option(0.1, "share of the sources' images that gives the in-domain accuracy", high=0.4)
     prior_shift: float = option(0.0, "digit sets: share of each class that moves to one source", high=1)
+    clockwise: bool = option(False, "rotated and circle digits: rotate them clockwise")
     steps: int | None = option(None, "length of training, in batches", low=1, cancels=("epochs", "min_epochs"))
     epochs: float | None = option(None, "or in passes over the sources", low=1e-9, cancels=("steps", "min_epochs"))
     min_epochs: float = option(0.0, "lengthen the run until it makes this many passes over the sources")
@@ -250,6 +251,9 @@ def resolve(module: ModuleType, flags: Mapping[str, Any]) -> Any:
         raise Error(f"--layout and --columns are for your own images, not for {s.dataset}; leave them out")
     if s.prior_shift and s.family == "images":
         raise Error(f"--prior-shift is for the digit sets, not for {s.dataset}; leave it out")
+    is_rotated = s.family != "images" and data.DIGIT_SETS[s.dataset].transform is data.turn
+    if s.clockwise and not is_rotated:
+        raise Error(f"--clockwise is for the rotated and circle digits, not for {s.dataset}; leave it out")
     largest = min(MAX_BATCH_SIZE, MAX_BATCH_PIXELS // s.image_size**2)
     if s.batch_size > largest:
         raise Error(f"--batch-size is {s.batch_size:,}; at --image-size {s.image_size}, give {largest:,} at most")

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-DIGIT_NETS = ("digits-small", "digits-dense", "digits-pooled", "digits-monteiro", "digits-li")
+DIGIT_NETS = ("digits-small", "digits-dense", "digits-pooled", "digits-monteiro", "digits-li", "digits-li-narrow")
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 RESNET_TAGS = ("a1_in1k", "tv_in1k")
 ALEXNETS = ("alexnet", "alexnet-fc6")

@@ -77,6 +77,12 @@ def _digit_stages(name: str) -> list[list[nn.Module]]:
             _conv(96, 128, 5, nn.MaxPool2d(3, 2)),
             _conv(128, 256, 5, nn.MaxPool2d(3, 2)),
         ]
+    if name == "digits-li-narrow":  # a quarter of its channels, so that a run takes minutes
+        return [
+            _conv(3, 24, 5, nn.MaxPool2d(3, 2)),
+            _conv(24, 32, 5, nn.MaxPool2d(3, 2)),
+            _conv(32, 64, 5, nn.MaxPool2d(3, 2)),
+        ]
     return [  # digits-pooled
         _conv(3, 16, 5, nn.MaxPool2d(2), norm=True),
         _conv(16, 32, 3, norm=True) + _conv(32, 32, 3, nn.MaxPool2d(2), norm=True),
@@ -96,6 +102,8 @@ def build(name: str, size: int, classes: int, deeper: bool) -> Network:
         stages.append(_dense(32 * (size // 4) ** 2, 128))
     if name == "digits-li":
         network = ConvNet(stages, size, classes, hidden=(2048, 2048), dropout=0.5)
+    elif name == "digits-li-narrow":
+        network = ConvNet(stages, size, classes, hidden=(256, 256), dropout=0.5)
     elif name == "digits-pooled":  # pooled globally, because an adversary harms features that keep the spatial layout
         network = ConvNet(stages, size, classes, pooling=nn.AdaptiveMaxPool2d(1), dropout=0.3)
     else:
