@@ -338,6 +338,7 @@ def build(s: Settings, classes: int, domains: int) -> nn.Module:
     if s.film:
         twin = conditional.Settings(
             method="self-modulated",
+            preset=s.preset,
             backbone=s.backbone,
             weights=s.weights,
             image_size=s.image_size,
@@ -394,7 +395,7 @@ class Settings(settings.Shared):
 
 
 PUBLISHED_STRENGTHS = {"adversarial": 0.2, "dann": 1.0, "g2dm": 0.2, "entropy": 1.0, "irm": 100.0, "rex": 10.0}
-# `quick` and `best`. In a short run at a high rate, the network meets irm's and rex's published penalties by
+# All presets but `paper`. In a short run at a high rate, the network meets irm's and rex's published penalties by
 # predicting all classes alike. And the features evade a discriminator that takes no extra steps.
 SHORT_RUNS: dict[str, dict[str, Any]] = {
     "irm": dict(strength=1.0),

@@ -307,7 +307,7 @@ def _number_of_terms(s: Settings, counts: Tensor) -> int:
     return max(terms, 1)
 
 
-# `quick` and `best` add these to the tables in nanodg/recipes.py, except for deep-all.
+# `quick`, `frozen` and `best` add these to the tables in nanodg/recipes.py, except for deep-all.
 ON_DIGITS = dict(strength=0.5, discriminator_steps=2, head_width=64)
 ON_IMAGES = dict(strength=0.5, discriminator_steps=2, head_width=128)
 

@@ -35,6 +35,7 @@ from nanodg.training import distributed
 # The paper's model, then its ablations: without the domain loss, without FiLM's scale, without FiLM's offset,
 # and with z looked up by the true domain. `context` goes beyond the paper.
 METHODS = ("conditional", "self-modulated", "no-scale", "no-offset", "embedding", "context")
+NEEDS: dict[str, networks.Needs] = {"embedding": "domain", "context": "context"}  # to predict, besides the image
 
 
 def total_loss(task_loss: Tensor, domain_loss: Tensor, omega: Tensor, lam: float, gamma: float) -> Tensor:
@@ -66,8 +67,7 @@ class Model(nn.Module):
         self.task = networks.build(s, classes)
         self.domain, z_width = _domain_model(s, self.task, domains)
         self.films = _film_layers(s, self.task, z_width)
-        self.needs_domain = s.method == "embedding"
-        self.uses_context = s.method == "context"
+        self.needs = NEEDS.get(s.method, "image")
         self.predicts_domain = s.method not in ("self-modulated", "embedding")
         if s.per_element and s.backbone == "digits-monteiro":  # the authors' FiLM does not start as the identity
             digit_nets.init_truncated_normal(self.domain)
@@ -101,12 +101,14 @@ class Model(nn.Module):
 
     def infer_z(self, x: Tensor, domain: Tensor | None) -> Tensor:
         """`own_z`, except in the variants `embedding` and `context`."""
-        if self.needs_domain and domain is None:
+        if self.needs != "domain":
+            return self.in_context(self.own_z(x), domain)
+        if domain is None:
             raise Error("an embedding model must be told each image's source domain; give --domain")
-        return self.domain(domain) if self.needs_domain else self.in_context(self.own_z(x), domain)
+        return self.domain(domain)
 
     def in_context(self, z: Tensor, domain: Tensor | None) -> Tensor:
-        if not self.uses_context:
+        if self.needs != "context":
             return z
         if domain is None:  # the images are then taken to come from one domain
             domain = z.new_zeros(len(z))
@@ -185,7 +187,9 @@ def _domain_model(s: Settings, task: networks.Network, domains: int) -> tuple[An
         return nn.Embedding(domains, 128), 128
     outputs = 0 if s.method == "self-modulated" else domains  # with 0, there is no last layer
     if s.domain_net == "shared":
-        channels = task.shapes[0][0]
+        channels, *positions = task.shapes[0]
+        if math.prod(positions) == 1:
+            raise Error("--domain-net shared reads the style of a feature map, and here that is one pixel; give small")
         return StyleStatistics(channels, outputs), StyleStatistics.width
     network = networks.domain_net(s, outputs, small=s.domain_net == "small")
     return network, network.width
@@ -207,10 +211,8 @@ class StyleStatistics(nn.Module):
     def embed(self, x: Tensor) -> Tensor:
         x = x.detach()  # it reads M_task, and does not train it
         x = x[:, :, ::2, ::2].float()  # a quarter of the positions is enough
-        mean = x.mean((2, 3), keepdim=True)
-        variance = (x - mean).square().mean((2, 3))
-        std = (variance + 1e-5).sqrt()
-        return self.hidden(torch.cat([mean.flatten(1), std], 1))
+        mean, std = networks.style(x)
+        return self.hidden(torch.cat([mean, std], 1).flatten(1))
 
     def classify(self, z: Tensor) -> Tensor:
         return self.fc(z)
@@ -245,7 +247,7 @@ class Settings(settings.Shared):
     film_lr: float = settings.option(1.0, "FiLM's learning rate, as a multiple of --lr")
 
 
-# `quick` and `best` add these to the tables in nanodg/recipes.py.
+# `quick`, `frozen` and `best` add these to the tables in nanodg/recipes.py.
 ADDED: dict[str, dict[str, Any]] = {
     "images": dict(domain_net="small", film_lr=0.1),
     "transformed": dict(domain_net="small", lam=0.5, gamma=1.0),

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import nn
 
-from nanodg import Error, console, settings
+from nanodg import Error, console, networks, settings
 from nanodg.training import batches, devices, distributed
 
 # Scoring one model
@@ -26,34 +26,53 @@ class Score(NamedTuple):
     accuracy: float | None = None  # in percent
     loss: float | None = None  # the mean cross-entropy
     balanced_accuracy: float | None = None  # the mean over the classes of each one's accuracy
+    pair_accuracy: float | None = None  # and the mean over the pairs of domain and class
     domain_accuracy: float | None = None  # if the model predicts the source domain
-    predicted: NDArray[Any] = np.zeros(0)  # each image's class
-    confidence: NDArray[Any] = np.zeros(0)  # and that class's probability
+    logits: NDArray[Any] = np.zeros((0, 1))  # (images, classes)
+
+    @property
+    def predicted(self) -> NDArray[Any]:
+        """Each image's class."""
+        return self.logits.argmax(1)
 
 
 @torch.no_grad()
 def score(model: nn.Module, split: batches.Split | None, device: torch.device, dtype: torch.dtype) -> Score:
-    """Scores every image of the split once. Several processes share the work."""
-    if not split or (split.d.min() < 0 and getattr(model, "needs_domain", False)):  # it has no z for an unseen domain
+    """Scores every image of the split once."""
+    if not split:
+        return Score()
+    if networks.needs(model) == "domain" and split.d.min() < 0:  # it has no z for an unseen domain
         return Score()
     was_training = model.training
     model.eval()
-    rows = np.array_split(np.arange(len(split)), distributed.world_size())[distributed.rank()]
-    answers = [torch.zeros(0, 4, device=device)]
     with devices.autocast(device, dtype):
-        for (_, y, _), out in batches.outputs(model, split, rows, device):
-            logits = out.logits.float()
-            losses = F.cross_entropy(logits, y, reduction="none", ignore_index=-1)  # -1: the model lacks that class
-            domains = torch.full_like(y, -1) if out.domain_logits is None else out.domain_logits.argmax(1)
-            answers.append(torch.stack([logits.argmax(1), logits.softmax(1).amax(1), losses, domains], 1))
+        logits, losses, named_domains = _answers(model, split, device)
     model.train(was_training)
-    whole = distributed.all_gather(torch.cat(answers), distributed.shard_sizes(len(split)))
-    predicted, confidence, loss, domain = whole.cpu().double().numpy().T
-    is_right = predicted == split.y
-    names_domain = (domain == split.d)[(split.d >= 0) & (domain >= 0)]
-    domain_accuracy = accuracy(names_domain) if len(names_domain) else None
-    balanced = balanced_accuracy(is_right, split.y)
-    return Score(accuracy(is_right), float(loss.mean()), balanced, domain_accuracy, predicted.astype(int), confidence)
+    is_right = logits.argmax(1) == split.y
+    has_domain = (split.d >= 0) & (named_domains >= 0)
+    return Score(
+        accuracy=accuracy(is_right),
+        loss=float(losses.mean(dtype=float)),
+        balanced_accuracy=balanced_accuracy(is_right, split.y),
+        pair_accuracy=balanced_accuracy(is_right, split.pairs),
+        domain_accuracy=accuracy((named_domains == split.d)[has_domain]) if has_domain.any() else None,
+        logits=logits,
+    )
+
+
+def _answers(model: nn.Module, split: batches.Split, device: torch.device) -> list[NDArray[Any]]:
+    """Each image's logits, its loss, and the domain that the model names or -1. Several processes share the work."""
+    rows = np.array_split(np.arange(len(split)), distributed.world_size())[distributed.rank()]
+    if len(rows) == 0:  # it has no share, but it must know the shape of the answers
+        rows = np.arange(1)
+    logits, losses, domains = [], [], []
+    for (_, y, _), out in batches.outputs(model, split, rows, device):
+        logits.append(out.logits.float())
+        losses.append(F.cross_entropy(logits[-1], y, reduction="none", ignore_index=-1))  # -1: the model lacks it
+        domains.append(torch.full_like(y, -1) if out.domain_logits is None else out.domain_logits.argmax(1))
+    sizes = distributed.shard_sizes(len(split))
+    own = [torch.cat(parts)[: sizes[distributed.rank()]] for parts in (logits, losses, domains)]
+    return [distributed.all_gather(x, sizes).cpu().numpy() for x in own]
 
 
 def accuracy(is_right: NDArray[np.bool_]) -> float:

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from nanodg import Error, ciddg, console, files, networks, runner, settings
 from nanodg.runs import opening
-from nanodg.training import batches, devices, distributed
+from nanodg.training import batches, devices, distributed, features
 
 METHODS = ("svm", "kda", "undo-bias", "dica", "sca", "mtae")
 KERNEL_METHODS = ("kda", "undo-bias", "dica", "sca")
@@ -250,11 +250,11 @@ class Model(nn.Module):
         return x
 
     def forward(self, x: Tensor, domain: Tensor | None = None) -> networks.Output:
-        """x: (B, 3, H, W) images, or (B, width) features of the backbone."""
+        """x: (B, 3, H, W) images, or (B, width, 1, 1) if the backbone's features have been extracted already."""
         with torch.autocast(x.device.type, enabled=False):  # a projection can magnify rounding errors
-            if x.ndim == 4:
+            if x.shape[1:] != (self.task.width, 1, 1):
                 x = self.task.eval().embed(x)
-            features = self.transform(x)
+            features = self.transform(x.flatten(1))
             return networks.Output(features @ self.weight + self.bias, features)
 
 
@@ -281,8 +281,8 @@ def train(run: runner.Run[Settings]) -> None:
         choices = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
         for choice in run.trials(choices):
             width = kernel.fit_projection(choice) if s.method in KERNEL_METHODS else len(model.weight)
-            features = model.transform(x)[:, :width].cpu().double().numpy()
-            _fit_classifier(model, features, y, d, choice)
+            transformed = model.transform(x)[:, :width].cpu().double().numpy()
+            _fit_classifier(model, transformed, y, d, choice)
             run.log(**{f"setting_{name}": value for name, value in choice.items()})
 
 
@@ -306,11 +306,11 @@ def _extract_features(run: runner.Run[Settings], model: Model) -> tuple[Tensor, 
         raise Error("the images to fit have one class only; add a class, or raise --samples and --anchors")
     embed = model.task.eval().embed
     # These two splits are scored for every choice of settings, so they pass through the backbone only once.
-    run.splits.validation = batches.FeatureSplit(run.splits.validation, embed, run.device)
+    run.splits.validation = features.in_memory(embed, run.splits.validation, run.device)
     if run.splits.target:
-        run.splits.target = batches.FeatureSplit(run.splits.target, embed, run.device)
-    x = torch.cat([embed(batch.x) for batch in batches.for_scoring(train, rows, run.device)])
-    return x, train.y[rows], train.d[rows]
+        run.splits.target = features.in_memory(embed, run.splits.target, run.device)
+    x = np.concatenate(list(features.extract(embed, train, rows, run.device)))
+    return torch.from_numpy(x).flatten(1).to(run.device), train.y[rows], train.d[rows]
 
 
 class Kernel:

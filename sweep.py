@@ -17,9 +17,9 @@ import sys
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import fields, replace
 from itertools import product
+from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -129,14 +129,43 @@ def _grid_axis(item: str, modules: list[ModuleType], parser: argparse.ArgumentPa
     return axis
 
 
-# Running. Each job has a process of its own, so one that crashes does not end the sweep.
+# Running. Each device has a process that takes one job after another, so Python starts only once.
+# A job that fails ends its process, and the next job gets a new one.
 
 
-def work(job: Job, device: str, answer: Any) -> None:
-    """Runs in the job's process, and sends the run's folder back."""
+def serve(device: str, connection: Connection) -> None:
+    """Runs in a worker's process. For each job that it receives, it sends the run's folder back."""
     with console.command():
-        folders = runner.train(job.name, **{**job.flags, "device": device})
-        answer.put(folders[0])
+        while True:
+            try:
+                job = connection.recv()
+            except EOFError:  # the sweep has ended
+                return
+            folders = runner.train(job.name, **{**job.flags, "device": device})
+            connection.send(folders[0])
+
+
+class Worker:
+    def __init__(self, device: str) -> None:
+        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+        self.connection, its_end = context.Pipe()
+        self.process = context.Process(target=serve, args=(device, its_end))
+        self.process.start()
+        its_end.close()
+
+    def run(self, job: Job) -> Path | None:
+        """The run's folder, or None if the process has ended."""
+        try:
+            self.connection.send(job)
+            return self.connection.recv()
+        except (EOFError, ConnectionError):
+            return None
+
+    def close(self) -> int:
+        """Waits for the process. Returns its exit status, or minus the signal that killed it."""
+        self.connection.close()
+        self.process.join()
+        return self.process.exitcode or 0
 
 
 def device_slots(device: str) -> list[str]:
@@ -146,46 +175,59 @@ def device_slots(device: str) -> list[str]:
     return [device]
 
 
-def run_all(jobs: list[Job], slots: list[str]) -> list[Path | None]:
-    """Returns each job's run folder, or None if it failed."""
-    context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
-    waiting = deque(range(len(jobs)))
-    folders: list[Path | None] = [None] * len(jobs)
-    stop_signals: list[int] = []
+class Queue:
+    """Hands the jobs to the devices, and collects each one's run folder. That is None if the job has failed."""
 
-    def stop(number: int, frame: object) -> None:
-        stop_signals.append(number)
-        waiting.clear()
+    def __init__(self, jobs: list[Job]) -> None:
+        self.jobs = jobs
+        self.folders: list[Path | None] = [None] * len(jobs)
+        self.waiting = deque(range(len(jobs)))
+        self.stopped_by = 0  # the number of a signal
+
+    def stop(self, number: int, frame: object) -> None:
+        self.stopped_by = self.stopped_by or number
+        self.waiting.clear()
         if os.name == "posix":  # Windows sends Ctrl-C to the jobs itself
             for process in multiprocessing.active_children():
                 process.terminate()  # the job saves before it exits
 
-    def take_jobs(device: str) -> None:
-        with suppress(IndexError):  # no job is left
-            while True:
-                number = waiting.popleft()
-                console.say(f"job {number + 1} of {len(jobs)}: {shlex.join(jobs[number].words())}")
-                answer = context.SimpleQueue()
-                process = context.Process(target=work, args=(jobs[number], device, answer))
-                process.start()
-                if stop_signals:  # it came while this job was starting
-                    process.terminate()
-                process.join()
-                if (process.exitcode or 0) < 0 and not stop_signals:
-                    cause = signal.Signals(-(process.exitcode or 0)).name
-                    console.say(f"job {number + 1} was killed by {cause}; SIGKILL usually means too little memory")
-                folders[number] = None if answer.empty() else answer.get()
+    def _next(self) -> int | None:
+        try:
+            return self.waiting.popleft()
+        except IndexError:
+            return None
 
-    handlers = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    def work_on(self, device: str) -> None:
+        worker = None
+        for number in iter(self._next, None):
+            console.say(f"job {number + 1} of {len(self.jobs)}: {shlex.join(self.jobs[number].words())}")
+            worker = worker or Worker(device)
+            if self.stopped_by:  # the signal came while the worker was starting
+                break
+            self.folders[number] = worker.run(self.jobs[number])
+            if self.folders[number] is None:
+                status = worker.close()
+                worker = None
+                if status < 0 and not self.stopped_by:
+                    cause = signal.Signals(-status).name
+                    console.say(f"job {number + 1} was killed by {cause}; SIGKILL usually means too little memory")
+        if worker:
+            worker.close()
+
+
+def run_all(jobs: list[Job], slots: list[str]) -> list[Path | None]:
+    """Returns each job's run folder, or None if it failed."""
+    queue = Queue(jobs)
+    handlers = {number: signal.signal(number, queue.stop) for number in (signal.SIGINT, signal.SIGTERM)}
     with ThreadPoolExecutor(len(slots)) as threads:
-        list(threads.map(take_jobs, slots))
-    for kind, handler in handlers.items():
-        signal.signal(kind, handler)
-    if stop_signals:
+        list(threads.map(queue.work_on, slots))
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    if queue.stopped_by:
         is_fresh = jobs[0].flags.get("fresh")  # then the jobs that were not reached still have their old results
         console.say(f"stopped; the same command {'starts all jobs again' if is_fresh else 'goes on from here'}")
-        raise SystemExit(128 + stop_signals[0])
-    return folders
+        raise SystemExit(128 + queue.stopped_by)
+    return queue.folders
 
 
 def _advice(job: Job | None, any_job: Job) -> str:

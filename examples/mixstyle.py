@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanodg import networks, runner, settings
+from nanodg import Error, networks, runner, settings
 
 METHODS = ("mixstyle",)
 preset = settings.preset  # the recipe that every method shares
@@ -24,14 +24,15 @@ class Settings(settings.Shared):
 
 
 def build(s: Settings, classes: int, domains: int) -> networks.Network:
-    return networks.build(s, classes)
+    network = networks.build(s, classes)
+    if not any(height * width > 1 for _, height, width in network.shapes[:-1]):
+        raise Error("MixStyle mixes early feature maps, and this network has none; give a --preset that fine-tunes")
+    return network
 
 
 def style(x: Tensor) -> Tensor:
     """(B, 2, C, 1, 1): mu(x) and sigma(x). As in the paper, no gradient flows through them. x: (B, C, H, W)."""
-    mean = x.mean((2, 3), keepdim=True)
-    std = (x.var((2, 3), keepdim=True) + 1e-6).sqrt()
-    return torch.stack([mean, std], 1).detach()
+    return torch.stack(networks.style(x), 1).detach()
 
 
 def mix_style(x: Tensor, other_style: Tensor, lam: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The hyperparameters that every method shares under `quick` and `best`, as tables.
+"""The hyperparameters that every method shares under `quick`, `best` and `frozen`, as tables.
 
 A method's own values, and its `paper` recipe, are at the end of its file. A value that no table gives keeps its
 default in settings.py. `python conditional.py --dataset pacs --print-settings` shows where each one comes from.
@@ -72,13 +72,33 @@ RESNET: Recipe = {
 }
 RESNET_BEST = RESNET | dict(image_size=192, augment=(*RESNET["augment"], "texture"), steps=700, evaluations=2)
 
+# `frozen`: a head on the cached features of any pretrained backbone
+FROZEN: Recipe = {
+    "image_size": 224,
+    "steps": 400,
+    "min_epochs": 3.0,
+    "batch_size": 96,
+    "lr": 1e-3,
+    "warmup": 0.1,
+    "schedule": "cosine",
+    "evaluations": 8,
+    "oracle": False,
+    "precision": "float32",  # 16 bits are faster on some machines, but their features differ from machine to machine
+}
+FROZEN_DINOV2 = FROZEN | {"image_size": 126}  # as under `quick`
+
 # Every recipe on images gets this too, since a dataset may be far larger than PACS.
 IMAGES: Recipe = {"min_epochs": 1.0}
 
-# Your own classes may be rare, and may be told apart by a direction or a colour.
-OWN_DATA: Recipe = {"balance_classes": True}
+# Your own classes may be rare, may be common at one site alone, and may be told apart by a direction or a colour.
+OWN_DATA: Recipe = {"balance_classes": True, "balance_domains": True}
 OWN_AUGMENTATIONS = ("crop",)  # of a recipe's augmentations, only these are kept
 
 # The backbone on images, by preset. Weights that name no model, such as a file, are taken for a ResNet's.
-BACKBONE = {"quick": choosing.DINOV2_SMALL, "best": choosing.CLIP_BASE, "paper": "resnet50"}
-BACKBONE_FOR_WEIGHTS = {"quick": "resnet18", "best": "resnet50", "paper": "resnet50"}
+BACKBONE = {
+    "quick": choosing.DINOV2_SMALL,
+    "frozen": choosing.DINOV2_SMALL,
+    "best": choosing.CLIP_BASE,
+    "paper": "resnet50",
+}
+BACKBONE_FOR_WEIGHTS = {"quick": "resnet18", "frozen": "resnet18", "best": "resnet50", "paper": "resnet50"}

@@ -21,6 +21,7 @@ from nanodg.backbones import choosing
 from nanodg.sources import benchmarks, catalogue
 
 DATASETS = (*data.DIGIT_SETS, *catalogue.BENCHMARKS)
+PRESETS = ("quick", "frozen", "best", "paper")
 AUGMENTATIONS = ("none", "crop", "flip", "colour", "grey", "shift", "jitter", "texture")
 SPELLINGS = {"color": "colour", "gray": "grey"}
 MAX_BATCH_SIZE = 2**16
@@ -57,7 +58,7 @@ class Shared:
     pixel_range: tuple[str, ...] = option((), console.PIXEL_RANGE_HELP)
     target: str | None = option(None, "the held-out domain, or 'none' (default: a digit set's own, else each in turn)")
     exclude: tuple[str, ...] = option((), "domains that are never loaded")
-    preset: str = option("quick", "the recipe that the other flags start from", ("quick", "paper", "best"))
+    preset: str = option("quick", "the recipe that the other flags start from", PRESETS)
     seed: int = option(0, "seeds the weights, the batches and the draw of the MNIST sets", high=2**32 - 1)
     backbone: str = option("resnet18", f"a model's name in timm, FILE.py, or {', '.join(choosing.OWN_BACKBONES)}")
     weights: str | None = option(None, "pretrained weights: torchvision, a Hugging Face name, a file, or none")
@@ -66,12 +67,13 @@ class Shared:
     augment: tuple[str, ...] = option((), "augmentations of the training images", AUGMENTATIONS)
     validation: float = option(0.1, "share of each source that selects a checkpoint; 0 takes the last", high=0.5)
     test: float = option(0.1, "share of the sources' images that gives the in-domain accuracy", high=0.4)
-    prior_shift: float = option(0.0, "digit sets: share of each class that moves to one source", high=1)
+    prior_shift: float = option(0.0, "share of each class that is taken from all sources but one", high=1)
     clockwise: bool = option(False, "rotated and circle digits: rotate them clockwise")
     steps: int | None = option(None, "length of training, in batches", low=1, cancels=("epochs", "min_epochs"))
     epochs: float | None = option(None, "or in passes over the sources", low=1e-9, cancels=("steps", "min_epochs"))
     min_epochs: float = option(0.0, "lengthen the run until it makes this many passes over the sources")
     balance_classes: bool = option(False, "repeat the images of rare classes, and select by balanced accuracy")
+    balance_domains: bool = option(False, "repeat images so that each pair of domain and class counts equally")
     batch_size: int = option(32, "images in a batch, in total over domains and processes", low=1, high=2**20)
     fixed_batches: bool = option(False, "shuffle only the order of the batches, not their members")
     optimiser: str = option("adam", "the update rule", ("adam", "sgd"))
@@ -115,7 +117,9 @@ def preset(s: Shared) -> recipes.Recipe:
         if s.family not in recipes.DIGITS:
             raise Error(f"{s.dataset} names the recipe {s.family!r}; give it one of {console.join(recipes.DIGITS)}")
         return dict(recipes.DIGITS[s.family])
-    if s.weights != "none" and choosing.is_transformer_or_convnext(s.backbone):
+    if s.preset == "frozen":
+        recipe = recipes.FROZEN_DINOV2 if s.backbone == choosing.DINOV2_SMALL else recipes.FROZEN
+    elif s.weights != "none" and choosing.is_transformer_or_convnext(s.backbone):
         recipe = recipes.TRANSFORMER_BEST if s.preset == "best" else recipes.TRANSFORMER
     else:
         recipe = recipes.RESNET_BEST if s.preset == "best" else recipes.RESNET
@@ -209,36 +213,58 @@ def _checked(f: Field[Any], value: Any) -> Any:
 
 def layers(module: ModuleType, flags: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """The values that replace the defaults, by where they come from. Later ones win. A flag of None is not given."""
-    flags = {name: value for name, value in flags.items() if value is not None}
-    s = from_dict(module.Settings, {"method": module.METHODS[0], **flags})
+    flags = _checked_flags(module, flags)
+    s = _with_backbone(module, flags)
+    recipe = _recipe(module, s, flags)
+    own_data = _for_own_data(recipe, flags) if s.own_data else {}
+    return {"default": {"method": s.method}, "recipe": recipe, "own data": own_data, "flag": flags}
+
+
+def _checked_flags(module: ModuleType, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that were given, with the full names of the backbone and the weights."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    s = from_dict(module.Settings, {"method": module.METHODS[0], **given})
     if s.method not in module.METHODS:
         raise Error(f"{module.__file__} has no method {s.method!r}; choose from {', '.join(module.METHODS)}")
-    if "steps" in flags and "epochs" in flags:
+    if "steps" in given and "epochs" in given:
         raise Error("give --steps or --epochs, not both")
-    flags |= choosing.from_flags(s.backbone if "backbone" in flags else None, s.weights, s.preset)
+    backbone = s.backbone if "backbone" in given else None
+    return given | choosing.from_flags(backbone, s.weights, s.preset)
 
-    # The backbone is chosen first, because the recipe depends on it.
-    backbones = recipes.BACKBONE if s.weights is None else recipes.BACKBONE_FOR_WEIGHTS
-    backbone = backbones[s.preset] if s.family == "images" else preset(s)["backbone"]
-    s = from_dict(module.Settings, {"method": s.method, "backbone": backbone} | flags)
+
+def _with_backbone(module: ModuleType, flags: Mapping[str, Any]) -> Shared:
+    """The flags and the backbone, on which the recipe depends. A flag chooses it, or else the method, or the preset."""
+    s: Shared = from_dict(module.Settings, {"method": module.METHODS[0], **flags})
+    if "backbone" not in flags:
+        for_images = recipes.BACKBONE if s.weights is None else recipes.BACKBONE_FOR_WEIGHTS
+        s = replace(s, backbone=for_images[s.preset] if s.family == "images" else preset(s)["backbone"])
+    methods_choice = module.preset(s)
+    for name in "backbone", "weights":
+        if name in methods_choice and name not in flags:
+            s = replace(s, **{name: methods_choice[name]})
+    return s
+
+
+def _recipe(module: ModuleType, s: Shared, flags: Mapping[str, Any]) -> recipes.Recipe:
     recipe = dict(module.preset(s))
-    chosen = {name: recipe[name] for name in ("backbone", "weights") if name in recipe and name not in flags}
-    if replace(s, **chosen) != s:  # this preset chooses for itself, so it is asked with its own choice
-        recipe = dict(module.preset(replace(s, **chosen)))
     if recipe.get("weights") is None:
         backbone = flags.get("backbone", recipe.get("backbone", module.Settings.backbone))
         recipe["weights"] = choosing.default_weights(backbone, s.preset)
-
     if s.family == "images":
         recipe = recipes.IMAGES | recipe
-    own_data = {}
-    if s.own_data:
-        safe = tuple(name for name in recipe.get("augment", ()) if name in recipes.OWN_AUGMENTATIONS)
-        own_data = recipes.OWN_DATA | {"augment": safe}
-    cancelled = [name for f in fields(s) if f.name in flags for name in _about(f)["cancels"]]
-    for name in cancelled:
-        recipe.pop(name, None)
-    return {"default": {"method": s.method}, "recipe": recipe, "own data": own_data, "flag": flags}
+    for f in fields(s):
+        if f.name in flags:
+            for cancelled in _about(f)["cancels"]:
+                recipe.pop(cancelled, None)
+    return recipe
+
+
+def _for_own_data(recipe: recipes.Recipe, flags: Mapping[str, Any]) -> recipes.Recipe:
+    values = dict(recipes.OWN_DATA)
+    values["augment"] = tuple(name for name in recipe.get("augment", ()) if name in recipes.OWN_AUGMENTATIONS)
+    if not flags.get("balance_classes", True):  # balancing the pairs would balance the classes again
+        values["balance_domains"] = False
+    return values
 
 
 def resolve(module: ModuleType, flags: Mapping[str, Any]) -> Any:
@@ -247,19 +273,35 @@ def resolve(module: ModuleType, flags: Mapping[str, Any]) -> Any:
     for layer in layers(module, flags).values():
         values |= layer
     s = from_dict(module.Settings, values)
+    # Equal requests must give equal settings, and so the same run folder.
+    augment = tuple(name for name in AUGMENTATIONS if name in s.augment and name != "none")
+    s = replace(s, augment=augment, exclude=tuple(sorted(set(s.exclude))))
+    _check_together(s)
+    if s.preset == "frozen":
+        _check_frozen(s)
+    return s
+
+
+def _check_together(s: Shared) -> None:
     if (s.layout or s.columns) and not s.own_data:
         raise Error(f"--layout and --columns are for your own images, not for {s.dataset}; leave them out")
-    if s.prior_shift and s.family == "images":
-        raise Error(f"--prior-shift is for the digit sets, not for {s.dataset}; leave it out")
     is_rotated = s.family != "images" and data.DIGIT_SETS[s.dataset].transform is data.turn
     if s.clockwise and not is_rotated:
         raise Error(f"--clockwise is for the rotated and circle digits, not for {s.dataset}; leave it out")
     largest = min(MAX_BATCH_SIZE, MAX_BATCH_PIXELS // s.image_size**2)
     if s.batch_size > largest:
         raise Error(f"--batch-size is {s.batch_size:,}; at --image-size {s.image_size}, give {largest:,} at most")
-    # Equal requests must give equal settings, and so the same run folder.
-    augment = tuple(name for name in AUGMENTATIONS if name in s.augment and name != "none")
-    return replace(s, augment=augment, exclude=tuple(sorted(set(s.exclude))))
+
+
+def _check_frozen(s: Shared) -> None:
+    if s.family != "images":
+        raise Error(f"--preset frozen is for image files, and {s.dataset} trains a small network; leave it out")
+    if s.weights == "none":
+        raise Error(f"--preset frozen never trains {s.backbone}, so it needs pretrained weights; give --weights FILE")
+    if s.augment:
+        raise Error("--preset frozen passes each image through the backbone only once; leave --augment out")
+    if s.freeze:
+        raise Error("--preset frozen trains no block of the backbone; leave --freeze out")
 
 
 def identity(s: Shared) -> dict[str, Any]:

@@ -4,7 +4,7 @@ Every network takes RGB images in [0, 1].
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,26 @@ class Output(NamedTuple):
     z: Tensor | None = None  # (B, z_width), the conditioning variable
     domain_logits: Tensor | None = None  # (B, source domains)
     pairs: Sequence[tuple[Tensor, Tensor]] = ()  # the input and output of each FiLM layer
+
+
+Needs = Literal["image", "domain", "context"]
+
+
+def needs(model: nn.Module) -> Needs:
+    """What a model must be given to predict. It says so in its attribute `needs`, and most models have none.
+
+    "image": `model(x)` is enough.
+    "domain": `model(x, d)` needs each image's source domain, so it cannot score any other.
+    "context": `model(x, z=z)` needs the mean of `model.own_z(x)` over the images of x's domain.
+    """
+    return getattr(model, "needs", "image")
+
+
+def style(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the standard deviation of each channel of a feature map. x: (B, C, H, W). Both are (B, C, 1, 1)."""
+    mean = x.mean((2, 3), keepdim=True)
+    variance = (x - mean).square().mean((2, 3), keepdim=True)
+    return mean, (variance + 1e-5).sqrt()
 
 
 class Network(nn.Module):

@@ -59,7 +59,8 @@ def data_key(run: Result) -> tuple[object, ...]:
     """Equal for runs that may share a table. Image files are identified by their fingerprint, whatever their path."""
     digit_set = run["dataset"] if run["dataset"] in data.DIGIT_SETS else None
     excluded = tuple(run["settings"].get("exclude", ()))
-    return digit_set, run["fingerprint"], excluded, run["target"] is None, published.is_web_pretrained(run)
+    variant = (run["settings"].get("prior_shift", 0), run["settings"].get("clockwise", False))
+    return digit_set, run["fingerprint"], excluded, variant, run["target"] is None, published.is_web_pretrained(run)
 
 
 def recipe(run: Result) -> str:
@@ -138,6 +139,10 @@ def find_baseline(rows: dict[str, list[Result]], baseline: str | None) -> str | 
 def dataset_name(run: Result) -> str:
     excluded = run["settings"].get("exclude")
     name = f"{run['dataset']} without {', '.join(excluded)}" if excluded else run["dataset"]
+    if run["settings"].get("clockwise"):
+        name += ", clockwise"
+    if run["settings"].get("prior_shift"):
+        name += f", prior shift {run['settings']['prior_shift']:g}"
     return f"{name}, with a web-pretrained backbone" if published.is_web_pretrained(run) else name
 
 

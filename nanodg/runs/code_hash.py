@@ -16,7 +16,7 @@ from pathlib import Path
 from nanodg import PACKAGE, SCRIPTS, Error
 
 ALWAYS = {SCRIPTS / "data.py", SCRIPTS / "evaluate.py"}
-ALWAYS |= {PACKAGE / f"{name}.py" for name in ("runner", "settings", "recipes", "networks", "adversary")}
+ALWAYS |= {PACKAGE / f"{name}.py" for name in ("runner", "supervisor", "settings", "recipes", "networks", "adversary")}
 ALWAYS |= {path for folder in ("sources", "backbones", "training") for path in PACKAGE.glob(f"{folder}/*.py")}
 
 # Each file as it was when this process loaded it. That is the code that runs, whatever is on disk by now.
@@ -24,7 +24,20 @@ LOADED = {path: path.read_bytes() for path in [*SCRIPTS.glob("*.py"), *ALWAYS]}
 
 
 def of(*files: Path) -> str:
-    texts = sorted(canonical_text(path, LOADED[path]) for path in files_of(*files))
+    return _hash(files_of(*files))
+
+
+def of_trunk(backbone: str) -> str:
+    """The code between an image's cached pixels and its frozen features."""
+    paths = {*PACKAGE.glob("backbones/*.py"), PACKAGE / "networks.py"}
+    paths |= {PACKAGE / "training" / f"{name}.py" for name in ("features", "batches", "devices")}
+    if backbone.endswith(".py"):
+        paths |= files_of(Path(backbone).expanduser().resolve()) - ALWAYS
+    return _hash(paths)
+
+
+def _hash(paths: set[Path]) -> str:
+    texts = sorted(canonical_text(path, LOADED[path]) for path in paths)
     return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:8]
 
 

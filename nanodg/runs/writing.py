@@ -18,7 +18,7 @@ from typing import Any
 import safetensors.torch
 
 from nanodg import SCRIPTS, Error, console, evaluate, files, settings
-from nanodg.backbones import weights
+from nanodg.backbones import frozen, weights
 from nanodg.runs import opening, registry
 from nanodg.training import batches, checkpoint, distributed
 
@@ -178,8 +178,11 @@ class RunFolder:
         if self.writes:
             state.record.seconds = time.monotonic() - self.start_time
             checkpoint.write(self.work, state.save())
-            with suppress(Error):  # on Windows, a reader may hold it open, and the next save writes it again
-                self._write_log(state.record.rows)
+
+    def write_log_so_far(self, rows: list[dict[str, Any]]) -> None:
+        if self.writes:
+            with suppress(Error):  # on Windows, a reader may hold it open, and it is written again later
+                self._write_log(rows)
 
     def _write_log(self, rows: list[dict[str, Any]]) -> None:
         lines = [json.dumps(row) + "\n" for row in rows]
@@ -189,9 +192,7 @@ class RunFolder:
         """Writes the selected model and the results. result.json comes last, so it marks a finished run."""
         model = state.scored_model()
         content = safetensors.torch.save({name: x.cpu().contiguous() for name, x in model.state_dict().items()})
-        device = next(model.parameters()).device
         result["model_sha256"] = hashlib.sha256(content).hexdigest()
-        result["reference_logits"] = opening.reference_logits(model, self.settings.image_size, device).tolist()
         files.write(self.work / "model.safetensors", content)
         self._write_log(state.record.rows)
         files.write(self.work / "curves.png", curves_png)
@@ -216,7 +217,8 @@ class RunFolder:
         """result.json. `selected` is a row of the log."""
         s = self.settings
         record = state.record
-        backbones = weights.backbones(state.model)
+        backbones = [network.name for network in weights.backbones(state.model)]
+        backbones += [Path(reader.trunk.backbone).name for reader in frozen.readers(state.model)]
         has_oracle = s.oracle and target.accuracy is not None
         oracle = max(row["target_accuracy"] for row in record.rows) if has_oracle else None
         is_timed = record.timed_steps and state.optimisers
@@ -243,7 +245,7 @@ class RunFolder:
             "train_images_per_second": speed,
             "sees_target": sees_target,
             "own_data": s.own_data,
-            "backbone": backbones[0].name if backbones else s.backbone,
+            "backbone": backbones[0] if backbones else s.backbone,
             "targets": self.splits.all_targets,
             "fingerprint": self.splits.fingerprint,
             "settings": settings.identity(s),

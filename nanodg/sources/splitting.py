@@ -6,20 +6,23 @@ of their names, so no seed, layout or machine changes the split.
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from nanodg import Error, console
 from nanodg.sources import names
 from nanodg.sources.table import Row
 
 Unit = list[int]  # positions in the table
+ALWAYS_KEPT = {"train": 2, "validation": 1, "test": 1}  # images of a class in each source, whatever the prior shift
 
 
 class Rules(NamedTuple):
     validation: float  # the share of the sources that is held out for it
     test: float
-    by_class: bool  # these are shares of each class, so that rare classes are scored; else of each domain
+    by_pair: bool  # these are shares of each pair of domain and class, and otherwise of each domain
     own_data: bool
     shared_groups: bool = False  # the target's groups may be trained on
 
@@ -103,32 +106,94 @@ def _hold_out(rows: list[Row], sides: list[str], free: list[Unit], rules: Rules)
             return side == "validation" and not has_validation
         return (row.domain, side) not in given
 
-    cell_of = [row.label if rules.by_class else row.domain for row in rows]
-    class_sizes = Counter(rows[i].label for unit in free for i in unit)
-    domain_sizes = Counter(rows[i].domain for unit in free for i in unit)
-    shares = [("test", rules.test), ("validation", rules.validation)]
-    if rules.by_class:  # a tiny class serves validation first
-        shares.reverse()
-    for side, share in shares:
+    domains = [row.domain for row in rows]
+    classes = [row.label for row in rows]
+    pairs = list(zip(domains, classes, strict=True))
+    in_training = [Stock(domains, free), Stock(classes, free)]
+    for side in ("validation", "test") if rules.by_pair else ("test", "validation"):  # a tiny pair serves the first
+        share = rules.test if side == "test" else rules.validation
         if share == 0:
             continue
         candidates = [unit for unit in free if all(may_move(rows[i], side) for i in unit)]
-        sizes = Counter(cell_of[i] for unit in candidates for i in unit)
-        taken: Counter[str] = Counter()
-        for unit in candidates:
-            cell = cell_of[unit[0]]
-            wanted = max(1, round(share * sizes[cell]))
-            if sides[unit[0]] != "train" or taken[cell] >= wanted:
-                continue
-            classes = Counter(rows[i].label for i in unit)
-            domains = Counter(rows[i].domain for i in unit)
-            cells = Counter(cell_of[i] for i in unit)
-            empties_a_class = any(class_sizes[name] == count for name, count in classes.items())
-            empties_a_domain = any(domain_sizes[name] == count for name, count in domains.items())
-            if empties_a_class or empties_a_domain or cells[cell] > sizes[cell] / 2:
-                continue
-            class_sizes.subtract(classes)
-            domain_sizes.subtract(domains)
-            taken.update(cells)
-            for i in unit:
-                sides[i] = side
+        if rules.by_pair:
+            _move(candidates, sides, side, share, pairs, [*in_training, Stock(pairs, _still_training(free, sides))])
+            # Where groups leave no pair of a class a unit to spare, the class is still scored.
+            _move(candidates, sides, side, 0, classes, in_training)
+        else:
+            _move(candidates, sides, side, share, domains, in_training)
+
+
+def _still_training(units: list[Unit], sides: list[str]) -> list[Unit]:
+    return [unit for unit in units if sides[unit[0]] == "train"]
+
+
+class Stock:
+    """How many training images each cell has left. A cell is a domain, a class, or a pair of them."""
+
+    def __init__(self, cell_of: Sequence[Hashable], units: list[Unit]) -> None:
+        self.cell_of = cell_of
+        self.sizes = Counter(cell_of[i] for unit in units for i in unit)
+
+    def can_spare(self, unit: Unit) -> bool:
+        counts = Counter(self.cell_of[i] for i in unit)
+        return all(count < self.sizes[cell] for cell, count in counts.items())
+
+    def remove(self, unit: Unit) -> None:
+        self.sizes.subtract(self.cell_of[i] for i in unit)
+
+
+def _move(
+    units: list[Unit], sides: list[str], side: str, share: float, cell_of: Sequence[Hashable], stocks: list[Stock]
+) -> None:
+    """Moves units to `side` until it has this share of each cell, and one image at least. No stock is emptied."""
+    sizes = Counter(cell_of[i] for unit in units for i in unit)
+    taken = Counter(cell_of[i] for unit in units for i in unit if sides[i] == side)
+    for unit in _still_training(units, sides):
+        counts = Counter(cell_of[i] for i in unit)
+        cell = cell_of[unit[0]]
+        has_enough = taken[cell] >= max(1, round(share * sizes[cell]))
+        fills_a_gap = any(taken[other] == 0 for other in counts)  # a group may hold the only images of a rare pair
+        if has_enough and not fills_a_gap:
+            continue
+        if counts[cell] > sizes[cell] / 2 or not all(stock.can_spare(unit) for stock in stocks):
+            continue
+        for stock in stocks:
+            stock.remove(unit)
+        taken.update(counts)
+        for i in unit:
+            sides[i] = side
+
+
+def shift_priors(rows: list[Row], sides: list[str], p: float, seed: int) -> list[str]:
+    """--prior-shift p: each class has a home among the sources, and elsewhere a share p of its images is dropped."""
+    rng = np.random.default_rng([seed, 5])
+    cells = defaultdict(list)
+    for i in sorted(range(len(rows)), key=lambda i: _rank(rows[i])):
+        if sides[i] in ALWAYS_KEPT:
+            cells[rows[i].domain, rows[i].label, sides[i]].append(i)
+    home_of = _homes({(domain, label) for domain, label, side in cells if side == "train"}, rng)
+    shifted = list(sides)
+    for (domain, label, side), members in sorted(cells.items()):
+        shuffled = rng.permutation(members)
+        if domain != home_of.get(label):
+            kept = max(ALWAYS_KEPT[side], round((1 - p) * len(members)))
+            for i in shuffled[kept:]:
+                shifted[i] = "dropped"
+    return shifted
+
+
+def _homes(pairs: set[tuple[str, str]], rng: np.random.Generator) -> dict[str, str]:
+    """Deals the classes to the sources in a random order. Each goes to the source that has it and the fewest so far."""
+    sources = sorted({domain for domain, _ in pairs})
+    classes = sorted({label for _, label in pairs})
+    if len(sources) < 2:
+        raise Error(f"--prior-shift needs two source domains or more, and there is only {sources[0]}; leave it out")
+    sources = [sources[m] for m in rng.permutation(len(sources))]
+    home_of: dict[str, str] = {}
+    dealt: Counter[str] = Counter()
+    for j in rng.permutation(len(classes)):
+        holders = [domain for domain in sources if (domain, classes[j]) in pairs]
+        home = min(holders, key=lambda domain: dealt[domain])
+        home_of[classes[j]] = home
+        dealt[home] += 1
+    return home_of

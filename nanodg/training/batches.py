@@ -19,6 +19,7 @@ from nanodg.training import augment, devices, distributed
 
 Index = NDArray[np.int64]
 Transform = Callable[[Tensor], Tensor]
+MAX_PAIR_REPEATS = 30  # --balance-domains draws an image at most this many times as often as its class alone would
 RESIDENT_BYTES = 2**28  # a larger split streams from the cache; on CUDA, the limit is a quarter of the free memory
 
 
@@ -44,6 +45,11 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def pairs(self) -> Index:
+        """For each image, a number for its pair of domain and class."""
+        return self.y * len(self.arrays) + self.array_of
 
     def batches(self, indices: Iterable[Index], device: torch.device, transform: Transform | None) -> Iterator[Batch]:
         """One batch for each array of indices."""
@@ -73,23 +79,6 @@ class Split:
             stop = min(start + 512, len(self))
             resident[start:stop] = self.read(np.arange(start, stop))
         return resident
-
-
-class FeatureSplit(Split):
-    """A split whose images are replaced by fixed features."""
-
-    def __init__(self, split: Split, embed: Transform, device: torch.device) -> None:
-        self.size = split.size
-        self.rows = split.rows
-        self.y = split.y
-        self.d = split.d
-        self.x = torch.cat([embed(batch.x).cpu() for batch in for_scoring(split, np.arange(len(split)), device)])
-
-    def batches(self, indices: Iterable[Index], device: torch.device, transform: Transform | None) -> Iterator[Batch]:
-        for index in indices:
-            y = torch.as_tensor(self.y[index], device=device)
-            d = torch.as_tensor(self.d[index], device=device)
-            yield Batch(self.x[index].to(device), y, d)
 
 
 @dataclass
@@ -131,20 +120,33 @@ def to_images(pixels: Tensor, size: int, transform: Transform | None = None) -> 
         x = F.interpolate(x, size=size, mode="bilinear", antialias=size < x.shape[3])
     if transform:
         x = transform(x)
-    return x.expand(-1, 3, -1, -1).contiguous(memory_format=devices.layout(x.device))
+    if x.shape[1] == 1:  # grey
+        x = x.expand(-1, 3, -1, -1)
+    return x.contiguous(memory_format=devices.layout(x.device))
 
 
 def epoch_of(split: Split, s: settings.Shared) -> Index:
-    """The indices of one epoch's images, before shuffling. With --balance-classes, those of a rare class are repeated.
-
-    A class is repeated up to the size of the largest, but not past twice the mean size. That keeps an epoch short.
-    """
-    if not s.balance_classes or split.y.min() < 0:  # unlabelled images have the class -1
-        return np.arange(len(split))
-    sizes = np.bincount(split.y)
-    goal = min(sizes.max(), 2 * sizes[sizes > 0].mean())
-    repeats = np.maximum(1, np.round(goal / sizes[split.y])).astype(np.int64)
+    """The indices of one epoch's images, before shuffling. Balancing repeats some of them."""
+    repeats = np.ones(len(split), np.int64)
+    is_labelled = split.y.min() >= 0  # unlabelled images have the class -1
+    if s.balance_classes and is_labelled:
+        repeats = class_repeats(split.y)
+    if s.balance_domains and is_labelled:
+        repeats = np.minimum(pair_repeats(split.pairs), MAX_PAIR_REPEATS * repeats)
     return np.repeat(np.arange(len(split)), repeats)
+
+
+def class_repeats(y: Index) -> Index:
+    """A class is repeated up to the size of the largest, but not past twice the mean size, which keeps epochs short."""
+    sizes = np.bincount(y)
+    goal = min(sizes.max(), 2 * sizes[sizes > 0].mean())
+    return np.maximum(1, np.round(goal / sizes[y])).astype(np.int64)
+
+
+def pair_repeats(pairs: Index) -> Index:
+    """Each pair of domain and class is repeated up to the size of the largest. Then the domain tells no class."""
+    sizes = np.bincount(pairs)
+    return np.round(sizes.max() / sizes[pairs]).astype(np.int64)
 
 
 @lru_cache(64)
@@ -223,9 +225,11 @@ def outputs(
     model: nn.Module, split: Split, rows: Index, device: torch.device
 ) -> Iterator[tuple[Batch, networks.Output]]:
     """Runs the model on these images of the split, a batch at a time."""
-    means = {}  # for a model that uses context: each domain's mean z over all of its images in the split
-    for m in np.unique(split.d).tolist() if getattr(model, "uses_context", False) else []:
-        means[m] = mean_z(model, (batch.x for batch in for_scoring(split, np.flatnonzero(split.d == m), device)))
+    means = {}  # for a model that needs a context: each domain's mean z over all of its images in the split
+    if networks.needs(model) == "context":
+        for m in np.unique(split.d).tolist():
+            in_domain = for_scoring(split, np.flatnonzero(split.d == m), device)
+            means[m] = mean_z(model, (batch.x for batch in in_domain))
     with console.progress("scoring", len(rows), unit="image") as bar:
         for batch in for_scoring(split, rows, device):
             if not means:

@@ -54,6 +54,11 @@ def shard_sizes(batch_size: int) -> list[int]:
     return [each + 1] * extra + [each] * (world_size() - extra)
 
 
+def share(batch_size: int) -> float:
+    """This process's share of a batch. It is 1 for a single process."""
+    return shard_sizes(batch_size)[rank()] / batch_size
+
+
 def all_reduce(x: Tensor) -> Tensor:
     """Sums x over all processes, in place."""
     if world_size() > 1:

@@ -62,7 +62,7 @@ def targets(s: settings.Shared, domains: list[str]) -> list[str | None]:
         if _own_target(s) in domains:
             return [_own_target(s)]
         return [*domains] if len(domains) > 1 else [None]
-    if s.target.lower() == "none" and s.target not in domains:
+    if s.target == "" or (s.target.lower() == "none" and s.target not in domains):  # a site may be called "none"
         return [None]
     if s.target in s.exclude:
         raise Error(f"{s.target} is both --target and --exclude; hold out another domain")
@@ -108,8 +108,11 @@ class Dataset:
                 splits.unlabelled = _unlabelled(domains[target], np.arange(len(domains[target].labels)), s.image_size)
             return splits
         images, pixel_range = self._scaled_for(self.images, target)
-        rules = splitting.Rules(s.validation, s.test, s.balance_classes, s.own_data, s.shared_groups)
+        by_pair = s.balance_classes or s.balance_domains
+        rules = splitting.Rules(s.validation, s.test, by_pair, s.own_data, s.shared_groups)
         sides = splitting.split(images.rows, target, rules)
+        if s.prior_shift:
+            sides = splitting.shift_priors(images.rows, sides, s.prior_shift, s.seed)
         domains = image_domains(images, sides)
         splits = self._splits(domains, target, images.classes, images.fingerprint())
         splits.assignments = list(zip(images.rows, sides, strict=True))

@@ -1,0 +1,239 @@
+"""What happens around a method's loop: resuming, the learning rate, evaluations, checkpoints and the result."""
+
+import math
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from nanodg import Error, console, evaluate, networks, settings
+from nanodg.backbones import frozen
+from nanodg.reports import estimates, overview, plots
+from nanodg.runs import opening, writing
+from nanodg.training import batches, checkpoint, devices, distributed, features, meter
+
+CHECKPOINT_SECONDS = 60.0
+LogRow = dict[str, Any]
+
+
+class Supervisor:
+    """`runner.Run` calls `begin`, then `before_batch` and `after_batch` for each step, and then `finish`."""
+
+    def __init__(self, s: settings.Shared, splits: batches.Splits, device: torch.device, folder: writing.RunFolder):
+        self.settings = s
+        self.splits = splits
+        self.device = device
+        self.folder = folder
+        self.dtype = devices.dtype(s.precision, device)
+        self.meter = meter.Meter(distributed.share(s.batch_size), device)
+        self.signals = checkpoint.Signals()
+        self.has_begun = False
+        self._cleanup = ExitStack()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Wraps the whole run. On Ctrl-C or SIGTERM, it saves and exits."""
+        with self._cleanup:
+            try:
+                yield
+            except checkpoint.Stopped:
+                if self._saved_step != self.done:
+                    self._save()
+                command = "the same command without --fresh" if self.settings.fresh else "the same command"
+                console.say(f"stopped and saved at step {self.done}; {command} goes on from there")
+                raise SystemExit(128 + (self.signals.received or signal.SIGTERM)) from None
+
+    @property
+    def done(self) -> int:
+        return self.state.record.done
+
+    # Before the first batch
+
+    def begin(self, state: checkpoint.State, steps: int, evaluations: int, weights: dict[str, str] | None) -> None:
+        """Opens the run folder and resumes. This comes after all checks, so bad input never touches a folder."""
+        self.state = state
+        self.steps = steps
+        self.has_begun = True
+        size = sum(p.numel() for p in state.model.parameters())
+        self._say_what_runs(size)
+        self._cleanup.enter_context(self.folder.locked())
+        self.folder.resume(state)
+        facts = {
+            "steps": steps,
+            "parameters": size,
+            "weights": weights,
+            "device": devices.describe(self.device),
+            "dtype": str(self.dtype),
+        }
+        self.folder.write_config(facts, overview.split_csv(self.splits))
+        self._saved_step = -1
+        self._saved_at = time.monotonic()
+        self._cleanup.enter_context(self.signals.held_back())
+        self._bar = self._cleanup.enter_context(console.progress("training", steps, self.done, "step"))
+
+        count = min(evaluations, steps)
+        self._evaluation_steps = {math.ceil(k * steps / count) for k in range(1, count + 1)}
+        logged_steps = [row["step"] for row in state.record.rows]
+        if self.done in self._evaluation_steps and self.done not in logged_steps:
+            self._evaluate()  # the run was stopped during this evaluation
+        self._restart_clock()
+
+    def _say_what_runs(self, parameters: int) -> None:
+        s = self.settings
+        console.say(
+            f"{s.method} on {self.splits.name}, {self.splits.held_out or 'nothing'} held out, seed {s.seed}: "
+            f"{parameters:,} parameters, {self.steps:,} steps on {len(self.splits.train):,} images, "
+            f"weights {s.weights}, {self.device.type} in {str(self.dtype).removeprefix('torch.')}"
+        )
+        console.say(overview.of_optimisers(self.state.model, self.state.optimisers))
+        images_drawn = self.steps * s.batch_size if self.state.optimisers else None
+        console.say(overview.of_data(self.splits, images_drawn))
+
+    # Around each batch
+
+    def before_batch(self, step: int) -> None:
+        """The random state and the learning rate are functions of the step, so a checkpoint need not hold them."""
+        s = self.settings
+        step_seed = np.random.SeedSequence([s.seed, 3, step]).generate_state(1)[0]
+        devices.seed(int(step_seed), self.device)
+        factor = schedule(step, self.steps, s.warmup, s.schedule)
+        for optimiser in self.state.optimisers:
+            for group in optimiser.param_groups:
+                if group.get("scheduled", True):
+                    group["lr"] = group["initial_lr"] * factor
+
+    def after_batch(self) -> None:
+        self._count_step()
+        must_evaluate = self.done in self._evaluation_steps
+        # Everything below makes the host wait for a GPU, so there it is done only every 25 steps.
+        if self.device.type != "cpu" and self.done % 25 != 0 and not must_evaluate:
+            return
+        self.meter.read(self.state.record)
+        if distributed.any_process(self.signals.received != 0, self.device):
+            raise checkpoint.Stopped
+        self._read_clock()
+        if must_evaluate:
+            self._evaluate()
+        if self.done == self.steps or time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
+            self._save()
+        self._restart_clock()
+
+    def _count_step(self) -> None:
+        self.state.record.done += 1
+        if self.done == self.folder.resumed_from + 1:
+            self._bar.unpause()  # the first step warms up, so the time left does not count it
+        self._bar.update()
+        if self.done > self.steps * (1 - self.settings.average):
+            self.state.update_mean()
+
+    def _restart_clock(self) -> None:
+        """The clock measures the speed of training, without evaluations and checkpoints."""
+        self._clock_step = self.done
+        self._clock_time = time.monotonic()
+
+    def _read_clock(self) -> None:
+        if self._clock_step >= self.folder.resumed_from + 2:  # the first two steps warm up
+            self.state.record.timed_steps += self.done - self._clock_step
+            self.state.record.timed_seconds += time.monotonic() - self._clock_time
+
+    def _save(self) -> None:
+        self.folder.save(self.state)
+        self._saved_step = self.done
+        self._saved_at = time.monotonic()
+        self._bar.unpause()
+
+    # Evaluating
+
+    def _score(self, split: batches.Split | None, dtype: torch.dtype) -> evaluate.Score:
+        with self.signals.interruptible():
+            return evaluate.score(self.state.scored_model(), split, self.device, dtype)
+
+    def _evaluate(self) -> None:
+        """Adds a row to the log, and keeps the weights if they are the best so far on source validation data."""
+        s = self.settings
+        record = self.state.record
+        validation = self._score(self.splits.validation, self.dtype)
+        self._check_finite(validation)
+        row = {"step": self.done, "validation_accuracy": validation.accuracy, "validation_loss": validation.loss}
+        if s.balance_classes or s.balance_domains:  # then a model cannot win by naming each site's usual class
+            row["balanced_validation_accuracy"] = validation.pair_accuracy
+        is_selected = selected([*record.rows, row]) is row
+        # The target is logged for the oracle, and never selects. `finish` scores the final choice, so once is enough.
+        wants_target = s.oracle and not (is_selected and self.done == self.steps)
+        row["target_accuracy"] = self._score(self.splits.target, self.dtype).accuracy if wants_target else None
+        record.rows.append(row | meter.means(record.sums))
+        record.sums = {}
+        if is_selected and validation.accuracy is not None:
+            self.state.keep_as_best()
+        self.folder.write_log_so_far(record.rows)
+        if validation.accuracy is not None:
+            self._bar.set_postfix_str(f"source validation {validation.accuracy:.1f}%", refresh=False)
+        self._bar.unpause()
+
+    def _check_finite(self, validation: evaluate.Score) -> None:
+        weight_sums = torch.stack([p.sum() for p in self.state.scored_model().parameters()])
+        if not weight_sums.isfinite().all():
+            raise meter.diverged(self.done, math.nan)
+        if validation.loss is not None and self.state.optimisers:  # without an optimiser, scores need not be logits
+            meter.check_loss(validation.loss, self.done, self.state.record)
+
+    # After the last batch
+
+    def finish(self, adapts: bool, trunk: features.Recipe | None) -> None:
+        """Scores the selected weights in float32, as predict.py will run them, and writes the result."""
+        if not self.has_begun or not self.state.record.rows:
+            raise Error("train(run) ended before any evaluation; let its loop finish, and shorten --steps")
+        self._bar.close()
+        if self._saved_step != self.done:
+            self._save()  # the next line replaces the last weights, so they cannot be saved after it
+        self.state.restore_best()
+        with devices.tf32(False):
+            in_domain = self._score(self.splits.test, torch.float32)
+            target = self._score(self.splits.target, torch.float32)
+        if not self.folder.writes:
+            return
+        row = selected(self.state.record.rows)
+        row["target_accuracy"] = target.accuracy
+        has_context = target.accuracy is not None and networks.needs(self.state.model) == "context"
+        result = self.folder.result(self.state, row, in_domain, target, sees_target=adapts or has_context)
+        if self.settings.own_data:
+            result["in_domain_estimate"] = self._estimate(in_domain, self.splits.test, "test")
+            result["target_estimate"] = self._estimate(target, self.splits.target, "target")
+        result["reference_logits"] = self._reference_logits(trunk)
+        self.folder.finish(self.state, result, plots.curves(result, self.state.record.rows))
+
+    def _estimate(self, score: evaluate.Score, split: batches.Split | None, side: str) -> estimates.Estimate | None:
+        if not split or score.accuracy is None:
+            return None
+        groups = np.array([row.group for row, its_side in self.splits.assignments if its_side == side])
+        return estimates.of(score.logits, split.y, groups)
+
+    def _reference_logits(self, trunk: features.Recipe | None) -> list[list[float]]:
+        model: nn.Module = self.state.scored_model()
+        if trunk is not None:
+            model = frozen.WithTrunk(features.shared_trunk(trunk._replace(dtype=torch.float32), self.device), model)
+        return opening.reference_logits(model, self.settings.image_size, self.device).tolist()
+
+
+def selected(rows: Sequence[LogRow]) -> LogRow:
+    """The evaluation whose weights a run keeps: the best on source validation data, and of equals the last.
+
+    It is the default rule of `evaluate.select`. Training does not call that function, since it is an exercise.
+    """
+    key = "balanced_validation_accuracy" if "balanced_validation_accuracy" in rows[0] else "validation_accuracy"
+    return max(reversed(rows), key=lambda row: row[key] or 0)
+
+
+def schedule(step: int, steps: int, warmup: float, kind: str) -> float:
+    """The factor on the learning rate: a linear warm-up, then constant or half a cosine."""
+    warmup_steps = round(warmup * steps)
+    if step < warmup_steps:
+        return (step + 1) / warmup_steps
+    if kind == "constant":
+        return 1.0
+    return (1 + math.cos(math.pi * (step - warmup_steps) / (steps - warmup_steps))) / 2
