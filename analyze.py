@@ -8,7 +8,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +17,16 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from nanodg import Error, console, evaluate, files, film, networks
-from nanodg.reports import figures, tables
+from nanodg import Error, console, evaluate, files, film, networks, settings
+from nanodg.backbones import frozen
+from nanodg.reports import figures, samples, tables
 from nanodg.runs import opening, registry
 from nanodg.training import batches, devices, loading
 
 MAX_IMAGES = 2000  # from the sources, and as many from the target
 MAX_POINTS = 800  # in a projection
 MAX_SWAPS = 200  # images from each domain
+DATA_FLAGS = ("dataset", "data_root", "cache_dir", *settings.READING)
 Array = NDArray[Any]
 
 
@@ -75,7 +76,7 @@ def grad_cam(network: networks.Network, logits: Callable[[Tensor], Tensor], x: T
         evidence = torch.autograd.grad(winners.sum(), maps[-1])[0] * maps[-1].detach()
     if is_transformer:
         evidence = body.patch_grid(evidence)
-    heat = evidence.sum(1, keepdim=True).relu()
+    heat = evidence.float().sum(1, keepdim=True).relu()
     heat = F.interpolate(heat, x.shape[2:], mode="bilinear")[:, 0]
     return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-12)
 
@@ -125,7 +126,7 @@ class Analysis:
         self.sources = self._sample(_held_out_sources(splits))
         self.by_domain = {splits.domains[m]: self.sources.take(self.sources.d == m) for m in np.unique(self.sources.d)}
         self.target = None
-        if splits.target and not getattr(model, "needs_domain", False):  # an embedding model cannot read the target
+        if splits.target and networks.needs(model) != "domain":  # an embedding model cannot read the target
             self.target = self._sample(splits.target)
             self.by_domain[f"{splits.held_out} (target)"] = self.target
 
@@ -173,15 +174,8 @@ class Analysis:
         return by_class
 
     def samples(self) -> None:
-        """One image of each domain, for each of the ten commonest classes."""
-        classes = figures.commonest(self.sources.y, len(self.splits.classes))
-        grid: dict[str, dict[int, Tensor | None]] = {}
-        for name, sample in list(self.by_domain.items())[-12:]:  # as many as fit; the target is the last
-            grid[name] = {}
-            for j in classes:
-                first = sample.take(np.flatnonzero(sample.y == j)[:1])
-                grid[name][j] = first.images(self.device)[0] if len(first.rows) else None
-        self.draw.samples(grid)
+        """The first page of the sheet that data.py draws."""
+        print(samples.draw(self.splits, self.folder / "samples.png", most_pages=1)[0])
 
     def heat_maps(self) -> None:
         """Monteiro et al.'s Figure 2. If M_domain does not predict the domain, its map is for the predicted class."""
@@ -190,9 +184,10 @@ class Analysis:
         d = torch.from_numpy(np.concatenate([sample.d for sample in shown.values()])).to(self.device)
         captions = [(name, int(j)) for name, sample in shown.items() for j in sample.predicted]
         backbones = [part for part in self.model.modules() if isinstance(part, networks.Network)]
+        backbones = [part for part in backbones if not isinstance(part, frozen.Head)]  # a head has no feature map
         maps = {}
         given = {}  # a context comes from a whole domain, not from the few images shown
-        if getattr(self.model, "uses_context", False):
+        if networks.needs(self.model) == "context":
             z = np.concatenate([sample.outputs["z"] for sample in shown.values()])
             given["z"] = torch.from_numpy(z).to(self.device)
         if len(backbones) > 1 and "z" in self.sources.outputs and not given:
@@ -209,10 +204,10 @@ class Analysis:
             some_sources = self.sources.take(slice(MAX_POINTS * 3 // 4))
             columns["sources and target"] = [some_sources, self.target.take(slice(MAX_POINTS // 4))]
         points = {}
-        for title, samples in columns.items():
-            x = np.concatenate([sample.outputs[what] for sample in samples])
-            d = np.concatenate([sample.d for sample in samples])
-            y = np.concatenate([sample.y for sample in samples])
+        for title, parts in columns.items():
+            x = np.concatenate([sample.outputs[what] for sample in parts])
+            d = np.concatenate([sample.d for sample in parts])
+            y = np.concatenate([sample.y for sample in parts])
             points[title] = (project(x, method), d, y)
         self.draw.projection(what, method, points)
 
@@ -263,25 +258,34 @@ def analyse(folder: Path, model: nn.Module, splits: batches.Splits, device: torc
     if "z" not in analysis.sources.outputs:
         return
     analysis.projection("z", "UMAP" if importlib.util.find_spec("umap") else "t-SNE")
-    if hasattr(model, "films"):
+    trained = model.head if isinstance(model, frozen.WithTrunk) else model
+    if hasattr(trained, "films"):
         analysis.swap()
+
+
+def _settings_now(run: opening.FinishedRun, flags: dict[str, Any]) -> settings.Shared:
+    """The run's settings, with the flags, and without folders that this machine lacks."""
+    values = vars(run.settings) | {"target": run.config["target"] or ""}
+    for name in "data_root", "cache_dir":
+        if values[name] and not Path(values[name]).is_dir():
+            values[name] = None
+    if run.config.get("pixel_range"):
+        values["pixel_range"] = run.config["pixel_range"][:2]
+    return settings.from_dict(type(run.settings), values | flags)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = console.parser(__doc__)
     parser.add_argument("run", metavar="RUN", help="a finished run's folder")
     parser.add_argument("--device", default="auto", help=console.DEVICE_HELP)
-    for flag in "--dataset", "--layout", "--data-root", "--cache-dir":
-        parser.add_argument(flag, help="if it has changed since the run")
+    settings.add_flags(parser.add_argument_group("if these have changed since the run"), DATA_FLAGS)
     registry.add_file_flags(parser)
     args = parser.parse_args(argv)
     device = devices.pick(args.device)
-    run = opening.load(args.run, args.method, args.backbone)
-    s = replace(run.settings, dataset=args.dataset or run.settings.dataset, layout=args.layout or run.settings.layout)
-    for name in "data_root", "cache_dir":
-        is_still_there = getattr(s, name) and Path(getattr(s, name)).is_dir()
-        s = replace(s, **{name: getattr(args, name) or (getattr(s, name) if is_still_there else None)})
-    splits = loading.load(s)
+    run = opening.load(args.run, args.method, args.backbone, args.weights)
+    s = _settings_now(run, {name: value for name, value in vars(args).items() if name in DATA_FLAGS})
+    dataset = loading.Dataset(s)
+    splits = dataset.split(loading.targets(s, dataset.domains)[0], opening.saved_sides(run.folder))
     if splits.classes != run.config["classes"] or splits.domains != run.config["domains"]:
         raise Error(f"{splits.name} has other classes or domains than {run.folder}; give the run's --dataset")
     if splits.fingerprint != run.config["fingerprint"]:

@@ -3,7 +3,8 @@
 The two papers' digit sets are built here, from MNIST or from the small digits that scikit-learn bundles.
 Images on disk are read and split by nanodg/sources.
 
-As a script, it fetches a dataset and the pretrained weights ahead, for machines without internet:
+As a script, it shows what a run would read, and saves a sheet of sample images. It also fetches the dataset and the
+pretrained weights, for machines without internet:
 
     python data.py --dataset pacs
 """
@@ -19,7 +20,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nanodg import console
+from nanodg import console, files
 from nanodg.sources import benchmarks
 from nanodg.sources.table import TEST, TRAIN, VALIDATION, Domain
 
@@ -217,28 +218,30 @@ def _take_by_class(pool: Index, y: Index, counts: Index, angle: int) -> Index:
 
 def main(argv: Sequence[str] | None = None) -> None:
     from nanodg import settings  # these come after data.py, so only the command imports them
-    from nanodg.backbones import weights
-    from nanodg.reports import overview
+    from nanodg.backbones import frozen, weights
+    from nanodg.reports import overview, samples
     from nanodg.runs import registry
     from nanodg.training import loading
 
     parser = settings.parser(settings.Shared, list(registry.methods()), __doc__)
-    flags = {"method": "conditional", **vars(parser.parse_args(argv))}
+    flags = {"method": "conditional", **settings.parse(parser, settings.Shared, argv)}
     module, _ = registry.find(flags["method"])  # the method's preset names the weights
     s = settings.resolve(module, flags)
     if s.dataset == "domainnet":
         benchmarks.download_domainnet(settings.request(s))
-    splits = loading.load(replace(s, target=s.target or "none"))
+    splits = loading.load(replace(s, target=s.target or ""))
     console.say(overview.of_data(splits, None))
     training, validation, test = np.sum([counts for _, _, counts in splits.sizes], 0)
     print(
         f"{splits.name}: {training:,} training, {validation:,} validation and "
         f"{test:,} test images of {len(splits.classes)} classes in {console.join(splits.domains)}"
     )
+    sheet = files.folder("--out", s.out) / files.safe_name(splits.name) / "samples.png"
+    print(f"samples: {console.join(samples.draw(splits, sheet), 2)}")
     if s.weights != "none" and not s.backbone.endswith(".py"):
         model = module.build(s, len(splits.classes), len(splits.domains))
-        backbone = weights.backbones(model)[0]
-        print(f"{s.weights}: {weights.locate(s.weights, backbone.name)}")
+        name = frozen.backbone_names(model)[0]
+        print(f"{s.weights}: {weights.locate(s.weights, name, weights.offline_remedy(s.backbone, name))}")
 
 
 if __name__ == "__main__":

@@ -122,6 +122,11 @@ def interval(values: Sequence[float], level: float = 0.95) -> tuple[float, float
     return mean, t * statistics.stdev(values) / math.sqrt(n)
 
 
+# The command
+
+ON_FLAGS = (*settings.READING, "pixel_range", "device", "cache_dir")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     from nanodg.reports import comparison, new_data, tables  # they build on this file, so only the command imports them
     from nanodg.runs import opening, registry
@@ -136,12 +141,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     on = parser.add_argument_group("scoring one run on new data")
     on.add_argument("--on", metavar="DATA", help="a labelled folder or label file, with or without domains")
     on.add_argument("--errors", type=Path, metavar="FILE", help="write a CSV file of the wrong images")
-    on.add_argument("--columns", nargs="+", default=(), help=console.COLUMNS_HELP)
-    on.add_argument("--pixel-range", nargs="+", default=(), help=console.PIXEL_RANGE_HELP)
-    on.add_argument("--layout", help="the levels of that folder, such as domain/class (default: inferred)")
+    settings.add_flags(on, ON_FLAGS)
     registry.add_file_flags(parser)
-    on.add_argument("--device", default="auto", help=console.DEVICE_HELP)
-    on.add_argument("--cache-dir", help="where the decoded images go (default: the user's cache folder)")
     args = parser.parse_args(argv)
     if args.on is None and args.errors:
         raise Error("--errors lists one run's errors on labelled images; give --on DATA too")
@@ -150,9 +151,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     if len(args.runs) > 1 or args.format == "latex" or args.baseline or args.choose or args.selection == "oracle":
         raise Error("--on scores one finished run, as markdown or csv; give one RUN, and no flag that compares runs")
-    run = opening.load(args.runs[0], args.method, args.backbone)
-    flags = {name: getattr(args, name) for name in ("layout", "columns", "pixel_range", "device", "cache_dir")}
-    print(new_data.report(run, settings.Shared(dataset=args.on, **flags), args.format, args.errors))
+    run = opening.load(args.runs[0], args.method, args.backbone, args.weights)
+    flags = {name: value for name, value in vars(args).items() if name in ON_FLAGS}
+    print(
+        new_data.report(
+            run, settings.from_dict(settings.Shared, {"dataset": args.on, **flags}), args.format, args.errors
+        )
+    )
 
 
 if __name__ == "__main__":

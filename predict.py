@@ -1,4 +1,4 @@
-"""Labels new images with a finished run, and prints CSV. It needs the run folder alone: no dataset and no download.
+"""Labels new images with a finished run, and prints CSV. It needs no dataset.
 
 python predict.py runs/pacs/conditional drawings/
 python predict.py runs/pacs/conditional --export model.pt2
@@ -16,16 +16,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nanodg import Error, console, files
+from nanodg import Error, console, files, networks, settings
 from nanodg.reports import grouping, tables
 from nanodg.runs import opening, registry
-from nanodg.sources import decoding, inputs, names, pixel_ranges
-from nanodg.sources.pixel_ranges import Limits
-from nanodg.training import batches, devices
+from nanodg.sources import decoding, inputs, label_file, names, pixel_ranges
+from nanodg.sources.pixel_ranges import Scaling
+from nanodg.training import batches, contexts, devices
 
+READING_FLAGS = ("columns", "pixel_range", "skip", "skip_bad_rows")
 Inputs = list[inputs.Input]
 File = str | Path | None
-Problems = dict[str, decoding.Decoded]  # by path
+Problems = dict[str, decoding.Picture]  # by path
 
 
 class Prediction(NamedTuple):
@@ -37,22 +38,26 @@ class Prediction(NamedTuple):
 
 
 class Predictor:
-    """A finished run. Call it with image files, folders, label files, PIL images, arrays, or lists of these.
+    """A finished run. Call it with image files, folders, label files, PIL images, RGB arrays, or lists of these.
 
     `model` is its torch module. It takes RGB images in [0, 1], of `image_size` pixels square.
     """
 
-    def __init__(self, run: str | Path, device: str = "auto", method: File = None, backbone: File = None) -> None:
-        """`method` and `backbone` are the paths of your own files, if the run has any."""
+    def __init__(
+        self, run: str | Path, device: str = "auto", method: File = None, backbone: File = None, weights: File = None
+    ) -> None:
+        """`method` and `backbone` are the paths of your own files, if the run has any.
+
+        `weights` is the file of a frozen run's pretrained weights, if it has moved or cannot be downloaded.
+        """
         self.device = devices.pick(device)
-        finished = opening.load(run, method, backbone)
-        self.folder = finished.folder
-        self.model = finished.model
-        self.classes: list[str] = finished.config["classes"]
-        self.domains: list[str] = finished.config["domains"]
-        self.image_size: int = finished.settings.image_size
-        self.pixel_range: list[float] | None = finished.config.get("pixel_range")
-        self._columns = finished.settings.columns
+        self._run = opening.load(run, method, backbone, weights)
+        self.folder = self._run.folder
+        self.model = self._run.model
+        self.classes: list[str] = self._run.config["classes"]
+        self.domains: list[str] = self._run.config["domains"]
+        self.image_size: int = self._run.settings.image_size
+        self.pixel_range: list[float] | None = self._run.config.get("pixel_range")
         devices.move(self.model, self.device)
 
     def __call__(self, *given: Any, **flags: Any) -> list[Prediction]:
@@ -60,53 +65,72 @@ class Predictor:
         return list(self.stream(given, **flags))
 
     def stream(
-        self, given: Any, domain: str | None = None, columns: Sequence[str] = (), pixel_range: Sequence[Any] = ()
+        self,
+        given: Any,
+        domain: str | None = None,
+        columns: Sequence[str] = (),
+        pixel_range: Sequence[Any] = (),
+        skip: Sequence[str] = (),
+        skip_bad_rows: bool = False,
     ) -> Iterator[Prediction]:
         """Yields the predictions as they are made. The other arguments are the script's flags."""
-        found = list(inputs.gather(given, self.classes, columns, self._columns))
-        limits = self._limits(found, [pixel_range] if isinstance(pixel_range, str) else pixel_range)
+        flags = label_file.Flags(_as_list(columns), self._run.settings.columns, _as_list(skip), skip_bad_rows)
+        pixel_range = _as_list(pixel_range)
+        knows_floats = bool(self.pixel_range or pixel_range or self._run.settings.pixel_range)
+        found = list(inputs.gather(given, self.classes, flags))
+        found = [inputs.as_bytes_if_in_unit_range(image, grey_too=not knows_floats) for image in found]
+        scaling = pixel_ranges.from_flag(pixel_range) if pixel_range else self._scaling(found)
         problems: Problems = {}
-        number = None
-        contexts = {}
-        if getattr(self.model, "uses_context", False):
-            found = found if domain is None else [image._replace(site=domain) for image in found]
-            contexts = self._contexts(found, limits, problems)
+        if networks.needs(self.model) == "context":
+            yield from self._in_context(found, domain, scaling, problems)
         else:
             number = self._domain_number(domain)
-        for chunk, x in self._batches(found, limits, problems):
-            z = torch.stack([contexts[image.site] for image in chunk]) if contexts else None
-            yield from self._label(chunk, x, number, z)
-        # A bad file inside a folder is skipped, as in training. One that was asked for by name is an error.
-        unreadable = [path for path, image in problems.items() if image.pixels is None]
-        if len(unreadable) < len(found):
-            named = {image.item for image in found if image.is_named and isinstance(image.item, str)}
-            unreadable = [path for path in unreadable if path in named]
-        if unreadable:
-            raise Error(f"cannot read {console.join(unreadable)}; save as {decoding.FORMAT_NAMES}")
+            for chunk, x in self._batches(found, scaling, problems):
+                yield from self._label(chunk, x, number, None)
+        _check_readable(found, problems)
 
-    def _limits(self, found: Inputs, flag: Sequence[Any]) -> Limits | None:
-        """Black and white, for images with more than 8 bits. If the run had such images, each site is checked first."""
+    def _scaling(self, found: Inputs) -> Scaling:
+        """For images with more than 8 bits. If the run has a range for those, each site is checked against it first."""
         sites = defaultdict(list)
-        if self.pixel_range and not flag:
-            for image, decoded in zip(found, decoding.decode([image.item for image in found], 8), strict=True):
-                if decoded.extremes:
-                    sites[image.site or "an image"].append(decoded.extremes)
-        return pixel_ranges.for_new_images(sites, self.pixel_range, flag)
+        if self.pixel_range:
+            for image, picture in zip(found, decoding.decode([image.item for image in found], 8), strict=True):
+                if picture.extent:
+                    sites[image.site or "an image"].append(picture.extent)
+        return self._run.scaling_for(sites)
+
+    def _in_context(
+        self, found: Inputs, site: str | None, scaling: Scaling, problems: Problems
+    ) -> Iterator[Prediction]:
+        """If `site` is given, all the images are of that one site."""
+        if site is not None:
+            found = [image._replace(site=site) for image in found]
+        z_of = self._contexts(found, scaling, problems)
+        labels = defaultdict(list)
+        for chunk, x in self._batches(found, scaling, problems):
+            z = torch.stack([z_of[image.site] for image in chunk])
+            for image, prediction in zip(chunk, self._label(chunk, x, None, z), strict=True):
+                labels[image.site].append(prediction.label)
+                yield prediction
+        for name, predicted in labels.items():
+            contexts.check_mix(name, predicted)
 
     @torch.no_grad()
-    def _contexts(self, found: Inputs, limits: Limits | None, problems: Problems) -> dict[str, Tensor]:
+    def _contexts(self, found: Inputs, scaling: Scaling, problems: Problems) -> dict[str, Tensor]:
         """Each site's mean z."""
         sites = {same[0].site: same for same in grouping.group(found, lambda image: image.site)}
         if len(sites) > 1 and not all(image.is_sure for image in found):
             remedy = "give one at a time, or a label file with domains; if they are one site, give --domain NAME"
             raise Error(f"a context model must know the sites, and {console.join(sites, 4)} may be several; {remedy}")
-        with devices.tf32(False):
-            images = {site: (x for _, x in self._batches(same, limits, problems)) for site, same in sites.items()}
-            return {site: batches.mean_z(self.model, images[site]) for site in sites}
+        z_of = {}
+        for site, members in sites.items():
+            contexts.check_size(site, len(members))
+            with devices.tf32(False):
+                z_of[site] = contexts.mean_z(self.model, (x for _, x in self._batches(members, scaling, problems)))
+        return z_of
 
     def export(self, path: str | Path, domain: str | None = None) -> None:
         """Writes a torch.export program from (B, 3, image_size, image_size) images in [0, 1] to logits."""
-        if getattr(self.model, "uses_context", False):
+        if networks.needs(self.model) == "context":
             raise Error("a context model needs all of a site's images at once; export another method")
         if Path(path).suffix != ".pt2":
             raise Error(f"cannot export to {path}; give a file name that ends in .pt2")
@@ -128,13 +152,13 @@ class Predictor:
     def _domain_number(self, domain: str | None) -> int | None:
         return None if domain is None else self.domains.index(names.choose("--domain", str(domain), self.domains))
 
-    def _batches(self, found: Inputs, limits: Limits | None, problems: Problems) -> Iterator[tuple[Inputs, Tensor]]:
+    def _batches(self, found: Inputs, scaling: Scaling, problems: Problems) -> Iterator[tuple[Inputs, Tensor]]:
         """The inputs that can be read, and their images. It adds the others to `problems`."""
         size = batches.scoring_batch_size(self.image_size, self.device)
         with console.progress("labelling", len(found)) as bar:
             for start in range(0, len(found), size):
                 chunk = found[start : start + size]
-                decoded = decoding.decode([image.item for image in chunk], self.image_size, limits)
+                decoded = decoding.decode([image.item for image in chunk], self.image_size, scaling)
                 readable = []
                 pixels = []
                 for image, result in zip(chunk, decoded, strict=True):
@@ -165,6 +189,20 @@ class Predictor:
             path = image.item if isinstance(image.item, str) else None
             predictions.append(Prediction(path, label, max(row), source, dict(zip(self.classes, row, strict=True))))
         return predictions
+
+
+def _as_list(values: Sequence[Any]) -> list[Any]:
+    return [values] if isinstance(values, str) else list(values)
+
+
+def _check_readable(found: Inputs, problems: Problems) -> None:
+    """A bad file inside a folder is skipped, as in training. One that was asked for by name is an error."""
+    unreadable = [path for path, picture in problems.items() if picture.pixels is None]
+    if len(unreadable) < len(found):
+        named = {image.item for image in found if image.is_named and isinstance(image.item, str)}
+        unreadable = [path for path in unreadable if path in named]
+    if unreadable:
+        raise Error(f"cannot read {console.join(unreadable)}; save as {decoding.FORMAT_NAMES}")
 
 
 class _Logits(nn.Module):
@@ -202,19 +240,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--export", metavar="FILE.pt2", help="write the model as a program that needs torch alone")
     parser.add_argument("--device", default="auto", help=console.DEVICE_HELP)
     parser.add_argument("--domain", help="an embedding model's source domain; for a context model, all are this site")
-    parser.add_argument("--columns", nargs="+", default=(), help=console.COLUMNS_HELP)
-    parser.add_argument("--pixel-range", nargs="+", default=(), help=console.PIXEL_RANGE_HELP)
+    settings.add_flags(parser, READING_FLAGS)
     registry.add_file_flags(parser)
     args = parser.parse_intermixed_args(argv)
     if not args.images and not args.export:
         parser.error("give images to label, or --export FILE.pt2")
-    predictor = Predictor(args.run, args.device, args.method, args.backbone)
+    predictor = Predictor(args.run, args.device, args.method, args.backbone, args.weights)
     if args.export:
         predictor.export(args.export, args.domain)
         size = predictor.image_size
         console.say(f"wrote {args.export}: it takes (B, 3, {size}, {size}) RGB in [0, 1], and gives logits for")
         console.say(console.join(predictor.classes, 20))
-    for k, prediction in enumerate(predictor.stream(args.images, args.domain, args.columns, args.pixel_range)):
+    flags = {name: value for name, value in vars(args).items() if name in READING_FLAGS}
+    for k, prediction in enumerate(predictor.stream(args.images, args.domain, **flags)):
         row = _csv_row(prediction, args.probabilities)
         if k == 0:
             print(tables.csv_line(list(row)))

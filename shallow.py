@@ -221,7 +221,7 @@ class Model(nn.Module):
     def __init__(self, s: Settings, classes: int) -> None:
         super().__init__()
         self.method = s.method
-        self.task = networks.build(s, classes).requires_grad_(False)
+        self.task = networks.without_new_layers(s, classes).requires_grad_(False)
         inner_rows = 0
         projection_rows = 0
         width = self.task.width

@@ -25,7 +25,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from nanodg import Error, console, runner, settings
-from nanodg.reports import comparison, grouping, tables
+from nanodg.reports import comparison, grouping, tables, verdict
 from nanodg.runs import registry
 from nanodg.training import devices, loading
 
@@ -49,11 +49,7 @@ class Job(NamedTuple):
             if isinstance(value, bool):
                 words.append(flag if value else settings.flag(f"no_{name}"))
                 continue
-            values = value if isinstance(value, list) else [str(value)]
-            if len(values) == 1 and values[0].startswith("-"):  # on its own, this value would be taken for a flag
-                words.append(f"{flag}={values[0]}")
-            else:
-                words += [flag, *values]
+            words += console.flag_words(flag, value if isinstance(value, list) else [str(value)])
         return words
 
     def command(self) -> str:
@@ -70,11 +66,7 @@ def plan(args: argparse.Namespace, other_flags: Sequence[str]) -> list[Job]:
     given = vars(parser.parse_args(other_flags))
     axes = [_grid_axis(item, modules, parser) for item in args.grid]
 
-    shared = settings.from_dict(settings.Shared, settings.only_shared(given))
-    domains = loading.domain_names(shared)
-    targets = []
-    for target in args.targets or [None]:
-        targets += loading.targets(replace(shared, target=target), domains)
+    targets = _targets(settings.from_dict(settings.Shared, settings.only_shared(given)), args.targets or [None])
     count = len(modules) * len(targets) * len(args.seeds) * math.prod(len(axis) for axis in axes)
     if count > MAX_JOBS:
         raise Error(f"that is {count:,} jobs, past the limit of {MAX_JOBS:,}; make --grid or --seeds smaller")
@@ -94,9 +86,18 @@ def plan(args: argparse.Namespace, other_flags: Sequence[str]) -> list[Job]:
     jobs = []
     for seed in sorted(set(args.seeds)):  # seed by seed, so that a sweep cut short leaves a whole table
         for job in recipes.values():
-            for target in dict.fromkeys(targets):
-                jobs.append(job._replace(flags={**job.flags, "target": target or "none", "seed": seed}))
+            for target in targets:
+                jobs.append(job._replace(flags={**job.flags, "target": target, "seed": seed}))
     return jobs
+
+
+def _targets(s: settings.Shared, given: list[str | None]) -> list[str]:
+    """The value of --target for each column of the table. An empty one holds out nothing."""
+    targets = []
+    for name in given:
+        one = replace(s, target=name)
+        targets += loading.targets(one, loading.domain_names(one))
+    return [target or "" for target in dict.fromkeys(targets)]
 
 
 def _setting_names(modules: list[ModuleType]) -> set[str]:
@@ -230,14 +231,33 @@ def run_all(jobs: list[Job], slots: list[str]) -> list[Path | None]:
     return queue.folders
 
 
-def _advice(job: Job | None, any_job: Job) -> str:
-    """The command that trains this job's method on all sites, or else the plain classifier."""
-    if job is None:
+def _advice(outcome: verdict.Verdict, job: Job, sites: list[str]) -> str:
+    """The command that trains this job's method and settings on all sites."""
+    if outcome.plain is None:  # nothing shows that the method is better than the plain classifier
         script = registry.script(registry.module("baselines"))
-        job = Job("unconditional", script, "unconditional", settings.only_shared(any_job.flags))
+        job = Job("unconditional", script, "unconditional", settings.only_shared(job.flags))
     flags = {name: value for name, value in job.flags.items() if name not in ("seed", "fresh")}
-    job = job._replace(flags=flags | {"target": "none", "out": "final"})
+    no_target = "" if "none" in sites else "none"
+    job = job._replace(flags=flags | {"target": no_target, "out": "final"})
     return f"Take {job.method}. To train it on all sites: {job.command()}"
+
+
+def report(jobs: list[Job], folders: list[Path | None], has_grid: bool) -> None:
+    """Prints the tables, and the verdict if every job has finished."""
+    found = grouping.read(folder for folder in folders if folder)
+    made = comparison.make_tables(found)
+    if has_grid:  # after every point of the grid, the points that source validation data chooses
+        made += comparison.make_tables(found, choose=True)
+    for table in made:
+        print(tables.markdown(table) + "\n")
+    if None in folders:
+        return
+    for same_data in grouping.group([run for run in found if run["target"] is not None], grouping.data_key):
+        outcome = verdict.compare(same_data)
+        for line in verdict.describe(outcome):
+            print(line)
+        if outcome.take:
+            print(_advice(outcome, jobs[folders.index(outcome.take["folder"])], outcome.take["targets"]))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -256,12 +276,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
 
     folders = run_all(jobs, device_slots(jobs[0].flags.get("device", "auto")))
-    found = grouping.read(folder for folder in folders if folder)
-    for table in comparison.make_tables(found, choose=bool(args.grid)):
-        print(tables.markdown(table) + "\n")
-    lines, run = comparison.verdict(found) if None not in folders else ([], None)
-    if lines:
-        print("\n".join([*lines, _advice(jobs[folders.index(run["folder"])] if run else None, jobs[0])]))
+    report(jobs, folders, has_grid=bool(args.grid))
     failed = [job.command() for job, folder in zip(jobs, folders, strict=True) if folder is None]
     if failed:
         raise Error(f"{len(failed)} of {len(jobs)} jobs failed; their messages are above:\n  " + "\n  ".join(failed))

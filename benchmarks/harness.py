@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from nanodg import evaluate, runner, settings  # noqa: E402
+from nanodg import evaluate, runner, settings, supervisor  # noqa: E402
 from nanodg.backbones import weights  # noqa: E402
 from nanodg.runs import registry, writing  # noqa: E402
 from nanodg.training import batches, devices, loading  # noqa: E402
@@ -60,7 +60,7 @@ def ours(method: str, warm: int, steps: int, score: bool, **flags: Any) -> dict[
     short = {"steps": warm + steps + 1, "evaluations": 1, "average": 0, "compile": "off"}
     s = settings.resolve(module, {"method": method, **short, **flags})
     device = devices.pick(s.device)
-    runner.CHECKPOINT_SECONDS = float("inf")  # the plain recipe writes none either
+    supervisor.CHECKPOINT_SECONDS = float("inf")  # the plain recipe writes none either
     with devices.prepared(device), suppress(_Finished):
         splits = loading.load(s)
         TimedRun(s, splits, device, writing.RunFolder(s, splits, module, "")).execute(module.train)

@@ -5,12 +5,13 @@ import io
 import math
 import os
 import re
+import shlex
+import subprocess
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -18,7 +19,79 @@ from nanodg import Error
 
 DEVICE_HELP = "cuda, cuda:N, mps or cpu (default: the first of these that is available)"
 COLUMNS_HELP = "a label file's columns, such as path=image_id class=dx domain=site group=patient (default: by name)"
-PIXEL_RANGE_HELP = "LOW HIGH: black and white in 16-bit or float images, or 'each' for its own (default: the sources')"
+PIXEL_RANGE_HELP = "LOW HIGH: black and white in 16-bit or float images; or 'each' or 'type' (default: the sources')"
+SKIP_HELP = "leave out the files and folders with these names, such as '*_mask.png'; --skip= keeps even masks"
+SKIP_BAD_ROWS_HELP = "go on without a label file's rows that have empty cells, missing images or contradictions"
+GROUPS_PER_DOMAIN_HELP = "each domain names its own groups, so patient 1 of one site is not patient 1 of another"
+FLAGS_WITH_LISTS = ("--columns", "--skip", "--exclude", "--pixel-range")
+Flags = dict[str, list[str]]
+
+
+class Offer(NamedTuple):
+    """One way to go on. Its flags replace those of the same names."""
+
+    meaning: str
+    flags: Flags
+
+
+class Ask(Error):
+    """The input is ambiguous. A script prints its whole command with each offer filled in, the likeliest first."""
+
+    def __init__(self, problem: str, offers: list[Offer]) -> None:
+        super().__init__(problem, offers)
+        self.problem = problem
+        self.offers = offers
+
+    def __str__(self) -> str:
+        return self.with_command([])
+
+    def with_command(self, words: list[str]) -> str:
+        lines = [self.problem]
+        for offer in self.offers:
+            lines.append(" ".join(offer.meaning.split()) + ":")
+            lines.append("  " + quoted(with_flags(words, offer.flags)))
+        return "\n".join(lines)
+
+
+def with_flags(words: list[str], flags: Flags) -> list[str]:
+    """A command's words, with these flags in place of its own."""
+    for flag, values in flags.items():
+        if flag == "--dataset" and any(word.partition("=")[0] == "--on" for word in words):
+            flag = "--on"
+        words = _without(words, flag, takes_a_value=bool(values)) + flag_words(flag, values)
+    return words
+
+
+def _without(words: list[str], flag: str, takes_a_value: bool) -> list[str]:
+    kept = []
+    is_its_value = False
+    for word in words:
+        if word.startswith("--"):
+            is_its_value = word == flag and takes_a_value
+            if word.partition("=")[0] != flag:
+                kept.append(word)
+        elif is_its_value:
+            is_its_value = flag in FLAGS_WITH_LISTS  # then the next word may be one too
+        else:
+            kept.append(word)
+    return kept
+
+
+def flag_words(flag: str, values: list[str]) -> list[str]:
+    """As they are typed. On its own, an empty value is lost by some shells, and -x would be taken for a flag."""
+    if len(values) == 1 and values[0][:1] in ("", "-"):
+        return [f"{flag}={values[0]}"]
+    return [flag, *values]
+
+
+def quoted(words: list[str]) -> str:
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def _this_command() -> list[str]:
+    module = getattr(sys.modules["__main__"], "__spec__", None)  # it is set by `python -m`
+    script = ["-m", module.name] if module else sys.argv[:1]
+    return [sys.orig_argv[0], *script, *sys.argv[1:]]
 
 
 def parser(description: str | None, **options: Any) -> argparse.ArgumentParser:
@@ -39,6 +112,8 @@ def command() -> Iterator[None]:
         sys.exit(141)
     except KeyboardInterrupt:
         sys.exit(130)
+    except Ask as question:
+        sys.exit(f"error: {question.with_command(_this_command())}")
     except Exception as error:
         if is_out_of_memory(error):
             remedy = "close other programs. To train, lower --batch-size or --image-size, or give a smaller --backbone"
@@ -90,11 +165,22 @@ def join(names: Iterable[object], limit: int = 10) -> str:
     return joined
 
 
+class _Log:
+    """Stands in for a terminal, and writes each state of a progress bar as a plain line."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            say(text.strip())
+
+    def flush(self) -> None:
+        sys.stderr.flush()
+
+
 def progress(label: str, total: int | None, done: int = 0, unit: str = "it") -> "tqdm[Any]":
     """A progress bar. The time left comes from the mean speed, which one slow step does not throw."""
     options: dict[str, Any] = dict(unit=unit, unit_scale=unit == "B", smoothing=0, leave=False, delay=2)
-    if not sys.stderr.isatty():  # a log gets one plain line every 10 seconds
-        log = SimpleNamespace(write=lambda text: say(text.strip()) if text.strip() else None, flush=sys.stderr.flush)
-        line = "{desc}: {n_fmt}" + ("/{total_fmt}, {remaining} left{postfix}" if total else "")
-        options |= dict(file=log, bar_format=line, mininterval=10, maxinterval=math.inf, miniters=1, position=0)
+    if not sys.stderr.isatty():  # a log gets one line every 10 seconds
+        line = "{desc}: {n_fmt}/{total_fmt}, {remaining} left{postfix}" if total else "{desc}: {n_fmt}"
+        options.update(file=_Log(), bar_format=line, position=0)
+        options.update(mininterval=10, maxinterval=math.inf, miniters=1)
     return tqdm(desc=label, total=total, initial=done, disable=not is_main_process(), **options)

@@ -1,6 +1,8 @@
 """Downloads that resume and check their checksum. The file appears only when it is complete."""
 
 import http.client
+import socket
+import time
 import urllib.error
 import urllib.request
 import zlib
@@ -10,6 +12,13 @@ from pathlib import Path
 from nanodg import Error, console, files
 
 TIMEOUT = 30.0  # seconds of silence
+TRIES = 3  # in a row that bring no new bytes
+PAUSE = 1.0  # seconds after the first failure
+FAILURES = (OSError, http.client.HTTPException)
+
+
+class _WebPage(http.client.HTTPException):
+    """The server sent a quota notice or a login page."""
 
 
 def fetch(urls: Sequence[str], path: Path, checksum: str | None) -> Path:
@@ -21,18 +30,50 @@ def fetch(urls: Sequence[str], path: Path, checksum: str | None) -> Path:
         for url in urls:
             partial = part.with_suffix(f".{zlib.crc32(url.encode()):08x}.part")  # two addresses may differ in bytes
             try:
-                _transfer(url, partial, path.name)
-                if not checksum or files.checksum(partial, algorithm).startswith(expected):
-                    return partial
-                partial.unlink()
-                failures.append(f"{url}: the checksum is wrong")
-            except (OSError, http.client.HTTPException) as error:
-                if isinstance(error, urllib.error.HTTPError) and error.code == 416:  # the part is not of this file
-                    partial.unlink()
+                _transfer_with_retries(url, partial, path.name)
+            except FAILURES as error:
                 failures.append(f"{url}: {console.reason(error)}")
+                continue
+            if not checksum or files.checksum(partial, algorithm).startswith(expected):
+                return partial
+            partial.unlink()
+            failures.append(f"{url}: the checksum is wrong")
         raise Error("; ".join(failures))
 
     return files.make_once(path, from_any)
+
+
+def _transfer_with_retries(url: str, partial: Path, label: str) -> None:
+    """It goes on for as long as tries bring new bytes."""
+    most_bytes = _size(partial)
+    failures = 0
+    while True:
+        try:
+            return _transfer(url, partial, label)
+        except FAILURES as error:
+            failures += 1
+            if _size(partial) > most_bytes:
+                most_bytes = _size(partial)
+                failures = 0
+            if _status(error) == 416:  # the part is not of this file
+                partial.unlink(missing_ok=True)
+            if failures >= TRIES or _is_permanent(error):
+                raise
+        time.sleep(PAUSE * failures)
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _status(error: Exception) -> int:
+    return error.code if isinstance(error, urllib.error.HTTPError) else 0
+
+
+def _is_permanent(error: Exception) -> bool:
+    is_offline = isinstance(getattr(error, "reason", None), socket.gaierror)
+    is_refused = 400 <= _status(error) < 500 and _status(error) not in (408, 416, 429)  # those are worth another try
+    return is_offline or is_refused or isinstance(error, _WebPage)
 
 
 def from_hub(repository: str, revision: str, folder: Path) -> Path:
@@ -55,16 +96,16 @@ def from_hub(repository: str, revision: str, folder: Path) -> Path:
 
 def _transfer(url: str, partial: Path, label: str) -> None:
     """Adds what is missing to the partial file."""
-    size = partial.stat().st_size if partial.exists() else 0
-    have = max(size - 1, 0)  # the last byte comes again, since a server refuses to send nothing for a complete part
+    have = max(_size(partial) - 1, 0)  # the last byte comes again, since a server refuses to send nothing
     headers = {"User-Agent": "nanodg"} | ({"Range": f"bytes={have}-"} if have else {})
     with urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=TIMEOUT) as response:
         if response.status != 206:
             have = 0  # this server cannot resume, and starts again
         total = response.length and have + response.length
+        files.need_space(partial.parent, response.length or 0, label)
         block = response.read(1024)
-        if not have and block.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):  # a quota notice or a login
-            raise ConnectionError("it sent an HTML page in place of the file")
+        if not have and block.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+            raise _WebPage("it sent an HTML page in place of the file")
         with partial.open("ab") as file, console.progress(label, total, have, "B") as bar:
             file.truncate(have)
             while block:

@@ -32,8 +32,15 @@ def build(s: settings.Shared, classes: int, deeper: bool = False) -> Network:
         raise Error(f"nanoDG knows no deeper version of {s.backbone}; run unconditional with a larger --backbone")
     name = choosing.NEXT_LARGER[s.backbone] if deeper else s.backbone
     if s.preset == "frozen":
-        return frozen.task_head(_trunk_shape(name, s.image_size, FROM_FILES.get(name)), classes)
+        return frozen.task_head(_trunk_shape(name, s.image_size), classes)
     return backbone(name, s.image_size, classes, pretrained=s.weights != "none")
+
+
+def without_new_layers(s: settings.Shared, classes: int) -> Network:
+    """Like `build`, but its features are the backbone's own under every preset. So they need no training."""
+    if s.preset == "frozen":
+        return frozen.linear_head(_trunk_shape(s.backbone, s.image_size), classes)
+    return build(s, classes)
 
 
 def backbone(name: str, size: int, classes: int, pretrained: bool) -> Network:
@@ -55,8 +62,12 @@ def backbone(name: str, size: int, classes: int, pretrained: bool) -> Network:
     return timm_models.TimmNetwork(name, size, classes, pretrained)
 
 
+def _trunk_shape(name: str, size: int) -> frozen.TrunkShape:
+    return _measured(name, size, FROM_FILES.get(name))
+
+
 @cache
-def _trunk_shape(name: str, size: int, from_file: object) -> frozen.TrunkShape:
+def _measured(name: str, size: int, from_file: object) -> frozen.TrunkShape:
     """`from_file` is only a part of the cache's key, since a user's file may have been edited."""
     with torch.random.fork_rng(devices=[]):  # so that a head's weights are the same if this comes from the cache
         network = backbone(name, size, 0, pretrained=True)
@@ -67,7 +78,7 @@ def _trunk_shape(name: str, size: int, from_file: object) -> frozen.TrunkShape:
 def domain_net(s: settings.Shared, domains: int, small: bool) -> Network:
     """Monteiro et al.'s M_domain: at the size that they use for this backbone, or a small one."""
     if s.preset == "frozen" and small:
-        return frozen.style_head(_trunk_shape(s.backbone, s.image_size, FROM_FILES.get(s.backbone)), domains)
+        return frozen.style_head(_trunk_shape(s.backbone, s.image_size), domains)
     if s.preset != "frozen" and (small or s.backbone in choosing.DIGIT_NETS):
         return digit_nets.domain_net(s.backbone, s.image_size, domains, small)
     return build(s, domains)

@@ -36,8 +36,8 @@ def main(name: str, argv: Sequence[str] | None = None) -> None:
     parser = settings.parser(module.Settings, module.METHODS, module.__doc__)
     help_text = "print each value and where it comes from, and run nothing"
     parser.add_argument("--print-settings", action="store_true", help=help_text)
-    flags = vars(parser.parse_args(argv))
     with console.command():
+        flags = settings.parse(parser, module.Settings, argv)
         if flags.pop("print_settings"):
             print(overview.of_settings(settings.resolve(module, flags), settings.layers(module, flags)))
             return
@@ -121,14 +121,15 @@ class Run(Generic[S]):
         devices.move(model, self.device)
         scaler = torch.amp.GradScaler(self.device.type, init_scale=2.0**12, enabled=self.dtype == torch.float16)
         self.state = checkpoint.State(model, s.average > 0, scaler)
-        distributed.synchronise_layers(model)
+        distributed.synchronise_layers(model, s.batch_size)
         return model
 
     def _load_backbones(self, model: nn.Module) -> None:
-        pretrained, self._weights_record = weights.load(model, str(self.settings.weights))
+        s = self.settings
+        pretrained, self._weights_record = weights.load(model, str(s.weights), s.backbone)
         self._backbone_parameters = pretrained or weights.backbone_parameters(model)
         for backbone in weights.backbones(model):
-            backbone.freeze(self.settings.freeze)
+            backbone.freeze(s.freeze)
 
     def _use_cached_features(self, model: nn.Module) -> None:
         """The model is a head. From here on, the splits hold the trunk's features in place of images."""
@@ -138,7 +139,7 @@ class Run(Generic[S]):
             raise Error("--preset frozen needs a model that is built on one backbone, from networks.build")
         backbone = trunks.pop()
         source = str(s.weights)
-        path = weights.locate(source, backbone)
+        path = weights.locate(source, Path(backbone).name, weights.offline_remedy(s.backbone, backbone))
         checksum = files.checksum(path)
         self._trunk = features.Recipe(
             backbone, s.image_size, source, checksum, self.dtype, code_hash.of_trunk(backbone)

@@ -24,10 +24,12 @@ DATASETS = (*data.DIGIT_SETS, *catalogue.BENCHMARKS)
 PRESETS = ("quick", "frozen", "best", "paper")
 AUGMENTATIONS = ("none", "crop", "flip", "colour", "grey", "shift", "jitter", "texture")
 SPELLINGS = {"color": "colour", "gray": "grey"}
+USUAL_NAMES = {"learning_rate": "lr", "weight_decay": "l2", "momentum": "beta1"}  # for "did you mean"
 MAX_BATCH_SIZE = 2**16
 MAX_BATCH_PIXELS = 2**30  # 21,000 images at 224 pixels
 LOCAL = ("data_root", "cache_dir", "out", "device", "compile", "fresh")  # how a run is carried out, not what it is
-NOT_IN_IDENTITY = (*LOCAL, "dataset", "layout", "columns", "target", "seed")  # the fingerprint covers the data
+READING = ("layout", "columns", "skip", "skip_bad_rows", "groups_per_domain")  # how a user's own data is read
+NOT_IN_IDENTITY = (*LOCAL, *READING, "dataset", "target", "seed")  # the fingerprint covers the data
 
 
 def option(
@@ -54,6 +56,9 @@ class Shared:
     dataset: str = option("mnist", f"{', '.join(DATASETS)}, a <domain>/<class>/<image> folder, or a CSV file")
     layout: str | None = option(None, "the levels of a folder, such as domain/split/class (default: inferred)")
     columns: tuple[str, ...] = option((), console.COLUMNS_HELP)
+    skip: tuple[str, ...] = option((), console.SKIP_HELP)
+    skip_bad_rows: bool = option(False, console.SKIP_BAD_ROWS_HELP)
+    groups_per_domain: bool = option(False, console.GROUPS_PER_DOMAIN_HELP)
     shared_groups: bool = option(False, "train on the groups that the target has too, for objects that recur by design")
     pixel_range: tuple[str, ...] = option((), console.PIXEL_RANGE_HELP)
     target: str | None = option(None, "the held-out domain, or 'none' (default: a digit set's own, else each in turn)")
@@ -145,20 +150,41 @@ def parser(cls: type[Shared], methods: Sequence[str], description: str | None = 
     result = console.parser(description)
     hints = get_type_hints(cls)
     for f in fields(cls):
-        options: dict[str, Any] = {"help": _about(f)["help"], "default": argparse.SUPPRESS}
-        kind = _value_type(hints[f.name])
-        if kind is bool:
-            options["action"] = argparse.BooleanOptionalAction
-        else:
-            options["type"] = kind
-        if f.name == "method":
-            options["choices"] = methods
-        elif _about(f)["choices"]:
-            options["metavar"] = "{" + ",".join(_about(f)["choices"]) + "}"
-        if get_origin(hints[f.name]) is tuple:
-            options["nargs"] = "+"
-        result.add_argument(flag(f.name), **options)
+        _add_flag(result, f, hints[f.name], methods)
     return result
+
+
+def _add_flag(parser: argparse.ArgumentParser, f: Field[Any], hint: Any, methods: Sequence[str]) -> None:
+    options: dict[str, Any] = {"help": _about(f)["help"], "default": argparse.SUPPRESS}
+    if _value_type(hint) is bool:
+        options["action"] = argparse.BooleanOptionalAction
+    else:
+        options["type"] = _value_type(hint)
+    if f.name == "method":
+        options["choices"] = methods
+    elif _about(f)["choices"]:
+        options["metavar"] = "{" + ",".join(_about(f)["choices"]) + "}"
+    if get_origin(hint) is tuple:
+        options["nargs"] = "+"
+    parser.add_argument(flag(f.name), **options)
+
+
+def parse(parser: argparse.ArgumentParser, cls: type[Shared], argv: Sequence[str] | None) -> dict[str, Any]:
+    """The flags that were given. A mistyped one is answered with the nearest names."""
+    given, unknown = parser.parse_known_args(argv)
+    if unknown:
+        name = unknown[0].lstrip("-").partition("=")[0].replace("-", "_")
+        close = difflib.get_close_matches(USUAL_NAMES.get(name, name), [f.name for f in fields(cls)])
+        remedy = f"did you mean {' or '.join(map(flag, close))}?" if close else "--help lists the flags"
+        parser.exit(2, f"error: unrecognized arguments: {' '.join(unknown)}; {remedy}\n")
+    return vars(given)
+
+
+def add_flags(parser: Any, names: Sequence[str]) -> None:
+    """Adds some of the shared flags to a parser, or to a group of one. Those that are not given are left out."""
+    for f in fields(Shared):
+        if f.name in names:
+            _add_flag(parser, f, get_type_hints(Shared)[f.name], ())
 
 
 def from_dict(cls: type[S], values: Mapping[str, Any]) -> S:
@@ -168,8 +194,7 @@ def from_dict(cls: type[S], values: Mapping[str, Any]) -> S:
     typed: dict[str, Any] = {}
     for name, value in values.items():
         if name not in known:
-            close = difflib.get_close_matches(name, known) or known
-            raise Error(f"there is no setting {name!r}; choose from {', '.join(close)}")
+            raise Error(f"there is no setting {name!r}; {suggestion(name, list(known))}")
         kind = _value_type(hints[name])
         if hasattr(value, "tolist"):  # a NumPy or torch value
             value = value.tolist()
@@ -181,6 +206,11 @@ def from_dict(cls: type[S], values: Mapping[str, Any]) -> S:
         else:
             typed[name] = _checked(known[name], _convert(name, value, kind))
     return cls(**typed)
+
+
+def suggestion(name: str, known: Sequence[str]) -> str:
+    close = difflib.get_close_matches(USUAL_NAMES.get(name, name), known)
+    return f"did you mean {' or '.join(close)}?" if close else f"choose from {', '.join(known)}"
 
 
 def _convert(name: str, value: Any, kind: type) -> Any:
@@ -283,8 +313,9 @@ def resolve(module: ModuleType, flags: Mapping[str, Any]) -> Any:
 
 
 def _check_together(s: Shared) -> None:
-    if (s.layout or s.columns) and not s.own_data:
-        raise Error(f"--layout and --columns are for your own images, not for {s.dataset}; leave them out")
+    for name in READING:
+        if getattr(s, name) and not s.own_data:
+            raise Error(f"{flag(name)} is for your own images, not for {s.dataset}; leave it out")
     is_rotated = s.family != "images" and data.DIGIT_SETS[s.dataset].transform is data.turn
     if s.clockwise and not is_rotated:
         raise Error(f"--clockwise is for the rotated and circle digits, not for {s.dataset}; leave it out")

@@ -15,7 +15,7 @@ from nanodg import Error, console, evaluate, networks, settings
 from nanodg.backbones import frozen
 from nanodg.reports import estimates, overview, plots
 from nanodg.runs import opening, writing
-from nanodg.training import batches, checkpoint, devices, distributed, features, meter
+from nanodg.training import batches, checkpoint, contexts, devices, distributed, features, meter
 
 CHECKPOINT_SECONDS = 60.0
 LogRow = dict[str, Any]
@@ -56,6 +56,8 @@ class Supervisor:
 
     def begin(self, state: checkpoint.State, steps: int, evaluations: int, weights: dict[str, str] | None) -> None:
         """Opens the run folder and resumes. This comes after all checks, so bad input never touches a folder."""
+        if networks.needs(state.model) == "context" and self.splits.target:
+            contexts.check_size(str(self.splits.held_out), len(self.splits.target))
         self.state = state
         self.steps = steps
         self.has_begun = True

@@ -10,7 +10,7 @@ from helpers import REAL, ROOT
 
 from nanodg import runner, settings
 from nanodg.reports import plots
-from nanodg.runs import registry
+from nanodg.runs import live_code
 
 # The tests run side by side, so each gets one thread.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -35,7 +35,7 @@ def isolated(request, tmp_path, shared, monkeypatch):
     cache = (shared if "real" in request.fixturenames else tmp_path) / "user-cache" / "nanodg"
     monkeypatch.setattr(settings.platformdirs, "user_cache_path", lambda *a, **k: cache)
     # Many tests replace a part of nanoDG, which a run would refuse. test_live_code.py has processes of its own.
-    monkeypatch.setattr(registry, "_differences", lambda *_: [])
+    monkeypatch.setattr(live_code, "differences", lambda *_: [])
     if "real" not in request.fixturenames:
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
         lookup = socket.getaddrinfo

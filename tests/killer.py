@@ -11,8 +11,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tqdm import tqdm
 
-from nanodg import runner
-from nanodg.runs import registry
+from nanodg import runner, supervisor
+from nanodg.runs import live_code
 
 STEPS = 110
 
@@ -26,7 +26,7 @@ def kill(method, deadline):
     """From step `deadline` on, a timer may kill the run at any moment; 4 steps later it waits to be killed."""
     reader, writer = os.pipe()
     if not (pid := os.fork()):
-        prepare = runner.Run._before_batch
+        prepare = supervisor.Supervisor.before_batch
 
         def watched(run, step):
             if step >= deadline:
@@ -34,7 +34,7 @@ def kill(method, deadline):
                 time.sleep(60 * (step >= deadline + 4))
             prepare(run, step)
 
-        runner.Run._before_batch = watched
+        supervisor.Supervisor.before_batch = watched
         train(method, "killed")
         os._exit(0)
     os.close(writer)
@@ -44,7 +44,7 @@ def kill(method, deadline):
     assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
 
 
-registry._differences = lambda *_: []
+live_code.differences = lambda *_: []
 tqdm.monitor_interval = 0  # a thread does not survive a fork
 tqdm.set_lock(threading.RLock())  # its own lock is shared between forks, and a killed one may hold it for good
 random.seed(0)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import DEEP, ROOT, SHALLOW, load, own, python, resolve, result, tree, weights
 
-from nanodg import analyze, runner
+from nanodg import analyze, supervisor
 from nanodg.runs import opening
 from nanodg.training import batches
 
@@ -29,13 +29,13 @@ def test_steps_match_the_cpus(train, method, mode):
 
 @pytest.mark.parametrize("method", ["conditional", "ciddg"])
 def test_a_step_reads_nothing_back(train, method, monkeypatch, tmp_path):
-    prepare = runner.Run._before_batch
+    prepare = supervisor.Supervisor.before_batch
 
     def strict(run, step):
         torch.cuda.set_sync_debug_mode("error" if 3 <= step < 8 else "default")
         prepare(run, step)
 
-    monkeypatch.setattr(runner.Run, "_before_batch", strict)
+    monkeypatch.setattr(supervisor.Supervisor, "before_batch", strict)
     flags = own(tree(tmp_path / "set"), backbone="resnet18", weights="none", image_size=32, steps=10, evaluations=1)
     try:
         folder = train(method, device="cuda", precision="auto", clip=1, **flags)

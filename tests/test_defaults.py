@@ -14,7 +14,7 @@ import torch
 from helpers import ROOT, build, edit, own, picture, resolve, result, tree
 from PIL import Image, ImageDraw
 
-from nanodg import Error, analyze, console, evaluate, networks, predict, runner, settings
+from nanodg import Error, analyze, console, evaluate, networks, predict, runner, settings, supervisor
 from nanodg.backbones import weights
 from nanodg.runs import opening
 from nanodg.sources import decoding, table
@@ -250,7 +250,7 @@ def test_a_stopped_fresh_command_renews_every_target(train, monkeypatch):
     for folder in folders:
         edit(folder / "result.json", '"resumed_from_step"', '"old": true, "resumed_from_step"')
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(runner.Run, "_before_batch", lambda run, step: signal.raise_signal(signal.SIGTERM))
+        patch.setattr(supervisor.Supervisor, "before_batch", lambda run, step: signal.raise_signal(signal.SIGTERM))
         runner.train("unconditional", **flags, fresh=True)
     assert runner.train("unconditional", **flags) == folders and not any("old" in result(f) for f in folders)
 

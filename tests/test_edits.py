@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, clone_of_the_code, edit, picture, python, result, same_weights
 
-from nanodg import Error, analyze, predict, runner, sweep
+from nanodg import Error, analyze, predict, supervisor, sweep
 from nanodg.reports import comparison, grouping
 from nanodg.runs import code_hash, opening, registry
 
@@ -46,7 +46,9 @@ def test_an_edited_default_is_another_run(mine, train):
 
 def test_an_unfinished_run_is_left_whole(mine, train, monkeypatch, capsys):
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(runner.Run, "_before_batch", lambda run, step: step == 3 and signal.raise_signal(signal.SIGTERM))
+        patch.setattr(
+            supervisor.Supervisor, "before_batch", lambda run, step: step == 3 and signal.raise_signal(signal.SIGTERM)
+        )
         train(mine)
     (old,) = opening.unfinished("runs")
     old = old.rename(old.with_name(old.name.rpartition("-")[0]))  # as the first release named it

@@ -13,7 +13,7 @@ from helpers import ROOT, same_weights, tree
 from test_data import write_mnist
 from torch.testing import assert_close
 
-from nanodg import ciddg, conditional, film, runner
+from nanodg import ciddg, conditional, film, supervisor
 from nanodg.runs import registry
 
 
@@ -106,7 +106,7 @@ def test_corals_penalty(example):
 @pytest.mark.parametrize("name", ["mixup", "mixstyle", "groupdro", "coral"])
 def test_an_example_resumes_to_the_same_weights(example, name, train, monkeypatch):
     path = ROOT / "examples" / f"{name}.py"
-    before_batch = runner.Run._before_batch
+    before_batch = supervisor.Supervisor.before_batch
 
     def stop(run, step):
         before_batch(run, step)
@@ -114,7 +114,7 @@ def test_an_example_resumes_to_the_same_weights(example, name, train, monkeypatc
             signal.raise_signal(signal.SIGTERM)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(runner.Run, "_before_batch", stop)
+        patch.setattr(supervisor.Supervisor, "before_batch", stop)
         train(path)
     assert same_weights(train(path), train(path, out="straight"))
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, edit, own, picture, python, result, tree, weights
 
-from nanodg import Error, ciddg, conditional, console, film, predict, runner
-from nanodg.runs import opening, registry
+from nanodg import Error, ciddg, conditional, console, film, predict, supervisor
+from nanodg.runs import live_code, opening, registry
 
-DIFFERENCES = registry._differences
+DIFFERENCES = live_code.differences
 METHOD = """
 from dataclasses import dataclass
 import torch
@@ -41,7 +41,7 @@ if __name__ == "__main__":
 
 @pytest.fixture(autouse=True)
 def live(isolated, monkeypatch):
-    monkeypatch.setattr(registry, "_differences", DIFFERENCES)
+    monkeypatch.setattr(live_code, "differences", DIFFERENCES)
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
     sys.modules.pop("helper", None)
@@ -64,7 +64,7 @@ def logged(folder, name="weight"):
         (conditional, "total_loss", lambda task, *_: task),
         (film.FiLM, "forward", lambda self, x, z: x),
         (conditional, "WITH_DOMAIN_LOSS", ()),
-        (runner, "schedule", lambda *_: 0.0),
+        (supervisor, "schedule", lambda *_: 0.0),
     ],
 )
 def test_a_patch_is_refused(train, monkeypatch, holder, name, value):

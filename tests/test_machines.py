@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import ROOT, build, python, result, same_weights
 
-from nanodg import Error, files, runner
+from nanodg import Error, files, runner, supervisor
 from nanodg.training import batches, devices
 
 
@@ -34,7 +34,7 @@ def test_the_benchmark_times_an_uncompiled_run(monkeypatch):
     monkeypatch.setattr(devices, "can_compile", lambda _: True)
     monkeypatch.setattr(torch, "compile", lambda function, **options: compiled.append(function) or function)
     monkeypatch.setattr(runner, "COMPILE_PIXELS", 0)  # so that this run is long enough to compile
-    monkeypatch.setattr(runner, "CHECKPOINT_SECONDS", 60)  # the benchmark changes it
+    monkeypatch.setattr(supervisor, "CHECKPOINT_SECONDS", 60)  # the benchmark changes it
     timed = runpy.run_path(str(ROOT / "benchmarks" / "harness.py"))["ours"]
     assert timed("unconditional", warm=1, steps=2, score=False, dataset="digits")["train"] > 0 and not compiled
     timed("unconditional", warm=1, steps=2, score=False, dataset="digits", compile="auto")

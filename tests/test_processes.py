@@ -28,7 +28,7 @@ from nanodg.reports import plots
 from nanodg.runs import registry
 from nanodg.training import devices
 plots.curves = lambda *_: b""
-registry._differences = lambda *_: []
+live_code.differences = lambda *_: []
 for kinked, smooth in {SMOOTH}.items():
     setattr(torch.nn, kinked, getattr(torch.nn, smooth))
 with devices.prepared(torch.device("cpu")):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers import ADAPTING, DEEP, ROOT, SHALLOW, build, own, python, resolve, result, same_weights, tree, weights
 
-from nanodg import Error, conditional, console, evaluate, files, runner, settings
+from nanodg import Error, conditional, console, evaluate, files, runner, settings, supervisor
 from nanodg.reports import closing
 from nanodg.runs import opening, registry, writing
 from nanodg.training import batches, checkpoint, devices
@@ -178,9 +178,9 @@ def test_the_target_does_not_leak(train, method, tmp_path):
     assert same_weights(first, second) and same_weights(first, third) == (method not in ADAPTING)
 
 
-def interrupt(monkeypatch, train, method, step, number=signal.SIGTERM, where="_before_batch", **flags):
+def interrupt(monkeypatch, train, method, step, number=signal.SIGTERM, where="before_batch", **flags):
     """Sends a signal at the start of a step, or of the evaluation after it."""
-    original = getattr(runner.Run, where)
+    original = getattr(supervisor.Supervisor, where)
 
     def signalled(run, *args):
         if run.done == step:
@@ -188,7 +188,7 @@ def interrupt(monkeypatch, train, method, step, number=signal.SIGTERM, where="_b
         return original(run, *args)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
-        patch.setattr(runner.Run, where, signalled)
+        patch.setattr(supervisor.Supervisor, where, signalled)
         train(method, **flags)
     assert stop.value.code == 128 + number
 
@@ -256,7 +256,7 @@ def test_checkpoints_come_by_the_clock_too(train, monkeypatch):
     saved = []
     monkeypatch.setattr(checkpoint, "write", lambda folder, state: saved.append(state["record"]["done"]))
     train("conditional")
-    monkeypatch.setattr(runner, "CHECKPOINT_SECONDS", -1)
+    monkeypatch.setattr(supervisor, "CHECKPOINT_SECONDS", -1)
     train("conditional", seed=1)
     assert saved == [3, 6, 1, 2, 3, 4, 5, 6]
 

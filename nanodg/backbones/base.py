@@ -62,9 +62,9 @@ class Network(nn.Module):
     def classify(self, features: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def pretrained_part(self) -> tuple[nn.Module, str]:
-        """The module that a file of weights describes, and the name of the last layer there, which is not loaded."""
-        return self, self.last_layer_name
+    def pretrained_part(self) -> tuple[nn.Module, Sequence[str]]:
+        """The module that a file of weights describes, and the names of the last layers there, which are not loaded."""
+        return self, [self.last_layer_name]
 
     def convert(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """A file's weights, with the names and shapes that this network has."""

@@ -20,26 +20,44 @@ NEXT_LARGER = {
 
 
 def from_flags(backbone: str | None, weights: str | None, preset: str) -> dict[str, str]:
-    """timm's full name of a model is <architecture>.<weights>. Given to either flag, it decides both."""
-    flags = {}
-    name = backbone and backbone.removeprefix("timm/")
+    """The values that these two flags stand for. timm's full name of a model is <architecture>.<weights>.
+
+    --backbone          --weights               backbone                     weights
+    resnet50            -                       resnet50                     -
+    resnet50.tv_in1k    -                       resnet50                     timm/resnet50.tv_in1k
+    convnext_tiny       -                       convnext_tiny.in12k_ft_in1k  -
+    -                   timm/convnext_tiny      convnext_tiny.in12k_ft_in1k  timm/convnext_tiny.in12k_ft_in1k
+    -                   mine.pth                -                            mine.pth
+    """
+    if backbone:
+        backbone = backbone.removeprefix("timm/")
     if weights and is_timms(weights):
-        named = weights.removeprefix("timm/")
-        flags["weights"] = default_weights(named, preset) if named in RESNETS else f"timm/{_full_name(named)}"
-        named = flags["weights"].removeprefix("timm/")
-        if name is None or name == named.partition(".")[0]:
-            name = named
-    if name is None or name in OWN_BACKBONES or name.endswith(".py"):
-        return flags | ({"backbone": name} if name else {})
+        typed = weights.removeprefix("timm/")
+        weights = default_weights(typed, preset)
+        if backbone in (None, typed, _architecture(typed)):
+            backbone = weights.removeprefix("timm/")
+    if backbone and backbone not in OWN_BACKBONES and not backbone.endswith(".py"):
+        backbone, weights = _from_timm(backbone, weights)
+    values = {"backbone": backbone, "weights": weights}
+    return {name: value for name, value in values.items() if value}
+
+
+def _architecture(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _from_timm(name: str, weights: str | None) -> tuple[str, str | None]:
     full_name = _full_name(name)
-    architecture = full_name.partition(".")[0]
+    architecture = _architecture(full_name)
     if architecture in RESNETS and ".ra4_" not in full_name:  # those weights lack ImageNet's normalisation
-        return {"backbone": architecture, "weights": weights or f"timm/{full_name}"} | flags
+        return architecture, weights or f"timm/{full_name}"
     from nanodg.backbones import timm_models
 
     timm_models.outline(full_name)  # so that a model that cannot be used is refused before the data is read
-    is_unnamed = name == architecture and weights not in (None, "none")  # the file may say how to normalise
-    return flags | {"backbone": name if is_unnamed and len(timm_models.normalisations(name)) > 1 else full_name}
+    has_own_file = weights not in (None, "none")
+    if has_own_file and name == architecture and len(timm_models.normalisations(name)) > 1:
+        return name, weights  # the file may say how to normalise
+    return full_name, weights
 
 
 def is_timms(weights: str) -> bool:
@@ -51,7 +69,7 @@ def _full_name(name: str) -> str:
         return name
     from nanodg.backbones import timm_models
 
-    return timm_models.full_name(name)
+    return timm_models.with_its_activation(timm_models.full_name(name))
 
 
 def default_weights(backbone: str, preset: str) -> str:

@@ -44,8 +44,8 @@ class ConvNet(Network):
 class FromFile(ConvNet):
     """A user's stages. A file of weights describes those alone."""
 
-    def pretrained_part(self) -> tuple[nn.Module, str]:
-        return self.layers, "fc"
+    def pretrained_part(self) -> tuple[nn.Module, Sequence[str]]:
+        return self.layers, ["fc"]
 
 
 def _conv(

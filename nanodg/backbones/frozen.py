@@ -5,6 +5,7 @@ other, and the features are images like any others.
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -81,24 +82,18 @@ class Head(base.Network):
         return self.fc(features)
 
 
-class Residual(nn.Module):
-    """x + f(x), where f has one hidden layer and starts at 0. So an untrained head gives the trunk's features."""
+def task_head(trunk: TrunkShape, classes: int, width: int = 128) -> Head:
+    """One hidden layer on the pooled features.
 
-    def __init__(self, width: int, hidden: int = 128) -> None:
-        super().__init__()
-        self.inner = nn.Linear(width, hidden)
-        self.outer = nn.Linear(hidden, width)
-        nn.init.zeros_(self.outer.weight)
-        nn.init.zeros_(self.outer.bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.outer(self.inner(x).relu())
-
-
-def task_head(trunk: TrunkShape, classes: int) -> Head:
-    """It reads the pooled features."""
+    It has no shortcut around that layer. With one, a discriminator always wins, and its gradient vanishes.
+    """
     reader = Reader(trunk, 0, trunk.features)
-    return Head(reader, Residual(trunk.features), trunk.features, classes)
+    return Head(reader, nn.Sequential(nn.Linear(trunk.features, width), nn.ReLU()), width, classes)
+
+
+def linear_head(trunk: TrunkShape, classes: int) -> Head:
+    """Its features are the trunk's."""
+    return Head(Reader(trunk, 0, trunk.features), nn.Identity(), trunk.features, classes)
 
 
 def style_head(trunk: TrunkShape, domains: int, width: int = 64) -> Head:
@@ -110,6 +105,12 @@ def style_head(trunk: TrunkShape, domains: int, width: int = 64) -> Head:
 def readers(model: nn.Module) -> list[Reader]:
     """Empty unless the model reads a trunk's output."""
     return [part for part in model.modules() if isinstance(part, Reader)]
+
+
+def backbone_names(model: nn.Module) -> list[str]:
+    """The backbones that a model is built on, whether it holds them or reads their cached features."""
+    held = [part.name for part in model.modules() if isinstance(part, base.Network) and part.name]
+    return held + [Path(reader.trunk.backbone).name for reader in readers(model)]
 
 
 class WithTrunk(nn.Module):

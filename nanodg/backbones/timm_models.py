@@ -35,6 +35,17 @@ def full_name(name: str) -> str:
     return f"{record.architecture}.{record.tag}" if record and record.tag else name
 
 
+def with_its_activation(name: str) -> str:
+    """Some CLIP weights were trained with QuickGELU, and timm lists them under a model with GELU too."""
+    record = models.get_pretrained_cfg(name)
+    if record is None or "_quickgelu_" in name or "natively QuickGELU" not in " ".join(record.notes or ()):
+        return name
+    twin = name.replace("_clip_", "_clip_quickgelu_")
+    if twin not in timm.list_pretrained():
+        raise Error(f"{name} was trained with QuickGELU, and timm has no such model for it; give another --backbone")
+    return twin
+
+
 def normalisations(architecture: str) -> dict[Any, list[str]]:
     """The tags of an architecture's weights, by the mean and spread that they need."""
     tags = defaultdict(list)
@@ -87,8 +98,9 @@ class TimmNetwork(Network):
     def stages(self) -> Sequence[Stage]:
         return [partial(self.body.stage, k) for k in range(len(self.body.stages))]
 
-    def pretrained_part(self) -> tuple[nn.Module, str]:
-        return self.body.model, self.body.model.pretrained_cfg["classifier"]
+    def pretrained_part(self) -> tuple[nn.Module, Sequence[str]]:
+        classifier = self.body.model.pretrained_cfg["classifier"]  # a distilled DeiT has two
+        return self.body.model, [classifier] if isinstance(classifier, str) else classifier
 
     def convert(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """timm renames CLIP's weights, and resamples position embeddings for this image size."""

@@ -28,30 +28,35 @@ def backbone_parameters(model: nn.Module) -> set[Tensor]:
     return {parameter for part in [*backbones(model), *classifiers] for parameter in part.parameters()}
 
 
-def load(model: nn.Module, source: str) -> tuple[set[Tensor], dict[str, str] | None]:
+def load(model: nn.Module, source: str, backbone_flag: str = "") -> tuple[set[Tensor], dict[str, str] | None]:
     """Fills each backbone except its last layer. Returns the parameters filled, and a record for config.json."""
     filled: set[Tensor] = set()
     record = None
     if source == "none":
         return filled, record
     for network in backbones(model):
-        named = source.removeprefix("timm/")
-        if choosing.is_timms(source) and network.name not in (named, named.partition(".")[0]):
-            raise Error(f"the weights {source} do not fit {network.name}; give --weights or --backbone, not both")
-        path = locate(source, network.name)
-        tensors = _read(path, network.name)
+        path = locate(source, network.name, offline_remedy(backbone_flag or network.name, network.name))
+        tensors = _read(path)
         try:
             filled.update(_fill(network, path, tensors))
         except (KeyError, RuntimeError, ValueError) as error:
             problem = f"the weights {source} do not fit {network.name}: {console.reason(error)}"
-            raise Error(f"{problem}\nGive their --backbone. Otherwise {_remedy(network.name)}") from error
+            remedy = f"They are of another architecture. Give a file of {network.name} weights, or leave --weights out"
+            if network.name in choosing.RESNETS:  # a file of weights is taken for a ResNet's unless it is named
+                remedy += ". If they are not a ResNet's of this depth, name their architecture as the backbone"
+            raise Error(f"{problem}\n{remedy}") from error
         record = {"name": source, "backbone": network.name, "sha256": files.checksum(path)}
     return filled, record
 
 
+def offline_remedy(backbone_flag: str, backbone: str) -> str:
+    """--weights FILE alone would mean a ResNet, so the backbone is named too."""
+    return f"With a file of {backbone} weights, give --backbone {backbone_flag} --weights FILE"
+
+
 def _fill(network: base.Network, path: Path, tensors: dict[str, Tensor]) -> Iterable[Tensor]:
-    part, last_layer_name = network.pretrained_part()
-    skipped = re.compile(rf"{last_layer_name}\.|.*num_batches_tracked")
+    part, last_layers = network.pretrained_part()
+    skipped = re.compile(rf"({'|'.join(last_layers)})\.|.*num_batches_tracked")
     wanted = {key: value for key, value in part.state_dict(keep_vars=True).items() if not skipped.match(key)}
     prefix = _prefix(path, tensors, list(wanted))
     state = network.convert({key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)})
@@ -67,8 +72,11 @@ def _fill(network: base.Network, path: Path, tensors: dict[str, Tensor]) -> Iter
     return wanted.values()
 
 
-def locate(source: str, backbone: str) -> Path:
+def locate(source: str, backbone: str, remedy: str = "") -> Path:
     """The file that --weights names. It is downloaded if its library's cache does not have it yet."""
+    named = source.removeprefix("timm/")
+    if choosing.is_timms(source) and backbone not in (named, named.partition(".")[0]):
+        raise Error(f"the weights {source} do not fit {backbone}; give --weights or --backbone, not both")
     path = Path(source).expanduser()
     if source != "torchvision" and path.is_file():
         return path
@@ -83,7 +91,8 @@ def locate(source: str, backbone: str) -> Path:
             return _from_hub(source)
         raise Error("there is no such file")
     except Exception as error:  # the hub's errors come from several HTTP libraries
-        raise Error(f"cannot get the weights {source}: {console.reason(error)}\n{_remedy(backbone)}") from error
+        remedy = remedy or offline_remedy(backbone, backbone)
+        raise Error(f"cannot get the weights {source}: {console.reason(error)}\n{remedy}") from error
 
 
 def _from_torchvision(backbone: str) -> Path:
@@ -109,7 +118,7 @@ def _from_hub(name: str) -> Path:
     return Path(huggingface_hub.hf_hub_download(repository, file))
 
 
-def _read(path: Path, backbone: str) -> dict[str, Tensor]:
+def _read(path: Path) -> dict[str, Tensor]:
     """All tensors in the file. The keys of nested dictionaries are joined with dots."""
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"  # eight bytes give the length of a JSON header
@@ -121,7 +130,7 @@ def _read(path: Path, backbone: str) -> dict[str, Tensor]:
     except Exception as error:  # a damaged pickle can raise anything
         unsafe = re.search(r"GLOBAL (\S+)", str(error))
         problem = f"holds a {unsafe[1]} object, and loading that could run code" if unsafe else "is damaged"
-        raise Error(f"{path} {problem}; {SAVE_AGAIN}. {_remedy(backbone)}") from error
+        raise Error(f"{path} {problem}; {SAVE_AGAIN}") from error
 
 
 def _flatten(value: Any, prefix: str = "") -> dict[str, Tensor]:
@@ -145,8 +154,3 @@ def _prefix(path: Path, tensors: dict[str, Tensor], wanted: list[str]) -> str:
         prefixes = usual
     # If none fits, it is another network. The shortest prefix lets the caller name the first layer that differs.
     return prefixes[0] if prefixes else min(candidates, key=len, default="")
-
-
-def _remedy(backbone: str) -> str:
-    usual = dict.fromkeys([choosing.default_weights(backbone, "quick"), "none"])
-    return f"--weights takes a file of {backbone} weights, or {' or '.join(usual)}"

@@ -1,4 +1,4 @@
-"""Compares methods from their finished runs: tables of methods by targets, and a verdict in plain lines."""
+"""Compares methods from their finished runs, in tables of methods by targets."""
 
 import os
 import statistics
@@ -11,7 +11,7 @@ from nanodg.reports.grouping import Result
 from nanodg.runs import opening
 
 BySeed = dict[int, float]
-PLAIN = ("unconditional", "deep-all")
+CHANCE = "(chance)"  # the label of a row
 
 
 def target_accuracy(run: Result, rule: str) -> float | None:
@@ -84,15 +84,21 @@ def _tables_of_one_dataset(found: list[Result], rule: str, baseline: str | None,
     targets = grouping.targets(found)
     name = grouping.dataset_name(found[0])
     selection = grouping.selection_text(found, rule)
+    if choose:
+        selection += ", with the settings chosen there too"
     base = grouping.find_baseline(rows, baseline)
     measures = ["accuracy"]
     if rule == "validation-accuracy" and any(run.get("own_data") for run in found):
-        measures.append("balanced accuracy")
+        measures.insert(0, "balanced accuracy")  # naming the commonest class can have a high accuracy
 
     made = []
     for measure in measures:
         cells = {label: _row(members, targets, rule, measure) for label, members in rows.items()}
-        made.append(_summarise(f"{name}: {measure} (%), {selection}", cells, notes))
+        scores = _summarise(f"{name}: {measure} (%), {selection}", cells, notes)
+        chance = _chance_row(found, list(next(iter(cells.values()))), measure)
+        if any(chance):
+            scores.rows[CHANCE] = chance
+        made.append(scores)
         if base is None or len(rows) == 1:
             continue
         differences = {}
@@ -104,10 +110,11 @@ def _tables_of_one_dataset(found: list[Result], rule: str, baseline: str | None,
     return made
 
 
-Row = dict[tuple[str, str], BySeed]  # by a column's kind and heading, since a target may be called "mean"
+Column = tuple[str, str]  # its kind and its heading, since a target may be called "mean"
+Columns = dict[Column, BySeed]
 
 
-def _row(members: list[Result], targets: list[str | None], rule: str, measure: str) -> Row:
+def _row(members: list[Result], targets: list[str | None], rule: str, measure: str) -> Columns:
     """A cell for each target, then their mean, then the in-domain accuracy."""
     on_target: dict[str | None, BySeed] = {target: {} for target in [*targets, *members[0]["targets"]]}
     in_domain: dict[str | None, BySeed] = {target: {} for target in targets}
@@ -130,7 +137,23 @@ def _row(members: list[Result], targets: list[str | None], rule: str, measure: s
     return row
 
 
-def _summarise(title: str, rows: dict[str, Row], notes: list[str]) -> tables.Scores:
+def _chance_row(found: list[Result], columns: list[Column], measure: str) -> list[tables.Cell | None]:
+    """What a model scores if it always names one class. Only runs on a user's own data record it."""
+    key = "chance" if measure == "accuracy" else "balanced_chance"
+    on_targets: dict[str, float] = {}
+    in_domain: dict[str, float] = {}
+    for run in found:
+        for values, estimate in (on_targets, run.get("target_estimate")), (in_domain, run.get("in_domain_estimate")):
+            if estimate and key in estimate:
+                values[run["target"]] = estimate[key]
+    chance = {("target", target): value for target, value in on_targets.items()}
+    for heading, values in ("mean", on_targets), ("in-domain", in_domain):
+        if values:
+            chance["summary", heading] = statistics.fmean(values.values())
+    return [tables.Cell(chance[column], None, 0) if column in chance else None for column in columns]
+
+
+def _summarise(title: str, rows: dict[str, Columns], notes: list[str]) -> tables.Scores:
     first_row = next(iter(rows.values()))
     headings = [heading for _, heading in first_row]
     cells = {label: [cell(list(by_seed.values())) for by_seed in row.values()] for label, row in rows.items()}
@@ -159,45 +182,3 @@ def show(paths: list[str], rule: str, baseline: str | None, choose: bool, form: 
     if asked_plot or os.access(plot.parent, os.W_OK):  # the runs may be in a read-only folder
         tables.plot(made, plot)
         console.say(f"plot: {plot}")
-
-
-def verdict(found: list[Result]) -> tuple[list[str], Result | None]:
-    """The lines, and a run of the method to take. That is None for the plain classifier, if the sweep lacks it."""
-    key = "balanced_target_accuracy" if found[0]["own_data"] else "target_accuracy"
-    runs = [run for run in choose_settings(found) if run[key] is not None and not run["sees_target"]]
-    members = {same[0]["method"]: same for same in grouping.group(runs, grouping.version)}
-    means = {}  # for each seed, over the targets
-    worst = {}
-    for method, same in members.items():
-        cells = [{run["seed"]: run[key] for run in same if run["target"] == t} for t in grouping.targets(runs)]
-        if mean_over_targets(cells):
-            means[method] = mean_over_targets(cells)
-            worst[method] = min(statistics.fmean(cell.values()) for cell in cells)
-    if not means:
-        return [], None
-    plain = next((method for method in PLAIN if method in means), "")
-    best = max(means, key=lambda method: (statistics.fmean(means[method].values()), method == plain))
-    safest = max(worst, key=lambda method: (worst[method], method == plain))
-    measure = key.replace("target_", "").replace("_", " ")
-    mean = statistics.fmean(means[best].values())
-    lines = [f"Best {measure}: {best} by the mean ({mean:.2f}), and {safest} by the worst site ({worst[safest]:.2f})."]
-    choice = plain
-    if not plain:
-        lines.append("No gain can be measured without the plain classifier; add unconditional to --methods.")
-    elif best == plain:
-        lines.append(f"No method is ahead of {plain}, the plain classifier; more --seeds would show a small gain.")
-    else:
-        # The best of several methods is often ahead by luck, so each gets only its share of the 5% (Bonferroni).
-        gains = list(paired_difference(means[best], means[plain]).values())
-        gain, half_width = evaluate.interval(gains, 1 - 0.05 / (len(means) - 1))
-        finding = "points, but one seed cannot tell that from noise; --seeds 0 1 2 3 4 would settle it"
-        if half_width is not None:
-            choice = best if gain > half_width else plain
-            finding = f"± {half_width:.2f} over {len(gains)} paired seeds, which "
-            finding += "is more than noise" if choice == best else "may be noise; more --seeds would settle it"
-        lines.append(f"{best} is ahead of {plain}, the plain classifier, by {gain:+.2f} {finding}.")
-    estimates = [run.get("target_estimate") for run in members[choice or best]]
-    if all(estimate and not estimate["beats_chance"] for estimate in estimates):
-        lines.append(f"{choice or best} is no better than chance on any held-out site; check the labels.")
-    recipes = grouping.group(members.get(choice, []), grouping.recipe)  # in a grid, the one that was chosen most often
-    return lines, max(recipes, key=len)[0] if recipes else None

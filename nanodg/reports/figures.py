@@ -14,15 +14,14 @@ from nanodg.reports import plots
 Array = NDArray[Any]
 
 
-def commonest(y: Array, classes: int = 0) -> list[int]:
+def commonest(y: Array) -> list[int]:
     """The ten commonest classes, in their usual order."""
-    by_count = np.argsort(-np.bincount(y, minlength=classes), kind="stable")
+    by_count = np.argsort(-np.bincount(y), kind="stable")
     return sorted(by_count[:10].tolist())
 
 
-def _image(axes: Any, x: Tensor | None) -> None:
-    if x is not None:
-        axes.imshow(x.permute(1, 2, 0).clamp(0, 1).cpu().numpy())
+def _image(axes: Any, x: Tensor) -> None:
+    axes.imshow(x.permute(1, 2, 0).clamp(0, 1).cpu().numpy())
     axes.set(xticks=[], yticks=[], frame_on=False)
 
 
@@ -72,20 +71,6 @@ class Figures(NamedTuple):
                 axes.set(title=f"the {question}", xlim=(0, 102), xlabel="five-fold accuracy (%) ± 95%")
             axes.invert_yaxis()
             figure.legend(handles=[line], loc="outside upper right")
-
-    def samples(self, grid: Mapping[str, Mapping[int, Tensor | None]]) -> None:
-        """grid: for each domain, an image of each class."""
-        columns = len(next(iter(grid.values())))
-        title = "Images by domain and class"
-        if columns < len(self.classes):
-            title += f" ({columns} of {len(self.classes)})"
-        with self._figure("samples", 2 + columns, 0.8 + len(grid), title) as figure:
-            panels = figure.subplots(len(grid), columns, squeeze=False)
-            for row, (domain, images) in enumerate(grid.items()):
-                panels[row, 0].set_ylabel(plots.short(domain), rotation=0, ha="right", va="center")
-                for column, (j, x) in enumerate(images.items()):
-                    _image(panels[row, column], x)
-                    panels[0, column].set_title(plots.short(self.classes[j], 12), fontsize=9)
 
     def confusion(self, y: Array, predicted: Array) -> None:
         counts = np.zeros((len(self.classes), len(self.classes)), int)

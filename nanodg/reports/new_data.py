@@ -1,122 +1,202 @@
 """Scores a finished run on a labelled folder or label file: `python evaluate.py RUN --on DATA`."""
 
+import itertools
 import os
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nanodg import Error, console, evaluate, files, settings
+from nanodg import Error, console, evaluate, files, networks, settings
 from nanodg.reports import estimates, tables
-from nanodg.runs import opening
+from nanodg.runs import opening, seen
 from nanodg.sources import names, pixel_ranges, table
-from nanodg.training import batches, devices, loading
+from nanodg.training import batches, contexts, devices, loading
 
 THRESHOLDS = (0.0, 0.5, 0.7, 0.9, 0.99)
 ERRORS_HEADER = "path,domain,class,predicted,confidence"
 Array = NDArray[Any]
+Grid = list[list[str]]
+
+
+class Answers(NamedTuple):
+    """Some images, and what the model says of each."""
+
+    paths: Array
+    domains: Array
+    groups: Array
+    y: Array  # positions in the list of classes, where those that the model lacks come last
+    logits: Array
+
+    def where(self, chosen: Array) -> "Answers":
+        return Answers(*(values[chosen] for values in self))
+
+    @property
+    def is_right(self) -> NDArray[np.bool_]:
+        return self.logits.argmax(1) == self.y
+
+    @property
+    def confidence(self) -> Array:
+        return torch.from_numpy(self.logits).softmax(1).amax(1).numpy()
+
+    def accuracy_text(self) -> str:
+        return tables.percent(evaluate.accuracy(self.is_right) if len(self.y) else None)
+
+    def estimate(self) -> estimates.Estimate | None:
+        return estimates.of(self.logits, self.y, self.groups) if len(self.y) else None
 
 
 def report(run: opening.FinishedRun, s: settings.Shared, form: str, errors: Path | None) -> str:
     """Tables by domain, by class and by confidence, as "markdown" or "csv". `s` says how to read the data."""
-    if errors and errors.exists() and not errors.read_bytes().startswith(ERRORS_HEADER.encode()):
-        raise Error(f"--errors would overwrite {errors}, which is another kind of file; give a new name")
+    if errors:
+        _check_errors_file(errors)
+    s = replace(s, groups_per_domain=s.groups_per_domain or run.settings.groups_per_domain)
     known = run.config["classes"]
     listed = loading.read_table(s, known, run.settings.columns)
-    images = table.decode(listed, run.settings.image_size, settings.cache_folder(s))
-    limits = pixel_ranges.for_new_images(images.extremes(), run.config.get("pixel_range"), s.pixel_range)
-    if limits:
-        images = table.decode(listed, run.settings.image_size, settings.cache_folder(s), limits)
+    images = _decode(run, s, listed)
     spelling = {label: names.same_class(label, known) for label in images.classes}
     unknown = [label for label in images.classes if spelling[label] not in known]
     if unknown == images.classes:
         raise Error(f"{s.dataset} has the classes {console.join(unknown)}, but the run knows {console.join(known)}")
-    predicted, confidence = _answers(run, images, devices.pick(s.device))
-    y = np.array([spelling[row.label] for row in images.rows])
-    d = np.array([row.domain for row in images.rows])
-    groups = np.array([row.group for row in images.rows])
-    is_right = predicted == y
-    is_new, notes = _unseen(run, images.rows)
+    classes = [*known, *unknown]
+    number_of = {label: classes.index(spelling[label]) for label in images.classes}
+    is_new, seen_notes = seen.new_to(run, images.rows, s)
+    answers = Answers(
+        paths=np.array([os.path.normpath(listed.root / row.path) for row in images.rows]),
+        domains=np.array([row.domain for row in images.rows]),
+        groups=np.array([row.group for row in images.rows]),
+        y=np.array([number_of[row.label] for row in images.rows]),
+        logits=_logits(run, images, devices.pick(s.device)),
+    ).where(is_new)
 
-    def estimate(chosen: Array) -> estimates.Estimate | None:
-        chosen = chosen & is_new
-        return estimates.of(is_right[chosen], y[chosen], groups[chosen]) if chosen.any() else None
-
-    def share(chosen: Array) -> str:
-        return tables.percent(evaluate.accuracy(is_right[chosen & is_new]) if (chosen & is_new).any() else None)
-
-    domains = [(name, estimate(d == name)) for name in images.pixels]
-    several = list(images.pixels) if len(domains) > 1 else []
-    balanced = {name: e["balanced_accuracy"] for name, e in domains if e}
-    if len(balanced) > 1:
-        worst = min(balanced, key=lambda name: balanced[name])
-        notes.append(f"worst domain: {worst}, with a balanced accuracy of {balanced[worst]:.2f}")
-    by_domain, legend = estimates.table(domains + ([("all domains", estimate(is_new))] if several else []), "domain")
-    by_class = [["class", "images", "accuracy", *several]]
-    for label in dict.fromkeys(spelling.values()):
-        cells = [share((y == label) & (d == name)) for name in several]
-        by_class.append([label, str(((y == label) & is_new).sum()), share(y == label), *cells])
-    by_confidence = [["confidence of at least", "images", "share kept", "accuracy"]]
-    for threshold in THRESHOLDS if is_new.any() else ():
-        kept = (confidence >= threshold) & is_new
-        by_confidence.append([f"{threshold:g}", str(kept.sum()), f"{100 * kept.sum() / is_new.sum():.0f}", share(kept)])
-
-    wrong = [i for i in np.argsort(-confidence, kind="stable") if is_new[i] and not is_right[i]]
-    confusions = Counter(f"{y[i]} taken for {predicted[i]}" for i in wrong).most_common(3)
-    if confusions:
-        notes.append(f"commonest confusions: {'; '.join(f'{pair} ({count})' for pair, count in confusions)}")
+    domains = list(images.pixels)
+    domain_grid, notes = by_domain(answers, domains)
+    grids = [domain_grid, by_class(answers, domains, classes, sorted(set(number_of.values()))), by_confidence(answers)]
+    if len(classes) == 2:
+        grids.append(sensitivity_and_specificity(answers, classes))
+    notes += seen_notes + confusions(answers, classes)
     if errors:
-        lines = [ERRORS_HEADER]
-        for i in wrong:
-            path = tables.escape_path(os.path.normpath(listed.root / images.rows[i].path))
-            texts = [tables.escape_csv(text) for text in (d[i], y[i], predicted[i])]
-            lines.append(tables.csv_line([path, *texts, f"{confidence[i]:.4f}"]))
-        files.write(errors, "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
-        notes.append(f"{errors} lists the {len(wrong):,} wrong images")
+        notes += write_errors(errors, answers, classes)
     if unknown:
         notes.append(f"the model lacks these classes, so they count as errors: {console.join(unknown)}")
-    if getattr(run.model, "uses_context", False):
+    if networks.needs(run.model) == "context":
         notes.append("this method saw all of each domain's images, without labels, as its context")
-    return tables.page(f"{s.dataset}: accuracy (%)", [by_domain, by_class, by_confidence], legend + notes, form)
+    return tables.page(f"{s.dataset}: accuracy (%)", grids, notes, form)
 
 
-def _answers(run: opening.FinishedRun, images: table.Decoded, device: torch.device) -> tuple[Array, Array]:
-    """The class that the run gives each image, and its confidence."""
+def _decode(run: opening.FinishedRun, s: settings.Shared, listed: table.Table) -> table.Decoded:
+    size = run.settings.image_size
+    images = table.decode(listed, size, settings.cache_folder(s))
+    scaling = pixel_ranges.from_flag(s.pixel_range) if s.pixel_range else run.scaling_for(images.extents())
+    if scaling == "each" or not images.extents():
+        return images
+    return table.decode(listed, size, settings.cache_folder(s), scaling)
+
+
+def _logits(run: opening.FinishedRun, images: table.Decoded, device: torch.device) -> Array:
     devices.move(run.model, device)
     sources = run.config["domains"]
-    scores = []
+    needs = networks.needs(run.model)
+    by_site = []
     for name, domain in loading.image_domains(images, ["test"] * len(images.rows)).items():
-        if name not in sources and getattr(run.model, "needs_domain", False):
+        if needs == "domain" and name not in sources:
             raise Error(f"an embedding model can score only its sources, {console.join(sources)}, and not {name}")
         number = sources.index(name) if name in sources else -1
         split = batches.Split([domain], [np.flatnonzero(domain.labels >= 0)], run.settings.image_size, [number])
-        split.y[:] = -1
+        split.y[:] = 0  # these are numbers of this data's classes, and not of the model's
+        if needs == "context":
+            contexts.check_size(name, len(split))
         with devices.tf32(False):
-            scores.append(evaluate.score(run.model, split, device, torch.float32))
-    predicted = np.concatenate([score.predicted for score in scores])
-    return np.array(run.config["classes"])[predicted], np.concatenate([score.confidence for score in scores])
+            by_site.append(evaluate.score(run.model, split, device, torch.float32).logits)
+        if needs == "context":
+            contexts.check_mix(name, by_site[-1].argmax(1).tolist())
+    return np.concatenate(by_site)
 
 
-def _unseen(run: opening.FinishedRun, rows: list[table.Row]) -> tuple[Array, list[str]]:
-    """Which images are new to the run, and a note on the others."""
-    hashes = run.folder / "trained-on.txt"
-    seen = opening.read_json(run.folder / "seen.json") if (run.folder / "seen.json").exists() else {}
-    contents = [row.content for row in rows]
-    kinds = {
-        "that the run trained on": np.isin(contents, hashes.read_text().split() if hashes.exists() else []),
-        "that selected its checkpoint": np.isin(contents, seen.get("validation", [])),
-        "more from groups that it has seen": np.isin([row.group_hash() for row in rows], seen.get("groups", [])),
-    }
-    is_new = np.ones(len(rows), bool)
-    counts = []
-    for kind, is_seen in kinds.items():
-        counts.append(f"{(is_seen & is_new).sum():,} {kind}")
-        is_new &= ~is_seen
-    notes = [] if is_new.all() else [f"images left out of every figure: {', '.join(counts)}"]
-    if not seen and run.settings.family == "images":
-        unrecorded = "validation images and groups" if hashes.exists() else "training and validation images"
-        notes.append(f"this older run has no record of its {unrecorded}, so those may count here")
-    return is_new, notes
+# The tables
+
+
+def by_domain(answers: Answers, domains: list[str]) -> tuple[Grid, list[str]]:
+    rows = [(name, answers.where(answers.domains == name).estimate()) for name in domains]
+    balanced = {name: estimate["balanced_accuracy"] for name, estimate in rows if estimate}
+    if len(domains) > 1:
+        rows.append(("all domains", answers.estimate()))
+    grid, notes = estimates.table(rows, "domain")
+    if len(balanced) > 1:
+        worst = min(balanced, key=lambda name: balanced[name])
+        notes.append(f"worst domain: {worst}, with a balanced accuracy of {balanced[worst]:.2f}")
+    return grid, notes
+
+
+def by_class(answers: Answers, domains: list[str], classes: list[str], shown: list[int]) -> Grid:
+    columns = domains if len(domains) > 1 else []
+    grid = [["class", "images", "accuracy", *columns]]
+    for j in shown:
+        own = answers.where(answers.y == j)
+        cells = [own.where(own.domains == name).accuracy_text() for name in columns]
+        grid.append([classes[j], str(len(own.y)), own.accuracy_text(), *cells])
+    return grid
+
+
+def by_confidence(answers: Answers) -> Grid:
+    grid = [["confidence of at least", "images", "share kept", "accuracy"]]
+    if len(answers.y) == 0:
+        return grid
+    for threshold in THRESHOLDS:
+        kept = answers.where(answers.confidence >= threshold)
+        share = 100 * len(kept.y) / len(answers.y)
+        grid.append([f"{threshold:g}", str(len(kept.y)), f"{share:.0f}", kept.accuracy_text()])
+    return grid
+
+
+def sensitivity_and_specificity(answers: Answers, classes: list[str]) -> Grid:
+    """Only the user knows which of the two classes is the positive one, so there is a row for each."""
+    grid = [["positive class", "sensitivity", "specificity"]]
+    for j, name in enumerate(classes):
+        positives = answers.where(answers.y == j)
+        negatives = answers.where(answers.y != j)
+        grid.append([name, positives.accuracy_text(), negatives.accuracy_text()])
+    return grid
+
+
+def confusions(answers: Answers, classes: list[str]) -> list[str]:
+    wrong = answers.where(~answers.is_right)
+    pairs = Counter(zip(wrong.y, wrong.logits.argmax(1), strict=True))
+    texts = [f"{classes[true]} taken for {classes[said]} ({count})" for (true, said), count in pairs.most_common(3)]
+    return [f"commonest confusions: {'; '.join(texts)}"] if texts else []
+
+
+# --errors
+
+
+def _check_errors_file(path: Path) -> None:
+    if path.exists() and path.read_bytes().splitlines()[:1] != [ERRORS_HEADER.encode()]:
+        offer = console.Offer("To write another file", {"--errors": [str(_free_name(path))]})
+        raise console.Ask(f"--errors would overwrite {path}, which has other columns than nanoDG writes.", [offer])
+
+
+def _free_name(path: Path) -> Path:
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
+    return next(candidate for candidate in numbered if not candidate.exists())
+
+
+def write_errors(path: Path, answers: Answers, classes: list[str]) -> list[str]:
+    """The wrong images, the most confident first. An earlier file is kept, since someone may have corrected it."""
+    wrong = answers.where(~answers.is_right)
+    confidence = wrong.confidence
+    lines = [ERRORS_HEADER]
+    for i in np.argsort(-confidence, kind="stable"):
+        texts = [wrong.domains[i], classes[wrong.y[i]], classes[wrong.logits[i].argmax()]]
+        cells = [tables.escape_path(wrong.paths[i]), *map(tables.escape_csv, texts), f"{confidence[i]:.4f}"]
+        lines.append(tables.csv_line(cells))
+    content = "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")
+    backup = _free_name(path) if path.exists() and path.read_bytes() != content else None
+    files.write(path, content, backup=backup)
+    notes = [f"{path} lists the {len(wrong.y):,} wrong images"]
+    if backup:
+        notes.append(f"the earlier {path.name} is now {backup}")
+    return notes

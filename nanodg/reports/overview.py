@@ -51,6 +51,11 @@ def of_data(splits: Splits, images_drawn: int | None) -> str:
     for name, role, counts in splits.sizes:
         rows.append([name, role, *(f"{count:,}" for count in counts), _priors(splits, name)])
     lines = [tables.grid(rows), f"{len(splits.classes)} classes: {console.join(splits.classes, 20)}"]
+    if len(splits.domains) > 1:
+        accuracy, chance = domain_alone(splits.counts.numpy())
+        lines.append(
+            f"the source alone predicts the class with {accuracy:.0f}% balanced accuracy (chance: {chance:.0f}%)"
+        )
     if images_drawn is not None:
         passes = images_drawn / len(splits.train)
         lines.append(f"the run draws {images_drawn:,} images, which is {passes:.2f} passes over the training images")
@@ -58,13 +63,24 @@ def of_data(splits: Splits, images_drawn: int | None) -> str:
 
 
 def _priors(splits: Splits, domain: str) -> str:
-    """Each class's share of a source's training images, for the first classes."""
-    if domain not in splits.domains:
+    """Each class's share of a source's training images, or of the target's images, for the first classes."""
+    if domain in splits.domains:
+        counts = splits.counts[splits.domains.index(domain)].numpy()
+    elif domain == splits.held_out and splits.target:
+        counts = np.bincount(splits.target.y, minlength=len(splits.classes))
+    else:
         return "-"
-    counts = splits.counts[splits.domains.index(domain)]
     shares = (100 * counts / counts.sum()).tolist()
     text = " ".join(f"{share:.0f}" for share in shares[:PRIORS_SHOWN])
     return text + " ..." if len(shares) > PRIORS_SHOWN else text
+
+
+def domain_alone(counts: np.ndarray) -> tuple[float, float]:
+    """The best balanced accuracy of a rule that sees only the domain, and chance. counts: (domains, classes)."""
+    counts = counts[:, counts.sum(0) > 0]
+    shares_of_class = counts / counts.sum(0)
+    classes = counts.shape[1]
+    return 100 * float(shares_of_class.max(1).sum()) / classes, 100 / classes
 
 
 def _class_notes(splits: Splits) -> list[str]:
@@ -93,6 +109,8 @@ def split_csv(splits: Splits) -> bytes:
     """Every image and its side of the split. Paths are relative to the dataset's folder, or to the CSV file."""
     escape = cache(tables.escape_csv)  # the names repeat
     text = io.StringIO()
-    rows = [(tables.escape_path(r.path), escape(r.domain), escape(r.label), side) for r, side in splits.assignments]
-    csv.writer(text).writerows([("path", "domain", "class", "split"), *rows])
+    writer = csv.writer(text)
+    writer.writerow(("path", "domain", "class", "split"))
+    for row, side in [*splits.assignments, *((row, "bad row") for row in splits.bad_rows)]:
+        writer.writerow((tables.escape_path(row.path), escape(row.domain), escape(row.label), side))
     return text.getvalue().encode(errors="backslashreplace")

@@ -17,7 +17,7 @@ LEGEND = "Mean ± 95% interval (seeds)."
 class Cell(NamedTuple):
     mean: float
     half_width: float | None  # of the interval
-    seeds: int
+    seeds: int  # 0 for a value that no seed changes, such as chance
 
 
 class Scores(NamedTuple):
@@ -34,7 +34,7 @@ def cell_text(cell: Cell | None, signed: bool = False) -> str:
     text = f"{cell.mean:+.2f}" if signed else f"{cell.mean:.2f}"
     if cell.half_width is not None:
         text += f" ± {cell.half_width:.2f}"
-    return f"{text} ({cell.seeds})"
+    return f"{text} ({cell.seeds})" if cell.seeds else text
 
 
 # Markdown
@@ -66,7 +66,7 @@ def page(title: str, grids: Sequence[Sequence[Sequence[str]]], notes: Sequence[s
         return "\n\n".join([title, *(grid(rows) for rows in grids), "\n".join(notes)]).strip()
     for note in notes:
         console.say(note)
-    return "\n\n".join("\n".join(csv_line([_csv_cell(cell) for cell in row]) for row in rows) for rows in grids)
+    return "\n\n".join(_csv_grid(rows) for rows in grids)
 
 
 def percent(value: float | None) -> str:
@@ -92,7 +92,16 @@ def escape_path(path: str) -> str:
     return "./" + path if FORMULA.match(path) else path
 
 
-def _csv_cell(text: str) -> str:
+def _csv_grid(rows: Sequence[Sequence[str]]) -> str:
+    """The first row and the first column hold names. The other cells hold values."""
+    header, *body = rows
+    lines = [csv_line([escape_csv(name) for name in header])]
+    for name, *values in body:
+        lines.append(csv_line([escape_csv(name), *(_csv_value(value) for value in values)]))
+    return "\n".join(lines)
+
+
+def _csv_value(text: str) -> str:
     if text == "-":
         return ""
     return text if re.fullmatch(r"-[\d.]+", text) else escape_csv(text)

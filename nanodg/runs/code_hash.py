@@ -17,7 +17,10 @@ from nanodg import PACKAGE, SCRIPTS, Error
 
 ALWAYS = {SCRIPTS / "data.py", SCRIPTS / "evaluate.py"}
 ALWAYS |= {PACKAGE / f"{name}.py" for name in ("runner", "supervisor", "settings", "recipes", "networks", "adversary")}
-ALWAYS |= {path for folder in ("sources", "backbones", "training") for path in PACKAGE.glob(f"{folder}/*.py")}
+ALWAYS |= {path for folder in ("backbones", "training") for path in PACKAGE.glob(f"{folder}/*.py")}
+# The data's fingerprint covers what the readers produce. It does not cover the pixels or the split, which these decide.
+AFTER_READING = ("table", "names", "decoding", "pixel_ranges", "pixel_cache", "copies", "splitting")
+ALWAYS |= {PACKAGE / "sources" / f"{name}.py" for name in AFTER_READING}
 
 # Each file as it was when this process loaded it. That is the code that runs, whatever is on disk by now.
 LOADED = {path: path.read_bytes() for path in [*SCRIPTS.glob("*.py"), *ALWAYS]}
@@ -97,7 +100,21 @@ def _files_on_the_way(dotted: str, importer: Path) -> Iterator[Path]:
 
 @cache
 def canonical_text(path: Path, text: bytes) -> str:
-    return _canonical(parse(text, path))
+    tree = parse(text, path)
+    if path.parent == PACKAGE / "sources":
+        tree = _WithoutMessages().visit(ast.parse(text))
+    return _canonical(tree)
+
+
+class _WithoutMessages(ast.NodeTransformer):
+    """In sources/, a string with several words is a message, and its wording changes no run."""
+
+    def visit_Constant(self, node: ast.Constant) -> ast.Constant:
+        return ast.Constant("") if isinstance(node.value, str) and len(node.value.split()) > 1 else node
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
+        literal = "".join(str(part.value) for part in node.values if isinstance(part, ast.Constant))
+        return ast.Constant("") if " " in literal else node
 
 
 def _canonical(node: object) -> str:

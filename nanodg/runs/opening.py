@@ -1,5 +1,6 @@
 """Reading run folders. It reads JSON and safetensors only, so nothing in a run folder is ever executed."""
 
+import csv
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from nanodg import Error, console, files, settings
+from nanodg.backbones import frozen, weights
 from nanodg.runs import code_hash, registry
-from nanodg.training import devices
+from nanodg.sources import pixel_ranges
+from nanodg.training import devices, features
 
 FORMAT = 1
+File = str | Path | None
 STAGING = ".fresh"  # the subfolder in which --fresh trains, while the old result is still in place
 
 
@@ -24,6 +28,15 @@ class FinishedRun(NamedTuple):
     config: dict[str, Any]
     settings: Any
     model: nn.Module
+
+    def scaling_for(self, sites: pixel_ranges.Sites) -> pixel_ranges.Scaling:
+        """How new images with more than 8 bits become bytes. It stops if the run's range does not suit a site."""
+        saved = self.config.get("pixel_range")
+        if not saved:
+            return pixel_ranges.from_flag(self.settings.pixel_range or ["each"])
+        # A range from --pixel-range, or from before 0.4.0, has clipped the run's own images too.
+        may_clip = bool(self.settings.pixel_range) or "version" not in self.config
+        return pixel_ranges.for_new_images(sites, pixel_ranges.Range(*saved), may_clip)
 
 
 @contextmanager
@@ -77,10 +90,11 @@ def unfinished(path: str | Path) -> list[Path]:
     return [folder for folder in started if not (folder / "result.json").exists()]
 
 
-def load(path: str | Path, method_file: str | Path | None = None, backbone: str | Path | None = None) -> FinishedRun:
-    """The one finished run at or below a path, with its model ready to predict.
+def load(path: str | Path, method_file: File = None, backbone: File = None, weights_file: File = None) -> FinishedRun:
+    """The one finished run at or below a path, with its model ready to predict from images.
 
     A method's or a backbone's file outside nanoDG is run only if the caller names it.
+    `weights_file` is for a frozen run whose backbone's weights are no longer where they were.
     """
     folders = finished(path)
     if len(folders) > 1:
@@ -89,49 +103,92 @@ def load(path: str | Path, method_file: str | Path | None = None, backbone: str 
     config = read_json(folder / "config.json")
     result = read_json(folder / "result.json")
     module = _method_module(folder, config, method_file)
-    weights = _read_weights(folder / "model.safetensors", result)
+    tensors = _read_weights(folder / "model.safetensors", result)
+    values = _saved_settings(folder, config, backbone)
+    is_same_code = config.get("code") == code_hash.of(*registry.code_of(module, str(values.get("backbone"))))
+    try:
+        s = settings.from_dict(module.Settings, values)
+        model = _build(module, s, config, tensors)
+    except Error as error:  # any other is a fault in `build`, and keeps its traceback
+        if is_same_code:
+            raise Error(f"{folder / 'config.json'} does not fit the run's model; restore it") from error
+        raise _code_has_changed(folder, config) from error
+    if s.preset == "frozen":
+        model = frozen.WithTrunk(_trunk(folder, config, s, model, weights_file), model)
+    elif weights_file is not None:
+        raise Error(f"{folder} holds all of its weights; leave --weights out")
+    # The weights fit. But an edit to a forward pass would still change what they predict.
+    if "reference_logits" in result and not is_same_code:
+        then = torch.tensor(result["reference_logits"])
+        now = reference_logits(model, s.image_size, torch.device("cpu"))
+        if now.shape != then.shape or not torch.allclose(now, then, rtol=1e-2, atol=1e-2):
+            raise _code_has_changed(folder, config)
+    if isinstance(model, frozen.WithTrunk):  # it predicts from such features as it was trained on
+        model.trunk.dtype = devices.DTYPES.get(str(config.get("dtype")).removeprefix("torch."), torch.float32)
+    return FinishedRun(folder, config, s, model.eval())
+
+
+def _saved_settings(folder: Path, config: dict[str, Any], backbone: File) -> dict[str, Any]:
     with reading(folder / "config.json"):
-        classes = len(config["classes"])
-        domains = len(config["domains"])
         values = dict(config["settings"])
-    if "pixel_range" not in values:
-        values |= _as_first_released(folder, config)
+        if "pixel_range" not in values:
+            values |= _as_first_released(folder, config)
+        if not config["classes"] or not config["domains"]:
+            raise ValueError("it has no classes or no domains")
     if str(values.get("backbone")).endswith(".py"):
         if backbone is None:
             raise Error(f"{folder} was trained with {values['backbone']!r}; if you trust it, give --backbone FILE")
         values["backbone"] = str(backbone)
-    code = code_hash.of(*registry.code_of(module, str(values.get("backbone"))))
-
-    version = f"commit {str(config['commit'])[:12]}" if config.get("commit") else "the version that trained it"
-    changed = Error(f"the code has changed, and no longer gives the model of {folder}; open it with {version}")
-    try:
-        s = settings.from_dict(module.Settings, values)
-        with torch.random.fork_rng(devices=[]):  # the caller's random state stays as it is
-            model = module.build(s, classes, domains)
-        if {name: x.shape for name, x in model.state_dict().items()} != {name: x.shape for name, x in weights.items()}:
-            raise Error("the weights do not fit")
-    except Error as error:  # any other is a fault in `build`, and keeps its traceback
-        if config.get("code") == code:
-            raise Error(f"{folder / 'config.json'} does not fit the run's model; restore it") from error
-        raise changed from error
-    model.load_state_dict(weights)
-    # The weights fit. But an edit to a forward pass would still change what they predict.
-    if "reference_logits" in result and result["code"] != code:
-        then = torch.tensor(result["reference_logits"])
-        now = reference_logits(model, s.image_size, torch.device("cpu"))
-        if now.shape != then.shape or not torch.allclose(now, then, rtol=1e-2, atol=1e-2):
-            raise changed
-    return FinishedRun(folder, config, s, model.eval())
+    return values
 
 
 def _as_first_released(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
-    """Runs of commits 0720250 and bfd10a6 lack these settings. These values read their data as they read it."""
+    """Runs of 0.1.0 and 0.2.0 lack these settings. These values read their data as they read it."""
     split = folder / "split.csv"
+    is_from_0_1 = "balance_classes" not in config["settings"]
     return {
-        "pixel_range": ["each"],
+        "pixel_range": ["type" if is_from_0_1 else "each"],
         "shared_groups": split.exists() and b",dropped" not in split.read_bytes(),
         "columns": ["domain="] if config["domains"] == ["all"] else [],
     }
+
+
+def _build(module: ModuleType, s: settings.Shared, config: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
+    with torch.random.fork_rng(devices=[]):  # the caller's random state stays as it is
+        model: nn.Module = module.build(s, len(config["classes"]), len(config["domains"]))
+    if {name: x.shape for name, x in model.state_dict().items()} != {name: x.shape for name, x in tensors.items()}:
+        raise Error("the weights do not fit")
+    model.load_state_dict(tensors)
+    return model
+
+
+def _code_has_changed(folder: Path, config: dict[str, Any]) -> Error:
+    version = f"commit {str(config['commit'])[:12]}" if config.get("commit") else "the version that trained it"
+    return Error(f"the code has changed, and no longer gives the model of {folder}; open it with {version}")
+
+
+def _trunk(folder: Path, config: dict[str, Any], s: settings.Shared, head: nn.Module, given: File) -> frozen.Trunk:
+    """A frozen run's folder has only the checksum of its backbone's weights."""
+    backbone = frozen.readers(head)[0].trunk.backbone
+    with reading(folder / "config.json"):
+        source = str(given or config["weights"]["name"])
+        checksum = str(config["weights"]["sha256"])
+    remedy = f"give --weights FILE, with the file whose SHA-256 starts with {checksum[:12]}"
+    path = weights.locate(source, backbone, remedy)
+    if files.checksum(path) != checksum:
+        raise Error(f"{path} is not the file of weights that {folder} was trained on; {remedy}")
+    return features.load_trunk(features.Recipe(backbone, s.image_size, str(path), checksum, torch.float32))
+
+
+def saved_sides(folder: Path) -> dict[str, str]:
+    """Each path's side, from split.csv. A run of 0.1.0 has none."""
+    path = folder / "split.csv"
+    if not path.exists():
+        return {}
+    with reading(path), path.open(encoding="utf-8", errors="replace", newline="") as file:
+        return {
+            row["path"].removeprefix("./"): row["split"] for row in csv.DictReader(file) if row["split"] != "bad row"
+        }
 
 
 def _method_module(folder: Path, config: dict[str, Any], method_file: str | Path | None) -> ModuleType:
@@ -156,10 +213,10 @@ def _read_weights(path: Path, result: dict[str, Any]) -> dict[str, Tensor]:
     with reading(path):
         if not is_sound(path, result):
             raise ValueError("the checksum is wrong")
-        weights = safetensors.torch.load_file(path)
-        if any(tensor.isnan().any() for tensor in weights.values()):  # for runs that have no checksum
+        tensors = safetensors.torch.load_file(path)
+        if any(tensor.isnan().any() for tensor in tensors.values()):  # for runs that have no checksum
             raise ValueError("a weight is not a number")
-    return weights
+    return tensors
 
 
 @torch.no_grad()

@@ -4,23 +4,19 @@ A run is named after files, so it starts only if the code in memory is that of t
 """
 
 import argparse
-import ast
 import importlib
 import os
 import re
 import sys
 import zlib
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import cache
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 
 from nanodg import PACKAGE, SCRIPTS, Error, console, networks
-from nanodg.runs import code_hash
+from nanodg.runs import code_hash, live_code
 
 REQUIRED = ("METHODS", "Settings", "preset", "build", "train")
+FILE_MODULE = "nanodg_file_"  # how the name of a module from `load` starts
 _FOLDERS: list[Path] = []  # that of the last method file from outside nanoDG
 
 
@@ -71,7 +67,7 @@ def load(path: Path) -> ModuleType:
         return module(path.stem)
     _import_from(path.parent)
     code_hash.LOADED[path] = path.read_bytes()
-    loaded = ModuleType(f"nanodg_file_{zlib.crc32(bytes(path)):08x}")
+    loaded = ModuleType(f"{FILE_MODULE}{zlib.crc32(bytes(path)):08x}")
     loaded.__file__ = str(path)
     sys.modules[loaded.__name__] = loaded  # dataclasses look their module up there
     exec(compile(code_hash.LOADED[path], path, "exec", dont_inherit=True), vars(loaded))
@@ -149,43 +145,17 @@ def checked_hash(method: ModuleType, backbone: str) -> str:
     for path in paths:
         if code_hash.canonical_text(path, path.read_bytes()) != code_hash.canonical_text(path, code_hash.LOADED[path]):
             raise Error(f"{path} was edited after Python imported it; restart Python to use the edit")
-    for path, module in (_imported() | {path_of(method): method}).items():
-        body = code_hash.parse(code_hash.LOADED[path], path).body if path in paths else []
-        for name in _differences(body, module, path):
-            raise Error(f"{name} is not as {path} has it; make your change in that file or a copy, and restart Python")
+    for path, module in _imported().items():
+        has_just_run = module.__name__ == "__main__" or module.__name__.startswith(FILE_MODULE)
+        changed = live_code.differences(module, path) if path in paths and not has_just_run else []
+        if changed:
+            remedy = "make your change in that file or a copy, and restart Python"
+            raise Error(f"{changed[0]} is not as {path} has it; {remedy}")
     return code_hash.of(*starts)
-
-
-def _differences(body: list[ast.stmt], live: object, path: Path) -> Iterator[str]:
-    """The functions, methods and constants in this part of a file whose live values are others."""
-    codes, bindings = _contents(path, code_hash.LOADED[path])
-    for node in body:
-        if isinstance(node, ast.ClassDef) and hasattr(live, node.name):
-            yield from _differences(node.body, getattr(live, node.name), path)
-        if isinstance(node, ast.FunctionDef) and not node.decorator_list and not bindings[node.name]:
-            function = getattr(live, node.name, None)
-            if function is not None and getattr(function, "__code__", None) not in codes:
-                yield node.name
-        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value and isinstance(live, ModuleType):
-            name = ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)
-            with suppress(ValueError, TypeError):  # it is not a literal
-                value = ast.literal_eval(node.value)
-                is_constant = bindings[name] == 1 and value not in ([], {})  # an empty one is there to be filled
-                if is_constant and getattr(live, name, value) != value:
-                    yield name
-
-
-@cache
-def _contents(path: Path, text: bytes) -> tuple[list[CodeType], Counter[str]]:
-    """The file's compiled functions, and how often it assigns to each name."""
-    codes = [compile(text, path, "exec", dont_inherit=True)]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
-    names = [node for node in ast.walk(code_hash.parse(text, path)) if isinstance(node, ast.Name)]
-    return codes, Counter(name.id for name in names if isinstance(name.ctx, ast.Store))
 
 
 def add_file_flags(parser: argparse.ArgumentParser) -> None:
     """For a script that opens runs. Opening a run executes no file that the user has not named."""
     for flag in "method", "backbone":
         parser.add_argument(f"--{flag}", metavar="FILE", help=f"the {flag}'s file, if the run has one of your own")
+    parser.add_argument("--weights", metavar="FILE", help="a frozen run's pretrained weights, if they have moved")

@@ -17,9 +17,9 @@ from typing import Any
 
 import safetensors.torch
 
-from nanodg import SCRIPTS, Error, console, evaluate, files, settings
-from nanodg.backbones import frozen, weights
-from nanodg.runs import opening, registry
+from nanodg import SCRIPTS, Error, __version__, console, evaluate, files, settings
+from nanodg.backbones import frozen
+from nanodg.runs import opening, registry, seen
 from nanodg.training import batches, checkpoint, distributed
 
 Score = evaluate.Score
@@ -146,6 +146,7 @@ class RunFolder:
         method_file = registry.path_of(self.module)
         config = {
             "format": opening.FORMAT,
+            "version": __version__,
             "module": method_file.stem,
             "method_file": str(method_file) if registry.is_outside(self.module) else None,
             "settings": settings.to_dict(self.settings),
@@ -165,14 +166,7 @@ class RunFolder:
         files.write_json(self.work / "config.json", config)
         if self.splits.assignments:
             files.write(self.work / "split.csv", split_csv)
-            hashes = sorted({row.content for row, side in self.splits.assignments if side == "train"})
-            files.write(self.work / "trained-on.txt", "\n".join(hashes).encode())
-            used = [(row, side) for row, side in self.splits.assignments if side in ("train", "validation")]
-            seen = {
-                "validation": sorted({row.content for row, side in used if side == "validation"}),
-                "groups": sorted({row.group_hash() for row, _ in used if row.group}),
-            }
-            files.write_json(self.work / "seen.json", {"format": opening.FORMAT, **seen})
+            seen.write(self.work, self.splits.assignments, with_looks=self.settings.own_data)
 
     def save(self, state: checkpoint.State) -> None:
         if self.writes:
@@ -217,8 +211,7 @@ class RunFolder:
         """result.json. `selected` is a row of the log."""
         s = self.settings
         record = state.record
-        backbones = [network.name for network in weights.backbones(state.model)]
-        backbones += [Path(reader.trunk.backbone).name for reader in frozen.readers(state.model)]
+        backbones = frozen.backbone_names(state.model)
         has_oracle = s.oracle and target.accuracy is not None
         oracle = max(row["target_accuracy"] for row in record.rows) if has_oracle else None
         is_timed = record.timed_steps and state.optimisers

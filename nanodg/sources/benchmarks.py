@@ -275,4 +275,5 @@ def download_domainnet(wanted: Request) -> None:
     for domain in domains:
         for name in f"{domain}_train.txt", f"{domain}_test.txt":
             if not _find_list(wanted, found[domain], name):
-                _fetch(wanted, catalogue.Remote(f"domainnet/{name}", None, (catalogue.DOMAINNET_LISTS + name,)))
+                checksum = catalogue.DOMAINNET_LIST_CHECKSUMS[name]
+                _fetch(wanted, catalogue.Remote(f"domainnet/{name}", checksum, (catalogue.DOMAINNET_LISTS + name,)))

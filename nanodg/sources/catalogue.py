@@ -81,3 +81,17 @@ DOMAIN_ALIASES = {"caltech": "caltech101", "sun": "sun09", "pascal": "voc2007"}
 VLCS_CLASSES = {"0": "bird", "1": "car", "2": "chair", "3": "dog", "4": "person"}
 
 DOMAINNET_LISTS = "https://csr.bu.edu/ftp/visda/2019/multi-source/domainnet/txt/"  # for a copy that lacks them
+DOMAINNET_LIST_CHECKSUMS = {
+    "clipart_train.txt": "md5:b4349693a7f9c05c53955725c47ed6cb",
+    "clipart_test.txt": "md5:f5ddbcfd657a3acf9d0f7da10db22565",
+    "infograph_train.txt": "md5:379b50054f4ac2018dca4f89421b92d9",
+    "infograph_test.txt": "md5:779626b50869edffe8ea6941c3755c71",
+    "painting_train.txt": "md5:7db0e7ca73ad9982f6e1f7f3ef372c0a",
+    "painting_test.txt": "md5:232b35dc53f26d414686ae579e38d9b5",
+    "quickdraw_train.txt": "md5:b732ced3939ac8efdd8c0a889dca56cc",
+    "quickdraw_test.txt": "md5:c1a828fdfe216fb109f1c0083a252c6f",
+    "real_train.txt": "md5:8ebf02c2075fadd564705f0dc7cd6291",
+    "real_test.txt": "md5:6098816791c3ebed543c71ffa11b9054",
+    "sketch_train.txt": "md5:1233bd18aa9a8a200bf4cecf1c34ef3e",
+    "sketch_test.txt": "md5:d8a222e4672cfd585298aa14d02ea441",
+}

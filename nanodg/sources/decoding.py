@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from nanodg import Error, console
-from nanodg.sources import pixel_ranges
-from nanodg.sources.pixel_ranges import Limits
+from nanodg.sources import copies, pixel_ranges
+from nanodg.sources.pixel_ranges import Extent, Scaling
 
 MAX_PIXELS = 178_956_970  # Pillow's own limit
 MAX_BYTES = 2**31
@@ -31,11 +31,12 @@ Pixels = NDArray[np.uint8]
 Item = str | Image.Image | NDArray[Any]  # a file's path, or an image in memory
 
 
-class Decoded(NamedTuple):
+class Picture(NamedTuple):
     pixels: Pixels | None  # (size, size, 3), or None if there is no image
     digest: str = ""  # of the file
     problem: str = ""
-    extremes: Limits | None = None  # of an image with more than 8 bits
+    extent: Extent | None = None  # of an image with more than 8 bits
+    look: str = ""  # which its copies share
 
 
 def _open(file: str | BytesIO) -> ImageFile.ImageFile:
@@ -62,24 +63,33 @@ def is_image(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def decode(items: Sequence[Item], size: int, limits: Limits | None = None) -> Iterator[Decoded]:
+def peek(path: Path) -> NDArray[Any] | None:
+    """Some of an image's values as they are stored, or None if it cannot be read."""
+    try:
+        with warnings.catch_warnings(action="ignore"), _open(str(path)) as image:
+            return np.asarray(image.resize((64, 64), Image.Resampling.NEAREST))
+    except Exception:  # each decoder has its own errors, and `decode` names the file
+        return None
+
+
+def decode(items: Sequence[Item], size: int, scaling: Scaling = "each") -> Iterator[Picture]:
     """Each image in turn. Pillow releases the interpreter's lock, so the threads run at once."""
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         for start in range(0, len(items), 256):
             with warnings.catch_warnings(action="ignore"):
-                chunk = list(pool.map(partial(_decode, size=size, limits=limits), items[start : start + 256]))
+                chunk = list(pool.map(partial(_decode, size=size, scaling=scaling), items[start : start + 256]))
             yield from chunk
 
 
-def _decode(item: Item, size: int, limits: Limits | None) -> Decoded:
+def _decode(item: Item, size: int, scaling: Scaling) -> Picture:
     if isinstance(item, str):
-        return decode_file(item, size, limits)
+        return decode_file(item, size, scaling)
     if isinstance(item, np.ndarray):
-        item = Image.fromarray(item) if item.dtype == np.uint8 else _to_8_bits(item, limits)
-    return _to_square(item, size, limits)
+        item = Image.fromarray(item) if item.dtype == np.uint8 else _to_8_bits(item, scaling)
+    return _to_square(item, size, scaling)
 
 
-def decode_file(path: str, size: int, limits: Limits | None = None) -> Decoded:
+def decode_file(path: str, size: int, scaling: Scaling = "each") -> Picture:
     too_large = f"{path} is past the limit of {MAX_PIXELS:,} pixels or 2 GB; shrink or move it"
     try:
         if os.path.getsize(path) > MAX_BYTES:
@@ -88,46 +98,59 @@ def decode_file(path: str, size: int, limits: Limits | None = None) -> Decoded:
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ELOOP, errno.EACCES):  # it may pass, so the cache must not keep it
             raise Error(f"cannot read {path}: {error.strerror}; check its disk, and run again") from error
-        return Decoded(None, problem="unreadable, skipped")
+        return Picture(None, problem="unreadable, skipped")
     if not content:
-        return Decoded(None, problem="empty, skipped")
+        return Picture(None, problem="empty, skipped")
     try:
-        return _decode_content(content, size, limits)
+        return _decode_content(content, size, scaling)
     except Image.DecompressionBombError:
         raise Error(too_large) from None
     except Exception as error:  # each decoder has its own errors
         if console.is_out_of_memory(error):
             raise
         if isinstance(error, UnidentifiedImageError) and not has_image_suffix(path):
-            return Decoded(None, problem=f"skipped, because it is not {FORMAT_NAMES}")
-        return Decoded(None, problem="unreadable, skipped")
+            return Picture(None, problem=f"skipped, because it is not {FORMAT_NAMES}")
+        return Picture(None, problem="unreadable, skipped")
 
 
-def _decode_content(content: bytes, size: int, limits: Limits | None) -> Decoded:
+def _decode_content(content: bytes, size: int, scaling: Scaling) -> Picture:
     digest = hashlib.sha256(content).hexdigest()[:24]
+    problem = ""
     try:
-        return _to_square(_load(content, size, limits), size, limits)._replace(digest=digest)
+        image = _load(content, size, scaling)
     except OSError as error:
         is_jpeg = content.startswith(b"\xff\xd8")
         if not is_jpeg or "truncated" not in str(error):
             raise
-    # An end marker does for this one file what LOAD_TRUNCATED_IMAGES would do for the whole process.
-    image = _load(content + b"\xff\xd9", size, limits)
-    return _to_square(image, size, limits)._replace(digest=digest, problem="truncated, used as far as it decodes")
+        # An end marker does for this one file what LOAD_TRUNCATED_IMAGES would do for the whole process.
+        image = _load(content + b"\xff\xd9", size, scaling)
+        problem = "truncated, used as far as it decodes"
+    if _has_more_pages(content):
+        problem = "has several pages or frames, and only the first is used"
+    return _to_square(image, size, scaling)._replace(digest=digest, problem=problem)
 
 
-def _load(content: bytes, size: int, limits: Limits | None) -> Image.Image:
+def _has_more_pages(content: bytes) -> bool:
+    if content.startswith(b"\xff\xd8"):  # a phone's JPEG may hold a preview too
+        return False
+    with suppress(Exception):  # a damaged second page is no reason to lose the first
+        return bool(getattr(_open(BytesIO(content)), "is_animated", False))
+    return False
+
+
+def _load(content: bytes, size: int, scaling: Scaling) -> Image.Image:
     image = _open(BytesIO(content))
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
-    if any(re.search("RGBA?;16[BLN]", str(tile.args)) for tile in image.tile):
-        return _load_16_bit_colour(content, limits)
+    is_16_bit_colour = any(re.search("RGBA?;16[BLN]", str(tile.args)) for tile in image.tile)
+    if is_16_bit_colour and scaling != "type":  # Pillow itself scales it by its type
+        return _load_16_bit_colour(content, scaling)
     image.draft(None, (2 * size, 2 * size))  # a large JPEG decodes several times faster at a reduced scale
     image.load()
     return image
 
 
-def _load_16_bit_colour(content: bytes, limits: Limits | None) -> Image.Image:
+def _load_16_bit_colour(content: bytes, scaling: Scaling) -> Image.Image:
     """Pillow keeps only each value's high byte. Told that the bytes are in the other order, it gives the low one."""
     other_order = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
@@ -139,26 +162,28 @@ def _load_16_bit_colour(content: bytes, limits: Limits | None) -> Image.Image:
     for k, tile in enumerate(low.tile):
         args: Any = tile.args
         low.tile[k] = tile._replace(args=swapped(args) if isinstance(args, str) else (swapped(args[0]), *args[1:]))
-    values = 256 * np.asarray(high, np.int32) + np.asarray(low)
-    image = _to_8_bits(values[:, :, :3], limits)
+    values = 256 * np.asarray(high, np.uint16) + np.asarray(low)
+    image = _to_8_bits(values[:, :, :3], scaling)
     if high.mode == "RGBA":
-        image.putalpha(_to_8_bits(values[:, :, 3], None))
+        image.putalpha(_to_8_bits(values[:, :, 3], "each"))
     image.info |= high.info  # it has the orientation
     return image
 
 
-def _to_square(image: Image.Image, size: int, limits: Limits | None) -> Decoded:
+def _to_square(image: Image.Image, size: int, scaling: Scaling) -> Picture:
     with suppress(Exception):  # damaged metadata is no reason to lose the pixels
         image = ImageOps.exif_transpose(image)
     if image.mode[0] in "IF":  # Pillow would clip these at 255
-        image = _to_8_bits(np.asarray(image), limits)
-    extremes = image.info.get("extremes")
+        image = _to_8_bits(np.asarray(image), scaling)
+    extent = image.info.get("extent")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return Decoded(np.asarray(image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR)), extremes=extremes)
+    image = image.convert("RGB")
+    square = image.resize((size, size), Image.Resampling.BILINEAR)
+    return Picture(np.asarray(square), extent=extent, look=copies.look(image))
 
 
-def _to_8_bits(values: NDArray[Any], limits: Limits | None) -> Image.Image:
-    image = Image.fromarray(pixel_ranges.to_bytes(values, limits))
-    image.info["extremes"] = pixel_ranges.extremes(values)
+def _to_8_bits(values: NDArray[Any], scaling: Scaling) -> Image.Image:
+    image = Image.fromarray(pixel_ranges.to_bytes(values, scaling))
+    image.info["extent"] = pixel_ranges.extent(values)
     return image

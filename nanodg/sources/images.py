@@ -1,6 +1,7 @@
 """Finding the image files in a folder. nanoDG's own runs, figures and cache are never among them."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from nanodg.sources import archives, decoding
 
 # What systems and tools leave in folders. Nothing in these is worth a note.
 JUNK = {"__macosx", "thumbs.db", "@eadir", "$recycle.bin", "system volume information", ".ipynb_checkpoints", ".git"}
+PLOT_NAME = re.compile(r"(table|samples(-page\d+)?)\.png")
 Parts = tuple[str, ...]
 
 
@@ -22,8 +24,14 @@ class Listing:
     other_files: list[str] = field(default_factory=list)
     hidden_folders: list[str] = field(default_factory=list)
 
-    def paths(self) -> list[str]:
-        return sorted(os.path.join(self.root, *parts, file) for parts, names in self.images.items() for file in names)
+    def relative_paths(self) -> list[str]:
+        return ["/".join((*parts, file)) for parts, names in self.images.items() for file in names]
+
+    def keep(self, relative_paths: Collection[str]) -> None:
+        self.images = {}
+        for path in relative_paths:
+            *parts, file = path.split("/")
+            self.images.setdefault(tuple(parts), []).append(file)
 
     def need_images(self) -> None:
         """It says what was left out."""
@@ -47,10 +55,9 @@ def entries(folder: str | Path) -> list[os.DirEntry[str]]:
         return sorted((entry for entry in found if entry.name.lower() not in JUNK), key=lambda entry: entry.name)
 
 
-def walk(root: Path, skip: Collection[str] = ()) -> Listing:
-    """The images at any depth, except in the top folders `skip`."""
+def walk(root: Path, unread: Collection[str] = ()) -> Listing:
+    """The images at any depth, except in the top folders `unread`."""
     listing = Listing(root)
-    above_ours: set[Parts] = set()
     with console.progress(f"listing {root.name}", None, unit="file") as bar:
 
         def visit(folder: str, parts: Parts, ancestors: set[str]) -> None:
@@ -63,11 +70,12 @@ def walk(root: Path, skip: Collection[str] = ()) -> Listing:
             for entry in inside:
                 is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
                 if entry.name.startswith("."):
-                    listing.hidden_folders += [entry.path] if is_folder else []
-                elif is_folder and (files.RUN_NAME.search(entry.name) or Path(entry, files.CACHE_TAG).exists()):
-                    above_ours.update(parts[:length] for length in range(len(parts) + 1))
+                    if is_folder:
+                        listing.hidden_folders.append(entry.path)
+                elif _is_ours(entry, is_folder):
+                    continue
                 elif is_folder:
-                    if parts or entry.name not in skip:
+                    if parts or entry.name not in unread:
                         visit(entry.path, (*parts, entry.name), ancestors | {real_path})
                 elif decoding.is_image(entry):
                     listing.images.setdefault(parts, []).append(entry.name)
@@ -76,11 +84,13 @@ def walk(root: Path, skip: Collection[str] = ()) -> Listing:
                     listing.other_files.append(entry.path)
 
         visit(str(root), (), set())
-    for parts in above_ours & set(listing.images):  # tables are plotted above the runs
-        listing.images[parts] = [name for name in listing.images[parts] if not _is_a_plot(Path(root, *parts, name))]
-    listing.images = {parts: names for parts, names in listing.images.items() if names}
     return listing
 
 
-def _is_a_plot(path: Path) -> bool:
-    return path.suffix == ".png" and path.is_file() and b"Software\0Matplotlib" in path.read_bytes()[:200]
+def _is_ours(entry: os.DirEntry[str], is_folder: bool) -> bool:
+    """A run's folder, the cache, or a plot that nanoDG saves outside a run's folder."""
+    if is_folder:
+        return bool(files.RUN_NAME.search(entry.name)) or Path(entry, files.CACHE_TAG).exists()
+    if not entry.name.endswith(".png") or not entry.is_file():
+        return False
+    return PLOT_NAME.fullmatch(entry.name) is not None and b"Software\0Matplotlib" in Path(entry).read_bytes()[:200]

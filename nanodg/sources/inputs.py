@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from nanodg import Error
-from nanodg.sources import decoding, images, label_file, names, spreadsheet
+from nanodg.sources import decoding, images, label_file, names, skipping, spreadsheet
 
 
 class Input(NamedTuple):
@@ -20,8 +20,7 @@ class Input(NamedTuple):
     is_named: bool = True  # it was asked for by name, and not found in a folder
 
 
-def gather(value: Any, classes: Collection[str], columns: Collection[str], saved: Collection[str]) -> Iterator[Input]:
-    """`columns` is the flag for a label file, and `saved` is the run's."""
+def gather(value: Any, classes: Collection[str], flags: label_file.Flags) -> Iterator[Input]:
     if isinstance(value, Tensor):
         value = (value.detach().float() if value.is_floating_point() else value).cpu().numpy()
     if isinstance(value, Image.Image):
@@ -29,24 +28,29 @@ def gather(value: Any, classes: Collection[str], columns: Collection[str], saved
     elif isinstance(value, np.ndarray) and value.dtype.kind in "buif" and value.ndim != 4:
         yield Input(_from_array(value))
     elif isinstance(value, str | os.PathLike):
-        path = os.path.expanduser(value)
-        if os.path.isdir(path):
-            listing = images.walk(Path(path))
-            listing.need_images()
-            keys = {names.key(label) for label in classes}
-            yield from (_in_its_folder(file, keys)._replace(is_named=False) for file in listing.paths())
-        elif not os.path.isfile(path):
-            raise Error(f"there is no file or folder {path}; check the path")
-        elif path.lower().endswith(spreadsheet.SUFFIXES):
-            for _, entry in label_file.read_entries(Path(path), columns, saved, needs_class=False):
-                yield Input(os.path.join(os.path.dirname(path), entry["path"]), f"{entry['domain']} in {path}", True)
-        else:
-            yield _in_its_folder(path, {names.key(label) for label in classes})
+        yield from _from_path(os.path.expanduser(value), classes, flags)
     elif isinstance(value, Iterable) and not isinstance(value, bytes):
         for member in value:
-            yield from gather(member, classes, columns, saved)
+            yield from gather(member, classes, flags)
     else:
         raise Error(f"cannot predict from a {type(value).__name__}; give paths, PIL images, arrays, or lists of these")
+
+
+def _from_path(path: str, classes: Collection[str], flags: label_file.Flags) -> Iterator[Input]:
+    class_keys = {names.key(label) for label in classes}
+    if os.path.isdir(path):
+        listing = images.walk(Path(path))
+        listing.need_images()
+        kept = skipping.without(listing.relative_paths(), flags.skip)
+        for file in sorted(os.path.join(listing.root, *relative.split("/")) for relative in kept):
+            yield _in_its_folder(file, class_keys)._replace(is_named=False)
+    elif not os.path.isfile(path):
+        raise Error(f"there is no file or folder {path}; check the path")
+    elif path.lower().endswith(spreadsheet.SUFFIXES):
+        for entry in label_file.read_images(Path(path), flags):
+            yield Input(os.path.join(os.path.dirname(path), entry.path), f"{entry.domain} in {path}", is_sure=True)
+    elif not skipping.matches(os.path.basename(path), flags.skip):
+        yield _in_its_folder(path, class_keys)
 
 
 def _in_its_folder(path: str, class_keys: set[str]) -> Input:
@@ -58,7 +62,7 @@ def _in_its_folder(path: str, class_keys: set[str]) -> Input:
 
 
 def _from_array(array: np.ndarray) -> np.ndarray:
-    """(H, W), (H, W, C) or (C, H, W), with 1, 3 or 4 channels: bytes, or floats in [0, 1]."""
+    """(H, W), (H, W, C) or (C, H, W), with 1, 3 or 4 channels. Three are RGB."""
     if array.ndim == 3 and array.shape[2] not in (1, 3, 4):
         array = np.moveaxis(array, 0, 2)
     if array.ndim == 3 and array.shape[2] == 1:
@@ -68,7 +72,15 @@ def _from_array(array: np.ndarray) -> np.ndarray:
     if array.ndim == 3 and np.nanmin(array) < -0.1:
         raise Error("an RGB array has negative values; give it in [0, 1], since the model does its own normalisation")
     if array.dtype == bool:
-        array = array.astype(np.float32)
-    if array.dtype.kind == "f" and np.nanmin(array) >= -0.1 and np.nanmax(array) <= 1.25:  # resizing overshoots
-        array = (np.nan_to_num(array).clip(0, 1) * 255).round().astype(np.uint8)
+        array = array.astype(np.uint8) * 255
     return array
+
+
+def as_bytes_if_in_unit_range(image: Input, grey_too: bool) -> Input:
+    """Floats in [0, 1] are an ordinary image. But if a run was trained on float files, a grey array is like those."""
+    array = image.item
+    if not isinstance(array, np.ndarray) or array.dtype.kind != "f" or (array.ndim == 2 and not grey_too):
+        return image
+    if np.nanmin(array) < -0.1 or np.nanmax(array) > 1.25:  # resizing overshoots
+        return image
+    return image._replace(item=(np.nan_to_num(array).clip(0, 1) * 255).round().astype(np.uint8))

@@ -1,179 +1,267 @@
-"""Reads a label file, with a row for each image, into a table."""
+"""Reads a label file, with a row for each image, into a table. All its bad rows are reported together."""
 
 import os
 import posixpath
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from nanodg import Error, console
-from nanodg.sources import images, names, spreadsheet
-from nanodg.sources.table import NO_DOMAIN, Row, Table
+from nanodg.console import Ask, Offer
+from nanodg.sources import columns, names, skipping, spreadsheet
+from nanodg.sources.finder import Finder
+from nanodg.sources.table import NO_CLASS, NO_DOMAIN, Row, Table
 
 NO_VALUE = re.compile(r"|#(N/A|NV|\w+[!?]|DIV/0!)|N/A|n/a|NaN|nan|<NA>|NULL|null")  # as spreadsheets and R write it
 NO_GROUP = {"-", "?", "na", "n/a", "#n/a", "nan", "none", "null", "unknown"}
-Entry = tuple[int, dict[str, str]]  # a line number, and that row's value for each role
+JOINERS = ";,| "  # between two classes in one cell
+# The faults of a row
+EMPTY = "with an empty cell"
+TOO_LONG = "with more cells than the header; put quotes around a value with a comma"
+SEVERAL_CLASSES = "with several classes"
+MISSING = "whose image is missing"
+CONTRADICTED = "that contradict each other"
 
 
-def read(file: Path, flag: Collection[str] = (), saved_flag: Collection[str] = ()) -> Table:
-    entries = read_entries(file, flag, saved_flag, needs_class=True)
-    first_lines = {entry["class"]: line for line, entry in reversed(entries)}
-    for label, line in first_lines.items():
-        parts = re.split(r"\s*[;,|]\s*", label)
-        if len(parts) > 1 and all(part in first_lines for part in parts):
-            raise Error(f"{file}, line {line}: an image has one class, and this row has {label}; keep one")
-    split_of = _splits(file, entries, spreadsheet.parse_flag([*saved_flag, *flag]))
-    absolute = [os.path.dirname(entry["path"]) for _, entry in entries if os.path.isabs(entry["path"])]
+class Flags(NamedTuple):
+    columns: Sequence[str] = ()
+    saved_columns: Sequence[str] = ()  # a trained run's
+    skip: Sequence[str] = ()
+    skip_bad_rows: bool = False
+
+
+@dataclass
+class Entry:
+    """One row of the file."""
+
+    line: int
+    name: str  # of the image, as it is listed
+    label: str
+    domain: str
+    split: str
+    group: str
+    path: str = ""  # of the image, from the file's folder
+    faults: dict[str, str] = field(default_factory=dict)  # each kind, with a detail for the message
+
+
+def read(file: Path, flags: Flags) -> Table:
+    given = columns.parse_flag(flags.columns)
+    entries = _entries(file, flags, needs_class=True)
+    _mark_empty_classes(entries)
+    _mark_joined_classes(entries, (columns.parse_flag(flags.saved_columns) | given).get("joiners", JOINERS))
+    _mark_contradictions(entries)
+    good = _without_bad_rows(file, entries, flags)
+    by_path = {entry.path: entry for entry in good}
+    paths = skipping.without_masks(file.parent, list(by_path), [p for p in flags.skip if p == skipping.KEEP_ALL])
+
+    absolute = [os.path.dirname(path) for path in paths if os.path.isabs(path)]
     top = os.path.join(os.path.commonpath(absolute), "") if absolute else ""  # names leave it out, so data may move
-    rows: dict[str, tuple[int, Row]] = {}  # by path, with the line number
-    for line, entry in entries:
-        path = entry["path"]
-        group = entry.get("group", "")
-        group = "" if NO_VALUE.fullmatch(group) or group.lower() in NO_GROUP else names.key(group)
-        split = split_of[entry.get("split", "")]
-        row = Row(path, entry["domain"], entry["class"], path.removeprefix(top), split, group)
-        first_line, first = rows.setdefault(path, (line, row))
-        if first != row:
-            raise Error(f"{file}, line {line}: {path} is on line {first_line} too, with other values; delete one row")
-    listed = [row for _, row in rows.values()]
-    listed.sort(key=lambda row: (row.domain, row.path))  # the order of the rows must not change a run
-    return Table(file.stem, file, file.parent, listed)
+    rows = [_row(by_path[path], top) for path in paths]
+    rows.sort(key=lambda row: (row.domain, row.path))  # the order of the rows must not change a run
+    bad_rows = [_row(entry, top) for entry in entries if entry.faults]
+    return Table(file.stem, file, file.parent, rows, bad_rows)
 
 
-def read_entries(file: Path, flag: Collection[str], saved_flag: Collection[str], needs_class: bool) -> list[Entry]:
-    """Each row in the file's order, with the path of its image from the file's folder."""
-    given = spreadsheet.parse_flag(flag)
-    saved = spreadsheet.parse_flag(saved_flag)
-    found = spreadsheet.read(file, saved | given)
-    header = found[0][1] if found else []
-    title = "".join(header).lower()  # the header comes again where two files were joined
-    records = [(line, cells) for line, cells in found if "".join(cells).lower().strip("\ufeff") not in ("", title)]
-    for line, cells in records:
-        if any(cells[len(header) :]):
-            raise Error(f"{file}, line {line}: more cells than the header has; put quotes around a value with a comma")
-        cells += [""] * (len(header) - len(cells))
-    chosen = spreadsheet.choose_columns(file, header, given, saved)
-    if "path" not in chosen:
-        raise spreadsheet.missing(file, header, "column for the path")
-    if not records:
-        raise Error(f"{file} has a header and no rows; add a row for each image")
-    if not needs_class:
-        chosen.pop("class", None)
-    elif "class" not in chosen:
-        free = [k for k, name in enumerate(header) if name and [k] not in chosen.values()]
-        values = {k: {_value(cells[k]) for _, cells in records} - {""} for k in free}
-        chosen["class"] = [k for k in free if values[k] in ({"0"}, {"1"}, {"0", "1"})]  # the one-hot columns
-        if len(chosen["class"]) < 2:
-            raise spreadsheet.missing(file, header, "column for the class")
-    taken = [f"{role} from {console.join(header[k] for k in positions)}" for role, positions in chosen.items()]
-    unused = [name for k, name in enumerate(header) if name and not any(k in used for used in chosen.values())]
-    console.say(f"{file}: {'; '.join(taken)}" + (f"; not using {console.join(unused)}" if unused else ""))
+def read_images(file: Path, flags: Flags) -> list[Entry]:
+    """For prediction: the rows in the file's order. They need no class."""
+    return _without_bad_rows(file, _entries(file, flags, needs_class=False), flags)
 
-    entries = []
-    for line, cells in records:
-        entry = {role: _value(cells[positions[0]]) for role, positions in chosen.items()}
-        if len(chosen.get("class", ())) > 1:
-            marked = [header[k] for k in chosen["class"] if _value(cells[k]) == "1"]
-            if len(marked) != 1:
-                remedy = "correct it, or name the classes' columns with --columns class=A+B+C"
-                raise Error(f"{file}, line {line}: an image has one class, and this row marks {len(marked)}; {remedy}")
-            entry["class"] = marked[0]
-        for role in "path", "class", "domain":
-            if role in entry and (NO_VALUE.fullmatch(entry[role]) or (role, entry[role]) == ("class", "NA")):
-                raise Error(f"{file}, line {line}: the {role} is {entry[role] or 'empty'}; fill it in, or drop the row")
-        entries.append((line, entry))
+
+def _row(entry: Entry, top: str) -> Row:
+    path = entry.path or entry.name
+    return Row(path, entry.domain, entry.label, path.removeprefix(top), entry.split, entry.group)
+
+
+# From cells to entries
+
+
+def _entries(file: Path, flags: Flags, needs_class: bool) -> list[Entry]:
+    given = columns.parse_flag(flags.columns)
+    saved = columns.parse_flag(flags.saved_columns)
+    sheet = spreadsheet.read(file, given.get("encoding"), columns.header_names(saved | given))
+    finder = Finder(file.parent, given.get("folder", ""))
+    chosen = columns.choose(sheet, finder, given, saved, needs_class)
+    console.say(columns.describe(sheet, chosen))
+    entries = [_entry(sheet, line, chosen, saved | given) for line in sheet.lines]
     _join_domains(entries)
-    _find_images(file, Path(given["folder"]).as_posix() if given.get("folder") else "", entries)
-    return entries
+    return _with_images(file, entries, finder, flags)
 
 
-def _value(cell: str) -> str:
-    """1.0 is 1. An id keeps its leading zeros."""
-    whole = cell.endswith("0") and re.fullmatch(r"(-?(?:0|[1-9]\d*))(\.0+|,00?)?([eE]\+00)?", cell)
-    return whole[1] if whole else cell
-
-
-def _splits(file: Path, entries: list[Entry], given: dict[str, str]) -> dict[str, str]:
-    """The side that each value of the split column stands for."""
-    sides = ("train", "validation", "test")
-    counts = Counter(entry["split"] for _, entry in entries if entry.get("split"))
-    named = {value: side for side in sides if side in given for value in given[side].split("+")}
-    if not named and set(counts) == {"0", "1", "2"} and counts["0"] >= 2 * counts["1"]:  # folds would be of one size
-        named = dict(zip("012", sides, strict=True))
-        console.say(f"{file}: the splits are read as --columns train=0 validation=1 test=2")
-    split_of = {value: named.get(value) or names.split_of(value) or "" for value in ["", *counts]}
-    for line, entry in entries:
-        if entry.get("split") and not split_of[entry["split"]]:
-            remedy = "name the values, as in --columns train=0+1 validation=2 test=3, or give --columns split="
-            raise Error(f"{file}, line {line}: unknown split {entry['split']!r}; {remedy}")
-    return split_of
+def _entry(sheet: spreadsheet.Sheet, line: spreadsheet.Line, chosen: columns.Chosen, given: columns.Given) -> Entry:
+    cell = {role: spreadsheet.value(line.cells[positions[0]]) for role, positions in chosen.items()}
+    group = cell.get("group", "")
+    has_group = not NO_VALUE.fullmatch(group) and group.lower() not in NO_GROUP
+    entry = Entry(
+        line=line.number,
+        name=cell["path"],
+        label=cell.get("class", NO_CLASS),
+        domain=cell.get("domain", NO_DOMAIN),
+        split=columns.side_of(cell.get("split", ""), given) or "",
+        group=names.key(group) if has_group else "",
+    )
+    if len(chosen.get("class", ())) > 1:  # one-hot
+        marked = [sheet.header[k] for k in chosen["class"] if spreadsheet.value(line.cells[k]) == "1"]
+        entry.label = "+".join(marked)
+        if len(marked) > 1:
+            entry.faults[SEVERAL_CLASSES] = entry.label
+    if any(line.cells[len(sheet.header) :]):
+        entry.faults[TOO_LONG] = ""
+    for role in "path", "domain":
+        if role in cell and NO_VALUE.fullmatch(cell[role]):
+            entry.faults[EMPTY] = f"the {role} is {cell[role] or 'empty'}"
+    return entry
 
 
 def _join_domains(entries: list[Entry]) -> None:
     """Gives each domain the commonest of its spellings."""
     spellings = defaultdict(list)
-    for typed, _ in Counter(entry.setdefault("domain", NO_DOMAIN) for _, entry in entries).most_common():
+    for typed, _ in Counter(entry.domain for entry in entries).most_common():
         spellings[names.key(typed)].append(typed)
     for alike in spellings.values():
         if len(alike) > 1:
             console.say(f"{' and '.join(repr(typed) for typed in alike)} are taken for one domain")
-    for _, entry in entries:
-        entry["domain"] = unicodedata.normalize("NFC", spellings[names.key(entry["domain"])][0])
+    for entry in entries:
+        entry.domain = unicodedata.normalize("NFC", spellings[names.key(entry.domain)][0])
 
 
-def _find_images(file: Path, folder: str, entries: list[Entry]) -> None:
-    """A name is a path from the file's folder. Or else it is the end of one image's path in or below that folder.
+# Finding the images
 
-    There it may lack its extension, and letter case does not count.
-    """
-    root = str(file.parent)
 
-    @cache
-    def by_name(start: str) -> dict[str, list[tuple[str, str]]]:
-        """Each image's folded folder and its path, by its folded name with and without the extension."""
-        index = defaultdict(list)
-        found = images.walk(Path(root, start)).images if os.path.isdir(os.path.join(root, start)) else {}
-        for parts, listed in found.items():
-            place = posixpath.join(start, *parts, "")
-            folded_place = names.fold(f"/{place}")
-            for name in listed:
-                for spelling in {names.fold(name), names.fold(name.rpartition(".")[0])}:
-                    index[spelling].append((folded_place, place + name))
-        return index
-
-    missing = []
-    for line, entry in entries:
-        path = posixpath.normpath(posixpath.join(folder, entry["path"].replace("\\", "/")))
-        fits = [path]
-        if not os.path.isfile(os.path.join(root, path)):
-            above, _, name = path.rpartition("/")
-            start = above if os.path.isabs(path) else folder or "../" * path.count("../")
-            end = names.fold(f"/{above.removeprefix(start.rstrip('/'))}/").replace("//", "/")
-            fits = [fit for place, fit in by_name(start).get(names.fold(name), []) if place.endswith(end)]
+def _with_images(file: Path, entries: list[Entry], finder: Finder, flags: Flags) -> list[Entry]:
+    """Sets each entry's path. Those whose images --skip names are left out."""
+    kept = []
+    for entry in entries:
+        has_name = not NO_VALUE.fullmatch(entry.name)
+        all_fits = finder.find(entry.name) if has_name else []
+        fits = [path for path in all_fits if not skipping.matches(path, flags.skip)]
         if len(fits) > 1:
-            raise Error(f"{file}, line {line}: {path} fits {fits[0]} and {fits[1]}; choose with --columns folder=PATH")
-        if not fits:
-            missing.append(f"{path[:200]!r} (line {line})")
-        entry["path"] = fits[0] if fits else ""
+            problem = f"{file}, line {entry.line}: {entry.name} fits {fits[0]} and {fits[1]}."
+            offers = _offers_to_find(entries, entry, finder, flags)
+            raise Ask(problem if offers else f"{problem} List each image by its path.", offers)
+        if fits:
+            entry.path = fits[0]
+        elif has_name and not all_fits:
+            entry.faults[MISSING] = entry.name[:200]
+        if fits or not all_fits:
+            kept.append(entry)
+    if len(kept) < len(entries):
+        console.say(f"--skip leaves out {len(entries) - len(kept):,} of {len(entries):,} rows")
+    if not kept:
+        raise Error(f"--skip {console.join(flags.skip)} leaves no row of {file}; give a narrower pattern")
+    return kept
+
+
+def _offers_to_find(entries: list[Entry], example: Entry, finder: Finder, flags: Flags) -> list[Offer]:
+    """Tries each folder and extension that the example's image has, and offers those that find the most images."""
+    given = columns.parse_flag(flags.columns)
+    sample = entries[:: max(1, len(entries) // 200)]
+    trials: list[tuple[Offer, list[str]]] = []  # each offer, and the images that it finds
+    for folder in finder.folders_with(example.name)[:8]:
+        offer = Offer(f"For the images in {folder}", columns.as_flag(given | {"folder": folder}))
+        trials.append((offer, _found(sample, Finder(finder.root, folder), flags.skip)))
+    suffixes = {posixpath.splitext(path)[1].lower() for path in finder.find(example.name)}
+    for suffix in sorted(suffixes) if len(suffixes) > 1 else []:
+        skip = [*flags.skip, *(f"*{other}" for other in sorted(suffixes - {suffix}))]
+        trials.append((Offer(f"For the {suffix} files", {"--skip": skip}), _found(sample, finder, skip)))
+
+    most = max((len(paths) for _, paths in trials), default=0)
+    if most <= len(_found(sample, finder, flags.skip)):
+        return []
+    best = [(offer, paths) for offer, paths in trials if len(paths) == most]
+    for_training = [(offer, paths) for offer, paths in best if _may_train(finder.root, paths)]
+    return [offer for offer, _ in for_training or best][:4]
+
+
+def _found(entries: list[Entry], finder: Finder, skip: Sequence[str]) -> list[str]:
+    paths = []
+    for entry in entries:
+        fits = [path for path in finder.find(entry.name) if not skipping.matches(path, skip)]
+        if len(fits) == 1:
+            paths += fits
+    return paths
+
+
+def _may_train(root: Path, paths: list[str]) -> bool:
+    """Whether these images are neither masks nor in a folder of held-out images."""
+    is_held_out = any(names.split_of(part) in ("validation", "test") for part in paths[0].split("/")[:-1])
+    return not is_held_out and not skipping.all_flat(root, paths)
+
+
+# Bad rows
+
+
+def _mark_empty_classes(entries: list[Entry]) -> None:
+    """A domain with no class at all is unlabelled, and its rows are not bad."""
+    empty = [entry for entry in entries if NO_VALUE.fullmatch(entry.label) or entry.label == "NA"]
+    empty_lines = {entry.line for entry in empty}
+    labelled_domains = {entry.domain for entry in entries if entry.line not in empty_lines}
+    for entry in empty:
+        if entry.domain in labelled_domains or not labelled_domains:
+            entry.faults[EMPTY] = f"the class is {entry.label or 'empty'}"
+        entry.label = NO_CLASS
+
+
+def _mark_joined_classes(entries: list[Entry], joiners: str) -> None:
+    """`cat dog` is two classes if `cat` and `dog` are classes too."""
+    if not joiners:
+        return
+    labels = {entry.label for entry in entries} - {NO_CLASS}
+    joined = set()
+    for label in labels:
+        parts = re.split(f"[{re.escape(joiners)}]+", label)
+        if len(parts) > 1 and labels.issuperset(parts):
+            joined.add(label)
+    for entry in entries:
+        if entry.label in joined:
+            entry.faults[SEVERAL_CLASSES] = entry.label
+
+
+def _mark_contradictions(entries: list[Entry]) -> None:
+    """Rows that give one image different values. Nothing says which is right, so all of them are bad."""
+    by_path = defaultdict(list)
+    for entry in entries:
+        if not entry.faults:
+            by_path[entry.path].append(entry)
+    for path, same in by_path.items():
+        if len({(entry.label, entry.domain, entry.split, entry.group) for entry in same}) > 1:
+            for entry in same:
+                entry.faults[CONTRADICTED] = path
+
+
+def _without_bad_rows(file: Path, entries: list[Entry], flags: Flags) -> list[Entry]:
+    good = [entry for entry in entries if not entry.faults]
+    bad = [entry for entry in entries if entry.faults]
+    if not bad:
+        return good
+    report = _report(file, bad, len(entries))
+    if flags.skip_bad_rows and good:
+        console.say(f"{report}\nThey are left out.")
+        return good
+    given = columns.parse_flag(flags.columns)
+    offers = []
+    missing = [entry for entry in bad if MISSING in entry.faults]
     if missing:
-        count = f"{len(missing):,} of {len(entries):,} images are not in or below {Path(root, folder).absolute()}"
-        raise Error(f"{file}: {count}: {console.join(missing, 5)}. Add them, or give --columns folder=PATH")
+        offers += _offers_to_find(entries, missing[0], Finder(file.parent, given.get("folder", "")), flags)
+        report += f"\nImages are looked for in and below {(file.parent / given.get('folder', '')).absolute()}."
+    if not good and not offers:
+        where = " If the images are elsewhere, give --columns folder=PATH." if missing else ""
+        raise Error(f"{report}\nCorrect the file.{where}")
+    if good:
+        offers.append(Offer("To go on without these rows", {"--skip-bad-rows": []}))
+    if all(list(entry.faults) == [SEVERAL_CLASSES] and "+" not in entry.label for entry in bad):
+        offers.append(Offer(f"If {bad[0].label!r} is one class", columns.as_flag(given | {"joiners": ""})))
+    raise Ask(report, offers)
 
 
-def among(listing: images.Listing) -> list[str]:
-    """The files beside a folder's images that may label them: workbooks, and text whose lines mostly name an image."""
-    found = [path for path in listing.other_files if path.lower().endswith((".xlsx", ".xls", ".ods"))]
-    texts = [path for path in listing.other_files if path.lower().endswith((*spreadsheet.SUFFIXES, ".jsonl"))]
-    known = {name.lower().encode(errors="replace") for listed in listing.images.values() for name in listed if texts}
-    with_ids = known | {name.rpartition(b".")[0] for name in known}
-    for path in filter(os.path.isfile, texts):
-        with open(path, "rb") as file:
-            lines = file.read(2**16).replace(b"\0", b"").lower().splitlines()
-        wanted = known if path.lower().endswith(".txt") else with_ids  # in a text file, a bare number is no id
-        naming = [line for line in lines if not wanted.isdisjoint(re.split(rb'[,;|\t"/\\]+| (?=\d+$)', line))]
-        if len(naming) > max(1, len(lines) / 4) and b",confidence" not in lines[0]:  # that is nanoDG's own output
-            found.append(path)
-    return found
+def _report(file: Path, bad: list[Entry], total: int) -> str:
+    by_kind = defaultdict(list)
+    for entry in bad:
+        for kind, detail in entry.faults.items():
+            by_kind[kind].append(f"line {entry.line} ({detail})" if detail else f"line {entry.line}")
+    lines = [f"{file}: {len(bad):,} of {total:,} rows are bad."]
+    lines += [f"  {len(places):,} {kind}: {console.join(places, 5)}" for kind, places in by_kind.items()]
+    return "\n".join(lines)

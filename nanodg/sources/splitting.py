@@ -1,7 +1,7 @@
 """Splits a table into training, validation and test images, so that nothing leaks from one side to another.
 
-Images that must stay together form a unit: identical images, and the images of a group. Units are ranked by a hash
-of their names, so no seed, layout or machine changes the split.
+Images that must stay together form a unit: the copies of a photo, and the images of a group. Units are ranked by a
+hash of their names, so no seed, layout or machine changes the split.
 """
 
 import hashlib
@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nanodg import Error, console
+from nanodg.console import Ask, Offer
 from nanodg.sources import names
 from nanodg.sources.table import Row
 
@@ -36,6 +37,7 @@ def split(rows: list[Row], target: str | None, rules: Rules) -> list[str]:
         else:  # DomainNet scores only the test list of a target
             sides.append("target" if rules.own_data or row.split != "train" else "dropped")
     _drop_what_the_target_has(rows, sides, target, rules.shared_groups)
+    _drop_what_many_groups_have(rows, sides)
     free = []
     clashes = 0
     for unit in _units(rows, [i for i, side in enumerate(sides) if side == "train"]):
@@ -60,19 +62,54 @@ def _drop_what_the_target_has(rows: list[Row], sides: list[str], target: str | N
     """Drops source images that are copies of a target image, or in a group with one."""
     in_target = [row for row, side in zip(rows, sides, strict=True) if side == "target"]
     sources = [i for i, side in enumerate(sides) if side == "train"]
-    contents = {row.content for row in in_target}
+    photos = {row.photo for row in in_target}
     groups = {row.group for row in in_target if row.group and not shared_groups}
-    copies = [i for i in sources if rows[i].content in contents]
+    copies = [i for i in sources if rows[i].photo in photos]
     relatives = [i for i in sources if rows[i].group in groups]
     if copies:
-        console.say(f"dropped {len(copies):,} source images that are identical to images of the target {target}")
-    remedy = "if the same objects recur in every domain by design, or each numbers its own groups, give --shared-groups"
+        console.say(f"dropped {len(copies):,} source images that are copies of images of the target {target}")
     if len(relatives) > len(sources) / 2:
-        raise Error(f"most source images are in a group that the target {target} has too, so they would go; {remedy}")
+        raise Ask(
+            f"most source images are in a group that the target {target} has too, so they would be dropped.",
+            [
+                Offer("If each domain names its own groups", {"--groups-per-domain": []}),
+                Offer("If the same objects recur in every domain by design", {"--shared-groups": []}),
+            ],
+        )
     if relatives:
-        console.say(f"dropped {len(relatives):,} source images whose group is in the target {target} too; {remedy}")
+        console.say(
+            f"dropped {len(relatives):,} source images whose group is in the target {target} too; "
+            "if each domain names its own groups, give --groups-per-domain"
+        )
     for i in copies + relatives:
         sides[i] = "dropped"
+
+
+def _drop_what_many_groups_have(rows: list[Row], sides: list[str]) -> None:
+    """A blank frame or a test card in every patient would join them all into one unit. One group keeps it."""
+    groups_of = defaultdict(set)
+    for row, side in zip(rows, sides, strict=True):
+        if side == "train" and row.group:
+            groups_of[row.photo].add(row.group)
+    keeper_of = {photo: min(groups) for photo, groups in groups_of.items() if len(groups) > 2}
+    dropped = 0
+    for i, row in enumerate(rows):
+        if sides[i] == "train" and row.group != keeper_of.get(row.photo, row.group):
+            sides[i] = "dropped"
+            dropped += 1
+    if dropped:
+        console.say(f"dropped {dropped:,} copies of images that three groups or more have, such as blank frames")
+
+
+def _links(row: Row) -> list[Hashable]:
+    """Rows with a link in common stay on one side."""
+    links: list[Hashable] = [("photo", row.photo)]
+    if row.group:
+        links.append(("group", row.group))
+    original, is_version, _ = row.name.partition(".rf.")  # Roboflow names a photo's augmented versions so
+    if is_version:
+        links.append(("version", row.domain, row.label, row.split, original))
+    return links
 
 
 def _units(rows: list[Row], chosen: list[int]) -> list[Unit]:
@@ -82,9 +119,8 @@ def _units(rows: list[Row], chosen: list[int]) -> list[Unit]:
     joined = DisjointSet(chosen)
     first_with: dict[Hashable, int] = {}
     for i in chosen:
-        joined.merge(i, first_with.setdefault(rows[i].content, i))
-        if rows[i].group:
-            joined.merge(i, first_with.setdefault(("group", rows[i].group), i))
+        for link in _links(rows[i]):
+            joined.merge(i, first_with.setdefault(link, i))
     units = defaultdict(list)
     for i in sorted(chosen, key=lambda i: _rank(rows[i])):
         units[joined[i]].append(i)

@@ -1,14 +1,11 @@
-"""The one table that every source of images is read into, and its pixels, which are decoded once into a cache."""
+"""The one table that every source of images is read into, and its images once they are decoded."""
 
 import hashlib
-import json
-import math
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,13 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nanodg import Error, console, files
-from nanodg.sources import decoding, names, pixel_ranges
-from nanodg.sources.pixel_ranges import Limits
+from nanodg.sources import copies, names
+from nanodg.sources.pixel_cache import Cached
+from nanodg.sources.pixel_ranges import Extent, Scaling
 
 NO_DOMAIN = "all"  # the one domain of data that has none
+NO_CLASS = ""  # the label of an image in an unlabelled domain
 TRAIN, VALIDATION, TEST = range(3)
-DECODER = b"".join(Path(str(module.__file__)).read_bytes() for module in (decoding, pixel_ranges))
-Entry = list[Any]  # of an image: a hash of its file, if it is readable; of its pixels; its extremes; its problem
+PROBLEMS_SHOWN = 10  # files of each kind, in a domain
 
 
 class Domain(NamedTuple):
@@ -40,13 +38,17 @@ class Row(NamedTuple):
     name: str  # it decides the split, so it is the same in every layout and on every machine
     split: str = ""  # "train", "validation" or "test", if the data has a split of its own
     group: str = ""  # images of one patient, object or video
-    digest: str = ""  # of the file, once it is decoded
-    content: str = ""  # a hash of the pixels, once it is decoded
-    extremes: Limits | None = None  # of its values, if they have more than 8 bits
+    # These are known once it is decoded.
+    digest: str = ""  # a hash of the file
+    content: str = ""  # a hash of the pixels
+    extent: Extent | None = None  # of its values, if they have more than 8 bits
+    look: str = ""  # see copies.py
+    photo: str = ""  # the same for all copies of one photo
 
-    def group_hash(self) -> str:
-        """A run's folder keeps this in place of a patient's name."""
-        return hashlib.sha256(ascii(self.group).encode()).hexdigest()[:24]
+
+def group_hash(group: str) -> str:
+    """A run's folder keeps this in place of a patient's name."""
+    return hashlib.sha256(ascii(group).encode()).hexdigest()[:24]
 
 
 @dataclass
@@ -55,10 +57,15 @@ class Table:
     source: Path  # the folder or the CSV file
     root: Path
     rows: list[Row]
+    bad_rows: list[Row] = field(default_factory=list)  # those that --skip-bad-rows has left out
 
     @property
     def domains(self) -> list[str]:
         return list(dict.fromkeys(row.domain for row in self.rows))
+
+    @property
+    def unlabelled_domains(self) -> list[str]:
+        return list(dict.fromkeys(row.domain for row in self.rows if row.label == NO_CLASS))
 
     def exclude(self, excluded: Collection[str]) -> None:
         kept = set(names.without(self.domains, excluded))
@@ -89,16 +96,28 @@ class Decoded:
             digest.update(ascii((domain, sorted(domain_lines))).encode())
         return digest.hexdigest()[:16]
 
-    def extremes(self) -> dict[str, list[Limits]]:
+    def extents(self) -> dict[str, list[Extent]]:
         """Those of the images with more than 8 bits, by domain."""
         found = defaultdict(list)
         for row in self.rows:
-            if row.extremes:
-                found[row.domain].append(row.extremes)
+            if row.extent:
+                found[row.domain].append(row.extent)
         return found
 
+    def find_copies(self) -> None:
+        """Gives one `photo` to the images that look the same, and names those whose labels differ."""
+        original_of = copies.originals({row.content: row.look for row in self.rows})
+        self.rows = [row._replace(photo=original_of[row.content]) for row in self.rows]
+        by_photo: dict[str, dict[str, str]] = defaultdict(dict)
+        for row in self.rows:
+            if row.label != NO_CLASS:
+                by_photo[row.photo].setdefault(row.label, f"{row.path} ({row.label})")
+        clashes = [" and ".join(by_label.values()) for by_label in by_photo.values() if len(by_label) > 1]
+        if clashes:
+            console.say(f"{len(clashes):,} photos have copies with different labels: {console.join(clashes, 5)}")
 
-def decode(table: Table, size: int, cache_folder: Path, limits: Limits | None = None) -> Decoded:
+
+def decode(table: Table, size: int, cache_folder: Path, scaling: Scaling = "each") -> Decoded:
     """Decodes the images, or finds them in the cache. Unreadable files are dropped, so they change no split."""
     by_domain = defaultdict(list)
     for row in table.rows:
@@ -106,31 +125,46 @@ def decode(table: Table, size: int, cache_folder: Path, limits: Limits | None = 
     caches = {}
     for domain, rows in by_domain.items():
         paths = [os.path.join(table.root, row.path) for row in rows]
-        caches[domain] = Cached(table.root.resolve() / domain, paths, size, limits, cache_folder)
-    needed = sum(cache.missing_bytes() for cache in caches.values())
-    files.need_space(cache_folder, needed, "decoding the images")
-    if needed > 0:
-        size_text = f"{needed / 1e9:.1f} GB" if needed >= 1e8 else f"{needed / 1e6:.1f} MB"
-        console.say(f"decoding the images once, into {size_text} of cache in {cache_folder}")
+        caches[domain] = Cached(table.root.resolve() / domain, paths, size, scaling, cache_folder)
+    _announce(sum(cache.missing_bytes() for cache in caches.values()), cache_folder)
 
     readable = []
     places = []
     pixels = {}
     for domain, rows in by_domain.items():
-        pixels[domain], entries = caches[domain].open()
-        if not any(digest for digest, *_ in entries):
+        pixels[domain], all_facts = caches[domain].open()
+        if not any(facts.digest for facts in all_facts):
             raise Error(f"no image of {domain} in {table.source} can be read; replace them, or give --exclude {domain}")
-        for place, (digest, content, extremes, problem) in enumerate(entries):
-            if problem and limits is None:  # the images are always decoded without limits first
-                console.say(f"{table.root / rows[place].path}: {problem}")
-            if digest:
-                readable.append(rows[place]._replace(digest=digest, content=content, extremes=extremes))
+        problems = defaultdict(list)
+        for place, (row, facts) in enumerate(zip(rows, all_facts, strict=True)):
+            if facts.problem:
+                problems[facts.problem].append(table.root / row.path)
+            if facts.digest:
+                row = row._replace(digest=facts.digest, content=facts.content, photo=facts.content)
+                readable.append(row._replace(extent=facts.extent, look=facts.look))
                 places.append(place)
+        if scaling == "each":  # the images are always decoded so first, and a second pass has nothing new to say
+            _name_problems(problems)
 
     spelling = _class_spellings(readable)
     readable = [row._replace(label=spelling[row.label]) for row in readable]
-    classes = sorted(set(spelling.values()), key=lambda label: (names.plain(label), label))
+    classes = sorted(set(spelling.values()) - {NO_CLASS}, key=lambda label: (names.plain(label), label))
     return Decoded(readable, places, pixels, classes)
+
+
+def _announce(needed: int, cache_folder: Path) -> None:
+    files.need_space(cache_folder, needed, "decoding the images")
+    if needed > 0:
+        size_text = f"{needed / 1e9:.1f} GB" if needed >= 1e8 else f"{needed / 1e6:.1f} MB"
+        console.say(f"decoding the images once, into {size_text} of cache in {cache_folder}")
+
+
+def _name_problems(paths_by_problem: dict[str, list[Path]]) -> None:
+    for problem, paths in paths_by_problem.items():
+        for path in paths[:PROBLEMS_SHOWN]:
+            console.say(f"{path}: {problem}")
+        if len(paths) > PROBLEMS_SHOWN:
+            console.say(f"and {len(paths) - PROBLEMS_SHOWN:,} more: {problem}")
 
 
 def _class_spellings(rows: list[Row]) -> dict[str, str]:
@@ -155,70 +189,3 @@ def _class_spellings(rows: list[Row]) -> dict[str, str]:
         elif len(variants) > 1:
             console.say(f"{listing} are taken for one class")
     return {label: spelling[normalised] for label, normalised in labels.items()}
-
-
-def _stamp(path: str | Path) -> list[int]:
-    """Changes when a file does, even if it is replaced by a copy with the same size and time of modification."""
-    try:
-        stat = os.stat(path)
-    except OSError:
-        return []
-    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
-
-
-class Cached:
-    """One domain's images at one size: a file of raw pixels, and an index that is written last."""
-
-    def __init__(self, place: Path, paths: Sequence[str], size: int, limits: Limits | None, cache: Path) -> None:
-        self.domain = place.name
-        self.paths = paths
-        self.size = size
-        self.limits = limits
-        self.shape = (len(paths), size, size, 3)
-        self.key = hashlib.sha256(ascii((str(place), size, limits)).encode()).hexdigest()[:12]
-        stamps = hashlib.sha256(DECODER)  # an edit to the decoding changes the pixels too
-        for path in paths:
-            stamps.update(ascii((os.path.basename(path), _stamp(path))).encode())
-        self.file = files.cache_part(cache, "decoded") / f"{self.key}-{stamps.hexdigest()[:20]}.rgb"
-
-    def open(self) -> tuple[NDArray[np.uint8], list[Entry]]:
-        """The memory-mapped images, and their entries."""
-        entries = self._entries()
-        if entries is None:
-            with files.lock(self.file.with_name(self.key)):
-                entries = self._entries() or self._build()  # another job may have built it meanwhile
-        return np.memmap(self.file, np.uint8, "r", shape=self.shape), entries
-
-    def missing_bytes(self) -> int:
-        """How much more disk space `open` will take. It deletes the earlier builds."""
-        return math.prod(self.shape) - sum(file.stat().st_size for file in self.file.parent.glob(f"{self.key}-*.rgb"))
-
-    def _entries(self) -> list[Entry] | None:
-        """None unless the pixels are as they were written."""
-        with suppress(OSError, ValueError, TypeError):
-            stamp, entries = json.loads(self.file.with_suffix(".json").read_bytes())
-            if stamp == _stamp(self.file):
-                return list(entries)
-        return None
-
-    def _build(self) -> list[Entry]:
-        for earlier in self.file.parent.glob(f"{self.key}-*"):
-            with suppress(OSError):
-                earlier.unlink()
-        entries = []
-        blank = bytes(self.size**2 * 3)
-        try:
-            with self.file.open("wb") as file, console.progress(f"decoding {self.domain}", len(self.paths)) as bar:
-                for image in decoding.decode(self.paths, self.size, self.limits):
-                    pixels = blank if image.pixels is None else image.pixels.tobytes()
-                    file.write(pixels)
-                    content = hashlib.sha256(pixels).hexdigest()[:24]
-                    entries.append([image.digest, content, image.extremes, image.problem])
-                    bar.update()
-                file.flush()
-                os.fsync(file.fileno())
-            self.file.with_suffix(".json").write_text(json.dumps([_stamp(self.file), entries]))
-        except OSError as error:
-            self.file.unlink(missing_ok=True)
-            raise Error(f"cannot write {self.file}: {error.strerror}; fix that, or move --cache-dir") from error
-        return entries

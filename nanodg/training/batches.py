@@ -1,7 +1,9 @@
 """From stored images to batches on the device: which images each step gets, and how they are read."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -15,11 +17,12 @@ from torch import Tensor, nn
 from nanodg import console, networks, settings
 from nanodg.sources import pixel_ranges, table
 from nanodg.sources.table import Domain
-from nanodg.training import augment, devices, distributed
+from nanodg.training import augment, contexts, devices, distributed
 
 Index = NDArray[np.int64]
 Transform = Callable[[Tensor], Tensor]
 MAX_PAIR_REPEATS = 30  # --balance-domains draws an image at most this many times as often as its class alone would
+PREFETCH = 2  # batches
 RESIDENT_BYTES = 2**28  # a larger split streams from the cache; on CUDA, the limit is a quarter of the free memory
 
 
@@ -56,21 +59,35 @@ class Split:
         room = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else RESIDENT_BYTES
         if self.resident is None and len(self) * self.arrays[0][:1].nbytes <= room:
             self.resident = self._copy_to(device)
-        for index in indices:
-            if self.resident is None:  # a GPU works through its queue meanwhile
-                pixels = devices.send(self.read(index), device)
-            else:
-                pixels = self.resident.index_select(0, devices.send(torch.from_numpy(index), device))
+        for index, pixels in self._pixels(indices, device):
             y, d = devices.send(torch.from_numpy(np.stack([self.y[index], self.d[index]])), device)
             yield Batch(to_images(pixels, self.size, transform), y, d)
 
+    def _pixels(self, indices: Iterable[Index], device: torch.device) -> Iterator[tuple[Index, Tensor]]:
+        """Each batch's indices, and its stored images on the device."""
+        if self.resident is not None:
+            for index in indices:
+                yield index, self.resident.index_select(0, devices.send(torch.from_numpy(index), device))
+            return
+        with ThreadPoolExecutor(1) as reader:  # it reads the next batches from the disk while this one trains
+            ahead: deque[tuple[Index, Future[NDArray[Any]]]] = deque()
+            for index in indices:
+                ahead.append((index, reader.submit(self._stored, index)))
+                if len(ahead) > PREFETCH:
+                    yield _arrived(*ahead.popleft(), device)
+            while ahead:
+                yield _arrived(*ahead.popleft(), device)
+
     def read(self, index: Index) -> Tensor:
         """These images as they are stored, (B, H, W, C)."""
+        return torch.from_numpy(self._stored(index))
+
+    def _stored(self, index: Index) -> NDArray[Any]:
         pixels = np.empty((len(index), *self.arrays[0].shape[1:]), self.arrays[0].dtype)
         for m, array in enumerate(self.arrays):
             in_this_array = self.array_of[index] == m
             pixels[in_this_array] = array[self.rows[index[in_this_array]]]
-        return torch.from_numpy(pixels)
+        return pixels
 
     def _copy_to(self, device: torch.device) -> Tensor:
         example = self.read(np.arange(1))
@@ -79,6 +96,10 @@ class Split:
             stop = min(start + 512, len(self))
             resident[start:stop] = self.read(np.arange(start, stop))
         return resident
+
+
+def _arrived(index: Index, reading: Future[NDArray[Any]], device: torch.device) -> tuple[Index, Tensor]:
+    return index, devices.send(torch.from_numpy(reading.result()), device)
 
 
 @dataclass
@@ -98,6 +119,7 @@ class Splits:
     unlabelled: Split | None = None  # what an adaptation method may see of the target
     sizes: list[tuple[str, str, list[int]]] = field(default_factory=list)  # each domain, its role and its three parts
     assignments: list[tuple[table.Row, str]] = field(default_factory=list)  # each file, and its side of the split
+    bad_rows: list[table.Row] = field(default_factory=list)  # those that --skip-bad-rows has left out
     pixel_range: pixel_ranges.Range | None = None
 
     @property
@@ -229,7 +251,7 @@ def outputs(
     if networks.needs(model) == "context":
         for m in np.unique(split.d).tolist():
             in_domain = for_scoring(split, np.flatnonzero(split.d == m), device)
-            means[m] = mean_z(model, (batch.x for batch in in_domain))
+            means[m] = contexts.mean_z(model, (batch.x for batch in in_domain))
     with console.progress("scoring", len(rows), unit="image") as bar:
         for batch in for_scoring(split, rows, device):
             if not means:
@@ -238,13 +260,3 @@ def outputs(
                 z = torch.stack([means[m] for m in batch.d.tolist()])
                 yield batch, model(batch.x, z=z.to(device))
             bar.update(len(batch.x))
-
-
-def mean_z(model: Any, images: Iterable[Tensor]) -> Tensor:
-    """It adds in double precision, so the order of the images does not matter."""
-    total = torch.zeros((), dtype=torch.float64)
-    count = 0
-    for x in images:
-        total = total + model.own_z(x).cpu().double().sum(0)
-        count += len(x)
-    return (total / max(count, 1)).float()

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from nanodg import Error, console
 from nanodg.training import distributed
 
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 AMPERE = (8, 0)  # the first NVIDIA cards with bfloat16
 
 
@@ -40,12 +41,21 @@ def _has_kernels(number: int) -> bool:
 
 
 def _why_no_card() -> str | None:
-    """None if the machine has no NVIDIA card, or the user has hidden it."""
+    """Why the NVIDIA card cannot be used, and the remedy. None if there is no card, or the user has hidden it."""
+    name = f"torch {torch.__version__}"
+    install = "Install torch's {} build, as pytorch.org/get-started describes"
+    if torch.cuda.is_available():
+        is_new = torch.cuda.get_device_capability(0)[0] >= 10
+        build = "newest CUDA" if is_new else "CUDA 12.6"
+        return f"{name} has no kernels for the {torch.cuda.get_device_name(0)}. {install.format(build)}"
     if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
-    problem = "has no kernels for" if torch.cuda.is_available() else "cannot start"
-    remedy = "install the build for its generation and driver from pytorch.org/get-started"
-    return f"torch {torch.__version__} {problem} the NVIDIA card; {remedy}"
+    if torch.version.cuda is None:
+        return f"{name} is built without CUDA. {install.format('CUDA')}"
+    if torch.version.cuda.startswith("13."):
+        problem = f"{name} cannot start the NVIDIA card, and needs driver 580 or later"
+        return f"{problem}. {install.format('CUDA 12.6')}, or update the driver"
+    return f"{name} cannot start the NVIDIA card. Check with nvidia-smi that the driver has CUDA {torch.version.cuda}"
 
 
 def pick(name: str) -> torch.device:
@@ -93,7 +103,7 @@ def describe(device: torch.device) -> str:
 def dtype(precision: str, device: torch.device) -> torch.dtype:
     """The type that --precision names. 'auto' is 16 bits only where the hardware is faster in them."""
     if precision != "auto":
-        return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[precision]
+        return DTYPES[precision]
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device) >= AMPERE else torch.float16
     cpu = _cpu()

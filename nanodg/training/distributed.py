@@ -12,9 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from nanodg import Error
+
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=4)  # one machine may have a large dataset to decode
 _IS_GATHERED = ContextVar("is_gathered", default=False)
+_BATCH_SIZE: ContextVar[int] = ContextVar("batch_size")
 
 
 def launched() -> bool:
@@ -122,8 +125,19 @@ def on_whole_batch(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """Applies a function to the rows of all processes, and returns this process's rows of its result."""
     if world_size() == 1:
         return function(*tensors)
-    sizes = all_gather(torch.tensor([len(tensors[0])], device=tensors[0].device), [1] * world_size()).tolist()
+    sizes = _sizes_like(len(tensors[0]))
     return function(*(all_gather(x, sizes) for x in tensors)).split(sizes)[rank()]
+
+
+def _sizes_like(rows: int) -> list[int]:
+    """Every process's number of rows, given this one's. Asking the others would make the host wait for a GPU."""
+    shards = shard_sizes(_BATCH_SIZE.get())
+    rows_per_image, left_over = divmod(rows, shards[rank()])
+    if left_over:
+        raise Error(
+            "under torchrun, batch norm and dropout need a whole batch; choose rows after the model, not before"
+        )
+    return [rows_per_image * shard for shard in shards]
 
 
 @contextmanager
@@ -144,10 +158,11 @@ def _forward_on_whole_batch(layer: nn.Module, forward: Callable[[Tensor], Tensor
     return on_whole_batch(lambda whole: forward(whole.contiguous(memory_format=layout)), x)
 
 
-def synchronise_layers(model: nn.Module) -> None:
+def synchronise_layers(model: nn.Module, batch_size: int) -> None:
     """Gives batch norm and dropout the whole batch, so that the number of processes does not change a run."""
     if world_size() == 1:
         return
+    _BATCH_SIZE.set(batch_size)
     for layer in model.modules():
         drops = isinstance(layer, nn.Dropout) and layer.p > 0  # a transformer has dozens that drop nothing
         if drops or isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):

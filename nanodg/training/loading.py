@@ -1,41 +1,40 @@
 """From --dataset and --target to a run's splits."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from nanodg import Error, console, data, settings
-from nanodg.sources import benchmarks, catalogue, folders, label_file, names, pixel_ranges, splitting, table
-from nanodg.sources.table import TEST, TRAIN, VALIDATION, Domain
+from nanodg.sources import benchmarks, catalogue, names, own, pixel_ranges, splitting, table
+from nanodg.sources.table import NO_CLASS, TEST, TRAIN, VALIDATION, Domain
 from nanodg.training.batches import Index, Split, Splits
 
 MAX_VALIDATION = 5000  # about this many images are scored at each evaluation
 
 
-def read_table(s: settings.Shared, classes: Collection[str] = (), saved_columns: Collection[str] = ()) -> table.Table:
+def read_table(s: settings.Shared, classes: Collection[str] = (), saved_columns: Sequence[str] = ()) -> table.Table:
     """The user's folder or label file. `classes` and `saved_columns` are a trained run's, and help to read it."""
     source = Path(s.dataset).expanduser()
     if not s.dataset or not source.exists():
         hint = "" if classes or source.is_absolute() else f", or choose from {', '.join(settings.DATASETS)}"
         raise Error(f"there is no folder or label file {s.dataset!r}; give the path where it is now{hint}")
-    if source.is_dir():
-        if any(not word.endswith("=") for word in s.columns):
-            raise Error(f"--columns is for a label file, and {source} is a folder; give that file's path")
-        return folders.read(source, s.layout, s.exclude, classes)
-    if s.layout:
-        raise Error(f"--layout is for folders, and {source} is a file; leave the flag out")
-    listed = label_file.read(source, s.columns, saved_columns)
-    listed.exclude(s.exclude)
+    flags = {name: getattr(s, name) for name in (*settings.READING, "exclude")}
+    listed = own.read(source, own.Options(**flags, known_classes=classes, saved_columns=saved_columns))
+    target = names.match(s.target or "", listed.domains)
+    unused = [name for name in listed.unlabelled_domains if name != target]
+    if unused:
+        console.say(f"left out {console.join(unused)}: a domain without labels can only be an adaptation's --target")
+        listed.exclude(unused)
     return listed
 
 
 def image_domains(images: table.Decoded, sides: list[str]) -> dict[str, Domain]:
     """`sides` has each row's side of the split. A target's images are its test part."""
     part_of = {"train": TRAIN, "validation": VALIDATION, "test": TEST, "target": TEST, "dropped": -1}
-    number_of = {name: j for j, name in enumerate(images.classes)}
+    number_of = {name: j for j, name in enumerate(images.classes)} | {NO_CLASS: -1}
     result = {name: Domain(x, np.full(len(x), -1), np.full(len(x), -1)) for name, x in images.pixels.items()}
     for row, place, side in zip(images.rows, images.places, sides, strict=True):
         result[row.domain].labels[place] = number_of[row.label]
@@ -89,50 +88,69 @@ class Dataset:
         targets(s, self.domains)
         if s.own_data and self.name in settings.DATASETS:  # so that a user's folder is never taken for the benchmark
             self.name += "/"
-        self.images = table.decode(listed, s.image_size, settings.cache_folder(s))
+        self.images = self._decode("each")
         if len(self.images.classes) < 2:
             raise Error(f"{listed.source} has readable images of only one class, {self.images.classes[0]!r}; add more")
         if not s.own_data:
             benchmarks.report_differences(s.dataset, self.images.rows, len(self.images.classes))
 
-    def split(self, target: str | None) -> Splits:
+    def _decode(self, scaling: pixel_ranges.Scaling) -> table.Decoded:
+        return table.decode(self.listed, self.settings.image_size, settings.cache_folder(self.settings), scaling)
+
+    def split(self, target: str | None, saved_sides: Mapping[str, str] | None = None) -> Splits:
+        """`saved_sides` has the side of each path in a finished run. It is used if the paths are still the same."""
         s = self.settings
         others = [name for name in self.domains if name not in (target, _own_target(s))]
         if not others:
             raise Error("no source domain is left to train on; give --target none, or --exclude less")
         if self.images is None:
-            digits = data.load_digits(settings.request(s))
-            domains = data.digit_domains(s, digits, others, target)
-            splits = self._splits(domains, target, list("0123456789"), digits.fingerprint)
-            if target is not None:
-                splits.unlabelled = _unlabelled(domains[target], np.arange(len(domains[target].labels)), s.image_size)
-            return splits
+            return self._split_digits(others, target)
         images, pixel_range = self._scaled_for(self.images, target)
+        if saved_sides and all(row.path in saved_sides for row in images.rows):
+            sides = [saved_sides[row.path] for row in images.rows]
+        else:
+            sides = self._sides(images, target)
+        domains = image_domains(images, sides)
+        splits = self._splits(domains, target, images.classes, images.fingerprint())
+        splits.assignments = list(zip(images.rows, sides, strict=True))
+        splits.bad_rows = self.listed.bad_rows
+        splits.pixel_range = pixel_range
+        if target is not None:
+            splits.unlabelled = _unlabelled(domains[target], _to_adapt_to(images, sides, target), s.image_size)
+        if target in self.listed.unlabelled_domains:
+            splits.target = None
+        return splits
+
+    def _split_digits(self, sources: list[str], target: str | None) -> Splits:
+        s = self.settings
+        digits = data.load_digits(settings.request(s))
+        domains = data.digit_domains(s, digits, sources, target)
+        splits = self._splits(domains, target, list("0123456789"), digits.fingerprint)
+        if target is not None:
+            splits.unlabelled = _unlabelled(domains[target], np.arange(len(domains[target].labels)), s.image_size)
+        return splits
+
+    def _scaled_for(self, images: table.Decoded, target: str | None) -> tuple[table.Decoded, pixel_ranges.Range | None]:
+        """Images with more than 8 bits are decoded again, with one range."""
+        flag = self.settings.pixel_range
+        found = pixel_ranges.for_training(images.extents(), target, flag)
+        if found is not None:
+            console.say(f"in images with more than 8 bits, {found.low:g} is black and {found.high:g} is white")
+            return self._decode((found.low, found.high)), found
+        if flag == ("type",):
+            return self._decode("type"), None
+        return images, None
+
+    def _sides(self, images: table.Decoded, target: str | None) -> list[str]:
+        s = self.settings
+        if s.own_data:  # a benchmark keeps its near copies, as published results do
+            images.find_copies()
         by_pair = s.balance_classes or s.balance_domains
         rules = splitting.Rules(s.validation, s.test, by_pair, s.own_data, s.shared_groups)
         sides = splitting.split(images.rows, target, rules)
         if s.prior_shift:
             sides = splitting.shift_priors(images.rows, sides, s.prior_shift, s.seed)
-        domains = image_domains(images, sides)
-        splits = self._splits(domains, target, images.classes, images.fingerprint())
-        splits.assignments = list(zip(images.rows, sides, strict=True))
-        splits.pixel_range = pixel_range
-        if target is not None:
-            splits.unlabelled = _unlabelled(domains[target], _to_adapt_to(images, sides, target), s.image_size)
-        return splits
-
-    def _scaled_for(self, images: table.Decoded, target: str | None) -> tuple[table.Decoded, pixel_ranges.Range | None]:
-        """Images with more than 8 bits are decoded again, with one range. The target has no say in it."""
-        s = self.settings
-        sites = images.extremes()
-        sources = [extremes for site in sites if site != target for extremes in sites[site]]
-        found = pixel_ranges.of_sources(sources, s.pixel_range)
-        if found is None:
-            return images, None
-        if not s.pixel_range:
-            pixel_ranges.check_sites(sites, found._replace(dim=found.high))
-        console.say(f"in images with more than 8 bits, {found.low:g} is black and {found.high:g} is white")
-        return table.decode(self.listed, s.image_size, settings.cache_folder(s), (found.low, found.high)), found
+        return sides
 
     def _splits(self, domains: dict[str, Domain], target: str | None, classes: list[str], fingerprint: str) -> Splits:
         s = self.settings

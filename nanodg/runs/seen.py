@@ -1,0 +1,77 @@
+"""A run's record of the images and groups that it has seen, so that `--on` never scores them as new.
+
+trained-on.txt and seen.json hold hashes and looks. They hold no image and no name.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nanodg import console, files, settings
+from nanodg.runs import opening
+from nanodg.sources import columns, copies, table
+
+
+def write(folder: Path, assignments: Sequence[tuple[table.Row, str]], with_looks: bool) -> None:
+    train = [row for row, side in assignments if side == "train"]
+    validation = [row for row, side in assignments if side == "validation"]
+    files.write(folder / "trained-on.txt", "\n".join(sorted({row.content for row in train})).encode())
+    record = {
+        "format": opening.FORMAT,
+        "validation": sorted({row.content for row in validation}),
+        "groups": sorted({table.group_hash(row.group) for row in train + validation if row.group}),
+        "looks": {row.content: row.look for row in train + validation} if with_looks else {},
+    }
+    files.write_json(folder / "seen.json", record)
+
+
+def new_to(run: opening.FinishedRun, rows: list[table.Row], s: settings.Shared) -> tuple[NDArray[np.bool_], list[str]]:
+    """Which images are new to the run, and notes on the others. `s` is how the rows were read."""
+    hashes = run.folder / "trained-on.txt"
+    trained_on = hashes.read_text().split() if hashes.exists() else []
+    record = opening.read_json(run.folder / "seen.json") if (run.folder / "seen.json").exists() else {}
+    original_of = copies.originals(record.get("looks", {}) | {row.content: row.look for row in rows})
+
+    def are_copies_of(contents: list[str]) -> NDArray[np.bool_]:
+        photos = {original_of.get(content, content) for content in contents}
+        return np.array([original_of[row.content] in photos for row in rows])
+
+    trained = are_copies_of(trained_on)
+    selected = are_copies_of(record.get("validation", [])) & ~trained
+    is_other_image = ~trained & ~selected
+    seen_groups = set(record.get("groups", []))
+    related = np.array([_group_in(run, row, s) in seen_groups for row in rows]) & is_other_image
+    if related.sum() > is_other_image.sum() / 2:
+        raise _question(int(related.sum()), int(is_other_image.sum()), s)
+
+    notes = []
+    is_new = is_other_image & ~related
+    if not is_new.all():
+        notes.append(
+            f"images left out of every table: {trained.sum():,} that the run trained on, "
+            f"{selected.sum():,} that selected its checkpoint, {related.sum():,} more from groups that it has seen"
+        )
+    if not record and run.settings.family == "images":
+        unrecorded = "validation images and groups" if hashes.exists() else "training and validation images"
+        notes.append(f"this older run has no record of its {unrecorded}, so those may count here")
+    return is_new, notes
+
+
+def _group_in(run: opening.FinishedRun, row: table.Row, s: settings.Shared) -> str:
+    """The hash that the run would have for this row's group. It may have been trained without --groups-per-domain."""
+    group = row.group
+    if s.groups_per_domain and not run.settings.groups_per_domain and row.domain in run.config["domains"]:
+        group = group.partition("/")[2]
+    return table.group_hash(group)
+
+
+def _question(related: int, total: int, s: settings.Shared) -> console.Ask:
+    offers = []
+    if not s.groups_per_domain:
+        offers.append(console.Offer("If each domain names its own groups", {"--groups-per-domain": []}))
+    without_groups = columns.as_flag(columns.parse_flag(s.columns) | {"group": ""})
+    offers.append(console.Offer("To score new images of groups that the run knows", without_groups))
+    problem = f"{related:,} of the {total:,} new images are in groups that the run has seen, and would be left out."
+    return console.Ask(problem, offers)

@@ -1,0 +1,140 @@
+"""--skip, and the masks that come with many datasets, which must never be trained on unnoticed.
+
+A mask is known by three signs: a name such as `x_mask.png` or `masks/x.png`, a photo `x` that it belongs to, and a
+few flat colours. With all three, it is left out. With two, the run stops and asks.
+"""
+
+import glob
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import numpy as np
+
+from nanodg import Error, console
+from nanodg.console import Ask, Offer
+from nanodg.sources import decoding, names
+
+MASK_WORD = re.compile(
+    r"(^|[ _.-]|no|un)(mask|seg|segmentation|gt|ground[ _-]?truth|label|annotation|trimap)(s|ed)?(?![a-z])"
+)
+KEEP_ALL = ""  # the pattern of `--skip=`
+SAMPLE = 5  # images are opened to see whether they are flat
+
+
+def matches(path: str, patterns: Collection[str]) -> bool:
+    """Whether a pattern fits the name of the file, or of a folder above it. `a/b` fits b inside a."""
+    if not patterns:
+        return False
+    parts = names.fold(path).split("/")
+    for pattern in patterns:
+        wanted = names.fold(pattern).replace("\\", "/").removeprefix("./").strip("/").split("/")
+        for start in range(len(parts) - len(wanted) + 1):
+            if pattern != KEEP_ALL and all(map(fnmatchcase, parts[start:], wanted)):
+                return True
+    return False
+
+
+def without(paths: Sequence[str], patterns: Collection[str]) -> list[str]:
+    """The paths that --skip leaves."""
+    kept = [path for path in paths if not matches(path, patterns)]
+    if set(patterns) - {KEEP_ALL}:
+        console.say(f"--skip leaves out {len(paths) - len(kept):,} of {len(paths):,} images")
+    if paths and not kept:
+        raise Error(f"--skip {console.join(patterns)} leaves no image; give a narrower pattern")
+    return kept
+
+
+def without_masks(root: Path, paths: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    """The paths that --skip leaves, less those of masks."""
+    paths = without(paths, patterns)
+    if KEEP_ALL in patterns:
+        return paths
+    suspects = _by_mask_word(paths)
+    others = set(paths).difference(*suspects.values())
+    if not others:  # such as the classes `mask` and `no_mask`
+        return paths
+    photos = {_stem(path) for path in others}
+    certain = []
+    doubtful = _flat_twins(root, others)
+    for pattern, members in suspects.items():
+        have_photos = sum(_photo_of(path) in photos for path in members) > len(members) / 2
+        are_flat = all_flat(root, members)
+        if have_photos and are_flat:
+            certain.append(pattern)
+        elif have_photos or are_flat:
+            doubtful.append(pattern)
+    if doubtful:
+        raise _question(root, paths, patterns, doubtful)
+    kept = [path for path in paths if not matches(path, certain)]
+    if certain:
+        console.say(f"skipped {len(paths) - len(kept):,} masks, named {console.join(certain)}; --skip= keeps them")
+    return kept
+
+
+def _question(root: Path, paths: Sequence[str], given: Sequence[str], doubtful: list[str]) -> Ask:
+    affected = [path for path in paths if matches(path, doubtful)]
+    offers = [
+        Offer("To leave them out", {"--skip": [*given, *doubtful]}),
+        Offer("If they are images to classify", {"--skip": [*given, KEEP_ALL]}),
+    ]
+    return Ask(f"{len(affected):,} images in {root} may be masks, such as {affected[0]}.", offers)
+
+
+def _stem(path: str) -> str:
+    return posixpath.splitext(posixpath.basename(path))[0].lower()
+
+
+def _by_mask_word(paths: Sequence[str]) -> dict[str, list[str]]:
+    """The paths that have a mask's word in them, by a --skip pattern that fits them."""
+    suspects: dict[str, list[str]] = {}
+    for path in paths:
+        pattern = _pattern_for(path.lower())
+        if pattern:
+            suspects.setdefault(pattern, []).append(path)
+    return suspects
+
+
+def _pattern_for(path: str) -> str | None:
+    *folders, file = path.split("/")
+    in_file = MASK_WORD.search(file)
+    if in_file:
+        return f"*{in_file[0]}*" if in_file.start() > 0 else f"{in_file[0]}*"
+    for folder in reversed(folders):
+        if MASK_WORD.search(folder):
+            return glob.escape(folder)
+    return None
+
+
+def _photo_of(mask: str) -> str:
+    """`x` for x_mask.png, x_mask_2.png, mask_x.png and masks/x.png."""
+    stem = _stem(mask)
+    word = MASK_WORD.search(stem)
+    if word is None:
+        return stem
+    return stem[: word.start()] or stem[word.end() :].lstrip(" _.-")
+
+
+def _flat_twins(root: Path, paths: Collection[str]) -> list[str]:
+    """Patterns for flat images that differ from a photo only in their extension, as 1.png beside 1.bmp."""
+    counts = Counter(posixpath.splitext(path)[0] for path in paths)
+    twins: dict[str, list[str]] = {}
+    for path in sorted(paths):
+        name, suffix = posixpath.splitext(path)
+        if counts[name] > 1 and suffix:
+            twins.setdefault(f"*{suffix.lower()}", []).append(path)
+    flat = [pattern for pattern, members in twins.items() if all_flat(root, members)]
+    return flat if len(flat) < len(twins) else []
+
+
+def all_flat(root: Path, paths: Sequence[str]) -> bool:
+    """Whether a sample of these images has a few colours each, as masks do."""
+    step = max(1, len(paths) // SAMPLE)
+    for path in paths[::step][:SAMPLE]:
+        values = decoding.peek(root / path)
+        if values is None or len(np.unique(values)) > 32:
+            return False
+    return True
