@@ -310,7 +310,7 @@ def _number_of_terms(s: Settings, counts: Tensor) -> int:
 # `quick`, `frozen` and `best` add these to the tables in nanodg/recipes.py, except for deep-all.
 ON_DIGITS = dict(strength=0.5, discriminator_steps=2, head_width=64)
 ON_IMAGES = dict(strength=0.5, discriminator_steps=2, head_width=128)
-ON_FEATURES = dict(strength=0.5, discriminator_steps=1, head_width=64)  # `frozen`, where they are most of the work
+ON_FEATURES = dict(strength=1.5, discriminator_steps=1, head_width=64)  # `frozen`, where they are most of the work
 
 # `paper`. The paper gives the networks and the splits. Lambda, the learning rate and the length are our choice.
 PAPER = dict(optimiser="sgd", batch_size=64, l2=5e-4, head_width=1024, ramp=False, strength=0.1, validation=0.0)

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from nanodg import Error, ciddg, console, files, networks, runner, settings
 from nanodg.runs import opening
-from nanodg.training import batches, devices, distributed, features
+from nanodg.training import devices, distributed, features, sampling
 
 METHODS = ("svm", "kda", "undo-bias", "dica", "sca", "mtae")
 KERNEL_METHODS = ("kda", "undo-bias", "dica", "sca")
@@ -301,7 +301,7 @@ def _extract_features(run: runner.Run[Settings], model: Model) -> tuple[Tensor, 
     """The features, classes and domains of a random sample of the training images, without augmentation."""
     s = run.settings
     train = run.splits.train
-    rows = np.random.default_rng([s.seed, 4]).permutation(batches.epoch_of(train, s))[: s.samples]
+    rows = np.random.default_rng([s.seed, 4]).permutation(sampling.epoch_of(train, s))[: s.samples]
     if len(np.unique(train.y[rows[: s.anchors]])) < 2:
         raise Error("the images to fit have one class only; add a class, or raise --samples and --anchors")
     embed = model.task.eval().embed
@@ -412,6 +412,8 @@ class Settings(settings.Shared):
 def preset(s: settings.Shared) -> dict[str, Any]:
     """deep-all's recipe, for the features."""
     recipe = settings.only_shared(ciddg.preset(s))
+    if s.preset == "frozen":  # about as many passes as the deep methods make
+        recipe["autoencoder_epochs"] = 10
     if recipe.get("validation") == 0:  # Li et al. train on everything there, but these methods have settings to choose
         recipe["validation"] = 0.2
     return recipe

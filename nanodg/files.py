@@ -102,9 +102,8 @@ def need_space(folder: Path, size: int, what: str) -> None:
     """Stops unless the folder's disk has `size` bytes free."""
     free = shutil.disk_usage(folder).free
     if size > free:
-        raise Error(
-            f"{what} needs {size / 1e9:.2f} GB, and {folder} has {free / 1e9:.2f} GB free; make room, or move --cache-dir"
-        )
+        problem = f"{what} needs {size / 1e9:.2f} GB, and {folder} has {free / 1e9:.2f} GB free"
+        raise Error(f"{problem}; make room, or move --cache-dir")
 
 
 def checksum(path: Path, algorithm: str = "sha256") -> str:

@@ -20,7 +20,7 @@ from nanodg import Error, console, files, settings, supervisor
 from nanodg.backbones import frozen, weights
 from nanodg.reports import closing, overview
 from nanodg.runs import code_hash, registry, writing
-from nanodg.training import batches, checkpoint, devices, distributed, features, loading, meter
+from nanodg.training import batches, checkpoint, devices, distributed, features, loading, meter, sampling
 
 S = TypeVar("S", bound=settings.Shared)
 M = TypeVar("M", bound=nn.Module)
@@ -85,7 +85,7 @@ class Run(Generic[S]):
         self.dtype = devices.dtype(s.precision, device)
         self.classes = len(splits.classes)
         self.domains = len(splits.domains)  # the number of sources
-        self.counts = splits.count(batches.epoch_of(splits.train, s)).to(device)  # (domains, classes), in an epoch
+        self.counts = splits.count(sampling.epoch_of(splits.train, s)).to(device)  # (domains, classes), in an epoch
         self.steps = length(s, splits.train)
         self.progress = torch.zeros((), device=device)  # 0 to 1; a number would make torch.compile recompile each step
         self.supervisor = supervisor.Supervisor(s, splits, device, folder)
@@ -202,9 +202,9 @@ class Run(Generic[S]):
         s = self.settings
         self.supervisor.begin(self.state, self.steps, s.evaluations, self._weights_record)
         remaining = range(self.done, self.steps)
-        source_batches = batches.for_training(self.splits.train, s, remaining, self.device, self.balanced)
+        source_batches = sampling.for_training(self.splits.train, s, remaining, self.device, self.balanced)
         if self._adapt and self.splits.unlabelled:
-            self._unlabelled = batches.for_training(self.splits.unlabelled, s, remaining, self.device)
+            self._unlabelled = sampling.for_training(self.splits.unlabelled, s, remaining, self.device)
         for step in remaining:
             self.progress.fill_(step / self.steps)
             self.supervisor.before_batch(step)
@@ -280,7 +280,7 @@ class Run(Generic[S]):
 
 def length(s: settings.Shared, train: batches.Split) -> int:
     """The number of steps. It depends on the settings that all methods share, so they all get the same number."""
-    epoch = len(batches.epoch_of(train, replace(s, balance_domains=False)))  # repeating tiny pairs adds no new image
+    epoch = len(sampling.epoch_of(train, replace(s, balance_domains=False)))  # repeating tiny pairs adds no new image
     steps = s.steps or max(1, round((s.epochs or 1) * epoch / s.batch_size))
     return max(steps, math.ceil(s.min_epochs * epoch / s.batch_size))
 

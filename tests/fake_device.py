@@ -23,18 +23,21 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from helpers import DEEP, resolve, tree  # noqa: E402
+from helpers import DEEP, resolve, small_weights, tree  # noqa: E402
 
-from nanodg import ciddg, evaluate, predict, runner  # noqa: E402
+from nanodg import ciddg, evaluate, predict, runner, supervisor  # noqa: E402
+from nanodg.backbones import frozen  # noqa: E402
 from nanodg.reports import overview  # noqa: E402
-from nanodg.runs import registry, writing  # noqa: E402
-from nanodg.training import checkpoint, devices, loading  # noqa: E402
+from nanodg.runs import opening, registry, writing  # noqa: E402
+from nanodg.training import checkpoint, devices, features, loading  # noqa: E402
 
 CASES = {method: dict(method=method, backbone="digits-small") for method in DEEP}
 CASES["dctn"] |= dict(rounds=1, steps=4)
 CASES["resnet"] = dict(method="conditional", backbone="resnet18", domain_net="shared", gamma=1, clip=1, preset="best")
 CASES["transformer"] = dict(method="conditional", backbone="test_vit", freeze=0.5, augment=["shift", "jitter"])
 CASES["sgd"] = dict(method="ciddg", backbone="digits-pooled", optimiser="sgd", discriminator_steps=0)
+for method in "conditional", "ciddg", "mcd":
+    CASES[f"frozen {method}"] = dict(method=method, preset="frozen", backbone="test_vit.r160_in1k", weights="vit.pth")
 CASES["planted tensor"] = CASES["planted read"] = CASES["ciddg"]
 PLANTED = {
     "planted tensor": lambda counts: torch.ones(counts.shape),
@@ -59,39 +62,52 @@ def zeros_like(tensor):
     return np.zeros(tensor.shape, float if tensor.is_floating_point() else int)
 
 
-class FakeRun(runner.Run):
-    def setup(self, model, **options):
-        """The model is built on the CPU, with real tensors. From here on they are fake."""
-        twin = copy.deepcopy(model)  # for the average of the weights; fake tensors cannot be copied
-        self.stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
-        self.device = DEVICE
-        self.dtype = devices.dtype(PRECISION, DEVICE)
-        self.counts = self.counts.to(DEVICE)
-        self._meter.device = DEVICE
-        self.progress = torch.zeros((), device=DEVICE)
-        with patch.object(checkpoint, "copy", SimpleNamespace(deepcopy=lambda _: module_to(twin, DEVICE))):
-            super().setup(model, **options)
-        self._backbone_parameters = set()
-        return model
-
-    def _after_batch(self):
+class FakeSupervisor(supervisor.Supervisor):
+    def after_batch(self):
         self.state.record.done += 1
         self.state.record.rows.append({})
-        self.state.update_mean()
+        if self.state.mean is not None:
+            self.state.update_mean()
 
-    def _finish(self):
+    def finish(self, adapts, trunk):
         model = self.state.model
         with (
             patch.object(FakeTensor, "numpy", zeros_like),
             patch.object(FakeTensor, "tolist", lambda t: zeros_like(t).tolist()),
         ):
             assert evaluate.score(model, self.splits.test, DEVICE, self.dtype).accuracy is not None
+            if trunk:
+                model = frozen.WithTrunk(module_to(self.trunk, DEVICE), model)
+                assert len(list(features.extract(self.trunk, self.images, np.arange(4), DEVICE))) == 1
             predictor = object.__new__(predict.Predictor)
             vars(predictor).update(device=DEVICE, model=model.eval(), image_size=32, folder="run")
             vars(predictor).update(classes=self.splits.classes, domains=self.splits.domains, pixel_range=None)
-            predictor._columns = ()
+            predictor._run = opening.FinishedRun("run", {}, self.settings, model)
             with patch.object(FakeTensor, "__bool__", lambda _: False):
-                assert len(predictor("set/c/cat", domain="a")) == 10
+                assert len(predictor("set/c", domain="a")) == 20
+
+
+class FakeRun(runner.Run):
+    def setup(self, model, **options):
+        """The model is built on the CPU, with real tensors, and so are frozen features. From here on they are fake."""
+        self.supervisor = FakeSupervisor(self.settings, self.splits, DEVICE, self.folder)
+        self.supervisor.dtype = devices.dtype(PRECISION, DEVICE)
+        if self.settings.preset == "frozen":
+            self.supervisor.images = self.splits.test
+            self._use_cached_features(model)
+            self._use_cached_features = lambda model: None
+            self.supervisor.trunk = features.load_trunk(self._trunk._replace(dtype=self.supervisor.dtype))
+        twin = copy.deepcopy(model)  # for the average of the weights; fake tensors cannot be copied
+        self.stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+        self.stack.enter_context(self.supervisor.watching())
+        self.device = DEVICE
+        self.dtype = self.supervisor.dtype
+        self.counts = self.counts.to(DEVICE)
+        self.progress = torch.zeros((), device=DEVICE)
+        with patch.object(checkpoint, "copy", SimpleNamespace(deepcopy=lambda _: module_to(twin, DEVICE))):
+            super().setup(model, **options)
+        self._backbone_parameters = set()
+        return model
 
 
 def check(name, flags):
@@ -108,6 +124,7 @@ def check(name, flags):
 DEVICE = torch.device(sys.argv[1])
 PRECISION = sys.argv[2]
 tree(Path("set"))
+small_weights("vit.pth")
 warnings.simplefilter("ignore")
 nn.Module.to = module_to
 devices.describe = str

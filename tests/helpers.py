@@ -91,3 +91,12 @@ def tree(root, domains=("a", "b", "c"), classes=("cat", "dog"), n=10, seed=0):
 def own(root, target="c", **flags):
     """The flags for a folder made by `tree`."""
     return dict(dataset=root, target=target, image_size=16, head_lr=1) | flags
+
+
+def small_weights(path, seed=0):
+    """Random weights for timm's smallest transformer, test_vit."""
+    import timm
+
+    torch.manual_seed(seed)
+    torch.save(timm.create_model("test_vit.r160_in1k").state_dict(), path)
+    return str(path)

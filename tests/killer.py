@@ -47,6 +47,7 @@ def kill(method, deadline):
 live_code.differences = lambda *_: []
 tqdm.monitor_interval = 0  # a thread does not survive a fork
 tqdm.set_lock(threading.RLock())  # its own lock is shared between forks, and a killed one may hold it for good
+supervisor.CHECKPOINT_SECONDS = 0.01  # so that kills fall inside checkpoints too
 random.seed(0)
 for method in "conditional", "ciddg":
     train(method, "straight")

@@ -289,3 +289,26 @@ def test_the_adversary_bounds_large_features_and_never_magnifies_small_ones():
     small = (1e-3 * x).requires_grad_()
     (gradient,) = torch.autograd.grad(adversary.normalise(small), small, x.flip(0))
     assert gradient.norm() <= x.norm()
+
+
+def test_full_weight_changes_the_discriminators_gradient_and_not_the_networks():
+    flags = dict(dataset="rotated-digits", backbone="digits-small", image_size=8, lam=0.02)
+    model = build("ciddg", L, C, **flags)
+    y, d, counts = sample(0)
+    x = torch.rand(len(y), 3, 8, 8)
+    gradients = []
+    for full_weight in False, True:
+        s = resolve("ciddg", full_weight=full_weight, **flags)
+        loss, _ = ciddg.objective(model, x, y, d, counts, torch.tensor(0.3), s)
+        gradients.append(torch.autograd.grad(loss, list(model.parameters())))
+    for (name, _), by_eq_17, full in zip(model.named_parameters(), *gradients, strict=True):
+        torch.testing.assert_close(by_eq_17, full if name.startswith("task") else 0.02 * full)
+
+
+def test_clockwise_is_the_other_way_round():
+    upright = load("rotated-digits", "0").target.read(np.arange(5))
+    for clockwise, quarter_turns in (False, 1), (True, -1):
+        turned = load("rotated-digits", "90", clockwise=clockwise).target.read(np.arange(5))
+        torch.testing.assert_close(turned, upright.rot90(quarter_turns, (1, 2)))
+    with pytest.raises(Error, match="--clockwise is for the rotated"):
+        resolve(dataset="mnist", clockwise=True)

@@ -6,7 +6,7 @@ from helpers import DEEP, ROOT, SHALLOW, load, own, python, resolve, result, tre
 
 from nanodg import analyze, supervisor
 from nanodg.runs import opening
-from nanodg.training import batches
+from nanodg.training import sampling
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA card")
 
@@ -47,9 +47,9 @@ def test_a_step_reads_nothing_back(train, method, monkeypatch, tmp_path):
 
 def test_pinned_streaming_gives_the_resident_batches(tmp_path, monkeypatch):
     root, s, card = tree(tmp_path / "set"), resolve(batch_size=5, augment=["none"]), torch.device("cuda", 0)
-    expected = list(batches.for_training(load(root, "c").train, s, range(9), card, False))
+    expected = list(sampling.for_training(load(root, "c").train, s, range(9), card, False))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
-    torch.testing.assert_close(list(batches.for_training(load(root, "c").train, s, range(9), card, False)), expected)
+    torch.testing.assert_close(list(sampling.for_training(load(root, "c").train, s, range(9), card, False)), expected)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one card")

@@ -9,7 +9,7 @@ from scipy import ndimage
 
 from nanodg import Error, data, settings
 from nanodg.sources import benchmarks
-from nanodg.training import augment, batches, loading
+from nanodg.training import augment, batches, loading, sampling
 
 CPU = torch.device("cpu")
 
@@ -76,13 +76,13 @@ def test_order(seed):
     rng = np.random.default_rng(seed)
     size, splits = int(rng.integers(6, 50)), load("rotated-digits", "90")
     s, n = resolve(batch_size=size, seed=seed), len(splits.train)
-    stream = np.concatenate([batches.order(splits.train, s)(step) for step in range(2 * n // size + 1)])
+    stream = np.concatenate([sampling.order(splits.train, s)(step) for step in range(2 * n // size + 1)])
     assert sorted(stream[:n]) == sorted(stream[n : 2 * n]) == list(range(n)) != list(stream[:n])
     assert list(stream[:n]) != list(stream[n : 2 * n])
-    balanced = [batches.order(splits.train, s, balanced=True)(step) for step in range(20)]
+    balanced = [sampling.order(splits.train, s, balanced=True)(step) for step in range(20)]
     assert all(np.ptp(np.bincount(splits.train.d[batch])) <= 1 for batch in balanced)
     assert len(set(np.concatenate(balanced))) == 20 * size
-    fixed, count = batches.order(splits.train, resolve(batch_size=size, fixed_batches=True)), -(-n // size)
+    fixed, count = sampling.order(splits.train, resolve(batch_size=size, fixed_batches=True)), -(-n // size)
     first, second = ([tuple(fixed(step)) for step in range(k * count, (k + 1) * count)] for k in (0, 1))
     assert set(first) == set(second) and first != second
 
@@ -90,9 +90,9 @@ def test_order(seed):
 def test_streaming_gives_the_resident_batches(tmp_path, monkeypatch):
     root, s = tree(tmp_path / "set"), resolve(batch_size=5, augment=["none"])
     resident, streamed = load(root, "c").train, load(root, "c").train
-    expected = list(batches.for_training(resident, s, range(9), CPU, False))
+    expected = list(sampling.for_training(resident, s, range(9), CPU, False))
     monkeypatch.setattr(batches, "RESIDENT_BYTES", 0)
-    torch.testing.assert_close(list(batches.for_training(streamed, s, range(9), CPU, False)), expected, rtol=0, atol=0)
+    torch.testing.assert_close(list(sampling.for_training(streamed, s, range(9), CPU, False)), expected, rtol=0, atol=0)
     assert resident.resident is not None and streamed.resident is None
 
 

@@ -17,7 +17,7 @@ from PIL import Image, ImageDraw
 from nanodg import Error, analyze, console, evaluate, networks, predict, runner, settings, supervisor
 from nanodg.backbones import weights
 from nanodg.runs import opening
-from nanodg.sources import decoding, table
+from nanodg.sources import decoding, pixel_cache
 from nanodg.training import distributed, loading
 
 SITES = ("day", "dusk", "night")
@@ -88,29 +88,38 @@ def test_the_target_has_no_say_in_the_range_and_a_far_site_stops(train):
     folder = train("unconditional", **own(root, "night"))
     assert 60000 < predict.Predictor(folder).pixel_range[1] < 63500
     fill("dark", ("cold", "hot"), thermal(2000, 4000), ["cellar"])
-    with pytest.raises(Error, match="cellar has values up to .*--pixel-range"):
+    with pytest.raises(Error, match="cellar has values from .*\n.*\n  --pixel-range"):
         predict.Predictor(folder)("dark")
-    with pytest.raises(Error, match="cellar has values up to .*--pixel-range"):
+    with pytest.raises(Error, match="cellar has values from .*\n.*\n  --pixel-range"):
         evaluate.main([str(folder), "--on", "dark"])
     assert len(predict.Predictor(folder)("dark", pixel_range=(1800, 4200))) == 24
-    with pytest.raises(Error, match="oven has values up to .*--pixel-range"):
+    with pytest.raises(Error, match="oven has values from .*\n.*\n  --pixel-range"):
         predict.Predictor(folder)(fill("white", ["hot"], thermal(64000, 65000), ["oven"]))
     shutil.copytree("dark/cellar", "set/cellar")
     for target in "cellar", "night":
-        with pytest.raises(Error, match="cellar has values up to .*--pixel-range"):
+        with pytest.raises(Error, match="cellar has values from .*\n.*\n  --pixel-range"):
             train("unconditional", **own(root, target))
     assert predict.Predictor(train("unconditional", **own(root, "night", pixel_range="each"))).pixel_range is None
     given = train("unconditional", **own(root, "night", pixel_range=[0, 65535]))
     assert predict.Predictor(given).pixel_range[:2] == [0, 65535]
 
 
-def test_a_run_without_a_range_scales_each_image_by_itself(train):
-    folder = train("unconditional", **own(fill("set", ("cold", "hot"), thermal(3600, 14400)), "night"))
-    expected = predict.Predictor(folder)("set/night", pixel_range="each")
+def as_written_by(folder, *lacking):
     config = json.loads((folder / "config.json").read_text())
-    del config["pixel_range"], config["settings"]["pixel_range"]
+    for name in "pixel_range", "version", *lacking:
+        config.pop(name, None)
+        config["settings"].pop(name, None)
     (folder / "config.json").write_text(json.dumps(config))
-    assert predict.Predictor(folder)("set/night") == expected
+    return predict.Predictor(folder)
+
+
+def test_old_runs_scale_16_bits_as_they_were_trained(train):
+    folder = train("unconditional", **own(fill("set", ("cold", "hot"), thermal(3600, 14400)), "night"))
+    each = predict.Predictor(folder)("set/night", pixel_range="each")
+    whole = predict.Predictor(folder)("set/night", pixel_range=(0, 65535))
+    assert each != whole
+    assert as_written_by(folder)("set/night") == each  # 0.2.0
+    assert as_written_by(folder, "balance_classes")("set/night") == whole  # 0.1.0
 
 
 def run_the_docs_snippet(path):
@@ -130,7 +139,8 @@ def test_the_docs_snippet_reads_photos_as_predict_does(train):
     see_through = picture(2).convert("RGBA")
     see_through.putalpha(Image.linear_gradient("L").resize((16, 16)))
     see_through.save("clear.png")
-    for path in "sideways.jpg", "clear.png":
+    picture(3, size=400).save("large.jpg")
+    for path in "sideways.jpg", "clear.png", "large.jpg":
         names = run_the_docs_snippet(path)
         assert np.array_equal(np.asarray(names["image"]), next(decoding.decode([path], 16)).pixels)
         assert names["label"] == predictor(path)[0].label
@@ -226,8 +236,8 @@ def test_an_edit_to_the_decoding_empties_the_cache(monkeypatch):
     before = loading.load(s).target.arrays[0].copy()
     to_square = decoding._to_square
     monkeypatch.setattr(decoding, "_to_square", lambda image, *rest: to_square(image.rotate(180), *rest))
-    assert Path(decoding.__file__).read_bytes() in table.DECODER
-    monkeypatch.setattr(table, "DECODER", table.DECODER + b"an edit")
+    assert Path(decoding.__file__).read_bytes() in pixel_cache.DECODER
+    monkeypatch.setattr(pixel_cache, "DECODER", pixel_cache.DECODER + b"an edit")
     assert np.array_equal(loading.load(s).target.arrays[0], before[:, ::-1, ::-1])
 
 
@@ -297,7 +307,7 @@ def test_a_transformers_step_gathers_nothing_but_its_gradients(monkeypatch):
     collectives = []
     monkeypatch.setattr(distributed, "world_size", lambda: 2)
     monkeypatch.setattr(distributed.dist, "all_reduce", lambda x: collectives.append(x.numel()))
-    distributed.synchronise_layers(model)
+    distributed.synchronise_layers(model, 4)
     model(torch.rand(2, 3, 28, 28)).logits.sum().backward()
     distributed.all_reduce_gradients(list(model.parameters()))
     assert collectives == [sum(p.numel() for p in model.parameters())]

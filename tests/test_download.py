@@ -75,6 +75,7 @@ def server(monkeypatch):
     server.files, server.script, server.ranges = {"file": CONTENT}, [], []
     server.url = f"http://127.0.0.1:{server.server_port}/"
     server.hub, server.hub_requests = {}, []
+    monkeypatch.setattr(download, "PAUSE", 0)
     hub = huggingface_hub.HfApi(endpoint=server.url[:-1], token=False)
     monkeypatch.setattr(huggingface_hub, "list_repo_files", hub.list_repo_files)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
@@ -91,19 +92,24 @@ def server(monkeypatch):
         ([], [0]),
         (["cut"] * 4, [0, 9_999, 19_998, 29_997, 39_996]),
         (["cut", "no ranges"], [0, 9_999]),
-        (["cut", "wrong"], [0, 9_999, 0]),
-        (["cut", "503", "html"], [0, 9_999, 9_999, 9_999]),
+        (["cut", "503", "503"], [0, 9_999, 9_999, 9_999]),
         (["stall"], [0, 9_999]),
     ],
 )
-def test_each_call_goes_on_where_the_last_one_stopped(server, script, ranges, monkeypatch):
+def test_a_broken_download_is_tried_again_from_where_it_stopped(server, script, ranges, monkeypatch):
     monkeypatch.setattr(download, "TIMEOUT", 1.0 if "stall" in script else 30)
     server.script = list(script)
-    for _ in ranges[1:]:
-        with pytest.raises(Error, match=server.url):
-            download.fetch([server.url + "file"], Path("got"), MD5)
-        assert not os.path.exists("got")
     assert download.fetch([server.url + "file"], Path("got"), MD5).read_bytes() == CONTENT and server.ranges == ranges
+
+
+@pytest.mark.parametrize("faults, resumed_at", [(["503"] * 3, 9_999), (["html"], 9_999), (["wrong"], 0)])
+def test_the_next_command_goes_on_after_the_last_try(server, faults, resumed_at):
+    server.script = ["cut", *faults]
+    with pytest.raises(Error, match=server.url):
+        download.fetch([server.url + "file"], Path("got"), MD5)
+    assert not os.path.exists("got") and not server.script
+    assert download.fetch([server.url + "file"], Path("got"), MD5).read_bytes() == CONTENT
+    assert server.ranges[-1] == resumed_at
 
 
 @pytest.mark.parametrize("fault, reason", [("html", "an HTML page"), ("wrong", "checksum is wrong")])
@@ -227,6 +233,11 @@ def test_a_copy_of_domainnet_gets_the_lists_that_it_lacks(server, tmp_path, monk
             server.files[f"{domain}_{part}.txt"] = "".join(rows).encode()
     monkeypatch.setattr(catalogue, "DOMAINNET_LISTS", server.url)
     tree(tmp_path / "root" / "domain_net", catalogue.BENCHMARKS["domainnet"].images, n=4)
+    with pytest.raises(Error, match="checksum is wrong"):
+        data.main(FETCH_DOMAINNET)
+    checksums = {name: f"md5:{hashlib.md5(content).hexdigest()}" for name, content in server.files.items()}
+    monkeypatch.setattr(catalogue, "DOMAINNET_LIST_CHECKSUMS", checksums)
+    server.ranges.clear()
     data.main(FETCH_DOMAINNET)
     assert "18 training, 6 validation and 12 test images" in capsys.readouterr().out
     assert len(server.ranges) == 12 and not server.hub_requests
@@ -273,9 +284,30 @@ def test_an_archives_links_are_not_followed(tmp_path):
     with tarfile.open("links.tar", "w") as file:
         file.addfile(link)
         file.addfile(tarfile.TarInfo("link/file"), io.BytesIO())
-    with pytest.raises(Error, match="cannot unpack links.tar"):
-        archives.unpack([Path("links.tar")], tmp_path / "cache")
-    assert not (tmp_path / "file").exists()
+    folder = archives.unpack([Path("links.tar")], tmp_path / "cache")
+    assert not (tmp_path / "file").exists() and not (folder / "link").is_symlink()
+
+
+def test_a_tar_file_unpacks_without_the_filters_of_later_pythons(tmp_path, monkeypatch):
+    shutil.make_archive("made", "gztar", tree(Path("set"), n=1))
+    monkeypatch.delattr(tarfile.TarFile, "extractall")
+    assert len(list(archives.unpack([Path("made.tar.gz")], tmp_path / "cache").glob("*/*/*.png"))) == 6
+
+
+def test_a_zip_with_backslashes_keeps_its_folders(tmp_path):
+    with zipfile.ZipFile("made.zip", "w") as file:
+        file.writestr("photo\\", "")
+        file.writestr("photo\\dog\\1.jpg", "x")
+    assert (archives.unpack([Path("made.zip")], tmp_path / "cache") / "photo" / "dog" / "1.jpg").read_text() == "x"
+
+
+def test_space_is_checked_for_each_file_that_is_unpacked(tmp_path, monkeypatch):
+    with zipfile.ZipFile("made.zip", "w", zipfile.ZIP_DEFLATED) as file:
+        file.writestr("large.bmp", bytes(100_000))
+    usage = shutil.disk_usage(tmp_path)._replace(free=10_000)
+    monkeypatch.setattr(files.shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(Error, match="large.bmp in made.zip needs"):
+        archives.unpack([Path("made.zip")], tmp_path / "cache")
 
 
 def test_a_damaged_archive_is_named(tmp_path):

@@ -165,3 +165,19 @@ def test_bad_method_files_are_named(mine, train, monkeypatch):
     monkeypatch.setattr(registry, "method_files", lambda: {"ciddg": ["ciddg"], "copy": ["ciddg"]})
     with pytest.raises(Error, match="several files .* ciddg.py:ciddg or copy.py:ciddg"):
         train("ciddg")
+
+
+def test_rewording_a_message_or_editing_a_reader_renames_no_run(monkeypatch):
+    def hash_with(file, old, new):
+        path = ROOT / "nanodg" / "sources" / file
+        assert old in path.read_bytes()
+        with monkeypatch.context() as patch:
+            patch.setitem(code_hash.LOADED, path, path.read_bytes().replace(old, new))
+            return code_hash.of(ROOT / "conditional.py")
+
+    before = code_hash.of(ROOT / "conditional.py")
+    assert hash_with("splitting.py", b"is left to train on", b"remains") == before
+    assert hash_with("decoding.py", b"shrink or move it", b"it has {size} pixels") == before
+    assert hash_with("columns.py", b"SAMPLE = 50", b"SAMPLE = 60") == before
+    assert hash_with("splitting.py", b"max(1, round", b"max(2, round") != before
+    assert hash_with("decoding.py", b'"white"', b'"black"') != before

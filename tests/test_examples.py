@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, same_weights, tree
+from helpers import ROOT, build, same_weights, weights
 from test_data import write_mnist
 from torch.testing import assert_close
 
@@ -80,9 +80,11 @@ def test_mixstyle_gives_each_channel_the_blended_mean_and_spread(example):
     mixed = mixstyle.mix_style(x, mixstyle.style(other), lam)
     for i in range(3):
         for c in range(2):
-            gamma = lam[i] * x[i, c].std() + (1 - lam[i]) * other[i, c].std()
+            gamma = lam[i] * x[i, c].std(correction=0) + (1 - lam[i]) * other[i, c].std(correction=0)
             beta = lam[i] * x[i, c].mean() + (1 - lam[i]) * other[i, c].mean()
-            assert_close(mixed[i, c], gamma * (x[i, c] - x[i, c].mean()) / x[i, c].std() + beta, atol=1e-4, rtol=0)
+            assert_close(
+                mixed[i, c], gamma * (x[i, c] - x[i, c].mean()) / x[i, c].std(correction=0) + beta, atol=1e-4, rtol=0
+            )
     assert not mixstyle.style(x.requires_grad_()).requires_grad
 
 
@@ -119,17 +121,29 @@ def test_an_example_resumes_to_the_same_weights(example, name, train, monkeypatc
     assert same_weights(train(path), train(path, out="straight"))
 
 
-def test_frozen_features_are_cached_and_give_a_table(example, monkeypatch, capsys):
-    frozen = example("frozen_features")
-    flags = [
-        "--dataset",
-        str(tree(Path("set"))),
-        *["--backbone", "digits-small", "--image-size", "16", "--steps", "50", "--seeds", "0", "1"],
-    ]
-    frozen.main(flags)
-    table = capsys.readouterr().out
-    means = [float(line.split("|")[5].split()[0]) for line in table.splitlines() if "(2)" in line]
-    assert len(means) == 3 and min(means) > 90
-    monkeypatch.setattr(frozen.networks, "build", None)
-    frozen.main(flags)
-    assert capsys.readouterr().out == table
+def test_the_linear_probe_trains_the_last_layer_alone(example, train):
+    start = build("unconditional", dataset="rotated-digits", backbone="digits-small").state_dict()
+    end = weights(train(ROOT / "examples" / "linear_probe.py"))
+    assert {name for name in end if not torch.equal(end[name], start[name])} == {"fc.weight", "fc.bias"}
+
+
+def test_the_standalone_loop_trains_film_and_m_domain(example, monkeypatch):
+    alone = example("conditional_standalone")
+    sources = torch.rand(40, 1, 28, 28), torch.randint(10, (40,)), torch.randint(len(alone.SOURCES), (40,))
+    monkeypatch.setattr(alone, "GAMMA", 0.0)  # then only the task loss can move FiLM
+    model = alone.train(sources, 4, 0, conditional=True)
+    torch.manual_seed(0)
+    start = alone.Model(True)
+    assert not any(map(torch.equal, model.parameters(), start.parameters()))
+
+
+def test_the_standalone_loop_trains_the_features_against_the_discriminators(example, monkeypatch):
+    alone = example("ciddg_standalone")
+    sources = torch.rand(60, 3, 28, 28), torch.arange(60) % alone.L, torch.arange(60) % alone.C
+
+    def features_after(adversarial=True):
+        return torch.cat([p.flatten() for p in alone.train(sources, 4, 0, adversarial).embed.parameters()])
+
+    plain, against = features_after(adversarial=False), features_after()
+    monkeypatch.setattr(alone, "reverse", lambda x, factor: x.detach())
+    assert torch.equal(features_after(), plain) and not torch.equal(against, plain)

@@ -130,7 +130,7 @@ def test_links_and_deeper_folders(tmp_path, capsys):
     (root / "c" / "cat" / "gone.png").symlink_to(tmp_path / "nothing")
     assert len(load(root, "c").target) == 21
     said = capsys.readouterr().err
-    assert "dropped 1 source images that are identical" in said and "gone.png: unreadable" in said
+    assert "dropped 1 source images that are copies" in said and "gone.png: unreadable" in said
 
 
 def test_a_domain_without_a_readable_image_stops_the_run(tmp_path):
@@ -218,7 +218,7 @@ def test_one_odd_pixel_never_rescales_the_rest():
     ):
         changed = values.copy()
         changed[0, 0] = odd
-        assert np.array_equal(pixel_ranges.to_bytes(changed, None)[1:], pixel_ranges.to_bytes(values, None)[1:])
+        assert np.array_equal(pixel_ranges.to_bytes(changed, "each")[1:], pixel_ranges.to_bytes(values, "each")[1:])
     for values in ramp, ramp / 1000, 5 * ramp, 200 * ramp, 4e4 * ramp, (2000 * ramp - 1000).astype(np.int32):
         Image.fromarray(values).save("x.tif")
         row = next(decoding.decode(["x.tif"], 32)).pixels[5, :, 0].astype(int)

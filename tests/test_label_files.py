@@ -52,17 +52,24 @@ def test_usual_names(header, capsys):
 
 
 def test_other_names_need_the_flag():
-    with pytest.raises(Error, match="no column for the class.*'image_id', 'dx', 'dataset'.*--columns"):
+    with pytest.raises(Error, match="(?s)no column for the class.*'image_id', 'dx', 'dataset'.*--columns class=dx"):
         read("image_id,dx,dataset", plain)
     assert read("image_id,dx,dataset", plain, "class=dx domain=dataset") == CLEAN
     with pytest.raises(Error, match="no column 'place'"):
         read("image_id,dx,dataset", plain, "class=dx domain=place")
 
 
-def test_two_columns_for_a_role_stop_unless_one_has_nanodgs_own_name():
-    with pytest.raises(Error, match="--columns domain=site or --columns domain=hospital"):
-        read("path,class,site,hospital", lambda *row: plain(*row) + ",x")
-    assert read("id,path,class,domain,site", lambda *row: f"7,{plain(*row)},x") == CLEAN
+@pytest.mark.parametrize("other", ["domain", "hospital"])
+def test_two_columns_for_a_role_stop(other):
+    with pytest.raises(Error, match=f"(?s)(?=.*--columns domain=site)(?=.*--columns domain={other})"):
+        read(f"path,class,site,{other}", lambda *row: plain(*row) + ",x")
+
+
+def test_a_vague_name_counts_only_if_no_column_is_left_over():
+    assert read("id,y,site", lambda n, *row: ",".join(row)) == CLEAN
+    with pytest.raises(Error, match="(?s)'id', which may or may not be the path.*--columns path=id class=y"):
+        read("id,y,site,age", lambda n, *row: f"{','.join(row)},{n + 100}")
+    assert read("id,path,class,domain", lambda *row: f"7,{plain(*row)}") == CLEAN
 
 
 @pytest.mark.parametrize("form", ["{}.png", "{}", "train/{}", "TRAIN\\{}.PNG", "./train/{}.png"])
@@ -72,7 +79,7 @@ def test_images_are_found_below_the_file(form):
 
 def test_a_name_that_fits_two_files_shows_both():
     touch("test/004.png")
-    with pytest.raises(Error, match="line 6: 004 fits test/004.png and train/004.png.*folder="):
+    with pytest.raises(Error, match="line 6: 004 fits test/004.png and train/004.png.\n.*\n.*folder=train$"):
         read("id,label,site", lambda n, *row: ",".join(row))
     assert read("id,label,site", lambda n, *row: ",".join(row), "folder=train") == CLEAN
 
@@ -80,7 +87,7 @@ def test_a_name_that_fits_two_files_shows_both():
 def test_all_missing_images_are_counted():
     for name in "003", "010", "020":
         Path(f"train/{name}.png").unlink()
-    with pytest.raises(Error, match=rf"3 of 30 images are not in or below {Path.cwd()}: 'train/003.png' \(line 5\)"):
+    with pytest.raises(Error, match=rf"(?s)3 whose image is missing: line 5 \(train/003.png\).*{Path.cwd()}"):
         read("path,class,domain", plain)
 
 
@@ -91,19 +98,18 @@ def test_one_hot_columns(kind):
 
     assert read("image,site,cat,dog,fox,UNK", line) == CLEAN
     for cells in "1,1,0,0", "0,0,0,0":
-        with pytest.raises(Error, match="line 9: an image has one class"):
+        with pytest.raises(Error, match="1 with (several classes|an empty cell): line 9"):
             read("image,site,cat,dog,fox,UNK", lambda n, *row, c=cells: line(n, *row) if n != 7 else f"007,day,{c}")
 
 
-def test_numbered_splits(capsys):
+def test_numbered_splits():
     def splits(numbers, columns=""):
         found = rows("path,class,domain,split", lambda n, *row: f"{plain(n, *row)},{numbers[n % 5]}", columns)
         return [row.split for row in found[:5]]
 
-    assert splits("00012") == ["train"] * 3 + ["validation", "test"]
-    assert "train=0 validation=1 test=2" in capsys.readouterr().err
-    with pytest.raises(Error, match="unknown split '0'.*--columns train="):
-        splits("01234")
+    with pytest.raises(Error, match="--columns train=0 validation=1 test=2"):
+        splits("00012")
+    assert splits("00012", "train=0 validation=1 test=2") == ["train"] * 3 + ["validation", "test"]
     assert splits("01234", "train=0+1+2 validation=4 test=3") == ["train"] * 3 + ["test", "validation"]
     assert splits("01234", "split=") == [""] * 5
 
@@ -119,15 +125,15 @@ def test_whole_numbers_are_one_value_and_ids_keep_their_zeros():
 
 @pytest.mark.parametrize("odd", ["#N/A", "NA", "nan", "#REF!", "cat;dog", "cat|fox"])
 def test_cells_that_are_no_class(odd):
-    with pytest.raises(Error, match=f"line 11: .*{re.escape(odd)}"):
+    with pytest.raises(Error, match=f"line 11 .*{re.escape(odd)}"):
         read("path,class,domain", lambda n, name, label, site: plain(n, name, odd if n == 9 else label, site))
 
 
-def classes_read(classes, encoding):
+def classes_read(classes, encoding, columns=""):
     def line(n, name, label, site):
         return plain(n, name, classes[n % len(classes)], site)
 
-    return {label for _, label, _ in read("path,class,domain", line, encoding=encoding)}
+    return {label for _, label, _ in read("path,class,domain", line, columns, encoding=encoding)}
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -147,9 +153,13 @@ def test_what_western_spreadsheets_save_gives_the_true_names(encoding, classes):
     "encoding, classes",
     [("gbk", "猫狗"), ("big5", "貓狗"), ("cp949", "개소"), ("cp932", ["正常", "ねこ"]), ("cp1251", ["норма", "брак"])],
 )
-def test_other_code_pages_are_refused_and_never_garbled(encoding, classes):
-    with pytest.raises(Error, match="save it as CSV UTF-8"):
-        classes_read(classes, encoding)
+def test_another_code_page_is_never_assumed_in_silence(encoding, classes, capsys):
+    classes_read(classes, encoding)
+    assert re.search(r"is not Unicode, so it is read as \S+; .*--columns encoding=NAME", capsys.readouterr().err)
+    assert classes_read(classes, encoding, f"encoding={encoding}") == set(classes)
+    for wrong in "ascii", "klingon":
+        with pytest.raises(Error, match=f"cannot read labels.csv as {wrong}"):
+            classes_read(classes, encoding, f"encoding={wrong}")
 
 
 def test_a_quoted_cell_may_span_lines_and_an_open_quote_may_not():
@@ -178,7 +188,7 @@ def test_lists_with_spaces(header):
 def test_a_label_file_inside_a_folder_is_never_passed_over(name, line):
     touch(*(f"set/{site}/{site}{k}.png" for site in "ab" for k in range(5)), f"set/{name}")
     Path("set", name).write_text("\n".join(["file,dx", *(line.format(f"a{k}") for k in range(5))]))
-    with pytest.raises(Error, match=f"(?s)--dataset set/{name}.*--dataset set --layout class "):
+    with pytest.raises(Error, match=f"(?s)set/{name} may hold the labels.*--layout class$"):
         table("set")
     assert len(table("set", layout="class").rows) == 10
 
@@ -186,7 +196,6 @@ def test_a_label_file_inside_a_folder_is_never_passed_over(name, line):
 def test_other_files_in_a_folder_are_named_and_do_not_stop_it(capsys):
     touch(*(f"set/{label}/{k}.png" for label in "ab" for k in range(5)), "set/c.zip")
     Path("set/README.txt").write_text("Two classes.\nSee 1.png for one.\n0\n1\n2")
-    Path("set/predictions.csv").write_text("path,class,confidence\n" + "a/0.png,a,0.9\n" * 5)
     assert len(table("set").rows) == 10 and "archives: set/c.zip" in capsys.readouterr().err
 
 
@@ -194,9 +203,9 @@ def test_an_offered_layout_gives_the_classes_that_it_promises():
     touch(*(f"set/train/{label}/images/{k}.png" for label in CLASSES for k in range(5)), "set/val/images/0.png")
     with pytest.raises(Error) as error:
         table("set")
-    offers = re.findall(r"--layout (\S+) +\(classes ([^;)]*)", str(error.value))
+    offers = re.findall(r"For the classes ([^;:]*).*\n  --layout (\S+)", str(error.value))
     assert offers
-    for layout, promised in offers:
+    for promised, layout in offers:
         assert sorted({row.label for row in table("set", layout=layout).rows}) == promised.split(", ")
 
 

@@ -22,6 +22,7 @@ LAYERS = [  # a module may import from its own layer and from those before it
     {"evaluate"},
     {"runs"},
     {"reports"},
+    {"supervisor"},
     {"runner"},
     {"adversary"},
     {"conditional", "ciddg", "baselines", "adaptation", "shallow"},

@@ -92,7 +92,7 @@ def test_several_readings_stop_and_show_a_flag_for_each(patterns, right):
     [
         ("D/C extra/batch/C", "another depth"),
         ("D/X/C extra/C", "more than one way"),
-        ("D/C docs/figures", "docs shares no class.*--exclude docs"),
+        ("D/C docs/figures", "(?s)docs shares no class.*--exclude docs"),
         (".", "no class folders"),
     ],
 )
@@ -127,7 +127,7 @@ def test_loose_images_never_turn_domains_into_classes():
     plant("D/C", "unsorted")
     for k in range(50):
         Path("set", "unsorted", f"x{k}.png").touch()
-    with pytest.raises(Error, match="--layout domain/class "):
+    with pytest.raises(Error, match="--layout domain/class$"):
         read()
 
 
@@ -184,21 +184,21 @@ def test_a_csv_file_as_it_is_really_saved(form):
 @pytest.mark.parametrize(
     "text, message",
     [
-        ("Title\n\n" + CSV + "night/cat/9.png,cat,night", r"1 of 4 images .*'night/cat/9.png' \(line 7\)"),
-        (CSV + "night/cat/0.png,,night", "line 5: the class is empty"),
-        (CSV + "night/cat/0.png,cat", "line 5: the domain is empty"),
-        (CSV + "night/cat/0.png,cat,night,fold1", "line 5: unknown split 'fold1'"),
-        (CSV + "night/cat/0.png,cat,night,,,x", "line 5: more cells"),
-        (CSV + "day/cat/0.png,dog,day", "line 5: day/cat/0.png is on line 2 too"),
+        ("Title\n\n" + CSV + "night/cat/9.png,cat,night", r"1 of 4 rows.*missing: line 7 \(night/cat/9.png"),
+        (CSV + "day/cat/1.png,,day", r"line 5 \(the class is empty"),
+        (CSV + "night/cat/0.png,cat", r"line 5 \(the domain is empty"),
+        (CSV + "night/cat/0.png,cat,night,fold1", "has the splits 'fold1'.*--columns train=fold1"),
+        (CSV + "night/cat/0.png,cat,night,,,x", "more cells.*line 5"),
+        (CSV + "day/cat/0.png,dog,day", r"contradict each other: line 2 \(day/cat/0.png\), line 5"),
         (CSV.replace("p1", '"p1'), "line 2: .*quotation mark"),
         ("file,species\nx.png,cat", "no column for the class.*'file', 'species'.*--columns"),
-        ("path,class,label\n", "2 columns for the class; give --columns class=class or --columns class=label"),
+        ("path,class,label\nday/cat/0.png,a,b", "2 columns for the class.*class=class.*class=label"),
         ("path,class\n", "no rows"),
-        ("", "no column for the path"),
+        ("", "is empty"),
     ],
 )
 def test_a_bad_csv_file_is_named_with_its_line(text, message):
     plant("D/C")
     Path("set/labels.csv").write_text(text, "utf-8")
-    with pytest.raises(Error, match=f"labels.csv.*{message}"):
+    with pytest.raises(Error, match=f"(?s)labels.csv.*{message}"):
         read(path="set/labels.csv")

@@ -5,10 +5,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import ROOT, edit, own, picture, python, result, tree, weights
 
-from nanodg import Error, ciddg, conditional, console, film, predict, supervisor
+from nanodg import Error, adversary, ciddg, conditional, console, evaluate, film, predict, supervisor
 from nanodg.runs import live_code, opening, registry
+from nanodg.training import augment
 
 DIFFERENCES = live_code.differences
 METHOD = """
@@ -64,14 +66,30 @@ def logged(folder, name="weight"):
         (conditional, "total_loss", lambda task, *_: task),
         (film.FiLM, "forward", lambda self, x, z: x),
         (conditional, "WITH_DOMAIN_LOSS", ()),
+        (ciddg, "ramp", lambda progress: 0.0),
+        (ciddg.GradientReversal, "backward", staticmethod(lambda ctx, gradient: (gradient, None))),
+        (ciddg.Heads, "train", lambda self, mode: self),
+        (ciddg.reverse, "__defaults__", (0.0,)),
+        (ciddg, "F", torch.special),
+        (augment, "AREA", 3),
+        (evaluate, "score", torch.no_grad()(lambda *_: None)),
+        (adversary, "ADAM", adversary.ADAM | {"lr": 1.0}),
         (supervisor, "schedule", lambda *_: 0.0),
     ],
 )
 def test_a_patch_is_refused(train, monkeypatch, holder, name, value):
-    with monkeypatch.context() as patch, pytest.raises(Error, match=f"{name} is not as .*py has it"):
-        patch.setattr(holder, name, value)
-        train("conditional")
-    assert not Path("runs").exists() and result(train("conditional"))["resumed_from_step"] == 0
+    with monkeypatch.context() as patch, pytest.raises(Error, match="is not as .*py has it"):
+        patch.setattr(holder, name, value, raising=False)
+        train("dann")  # it imports both papers' files
+    assert not Path("runs").exists() and result(train("dann"))["resumed_from_step"] == 0
+
+
+def test_a_helpers_own_state_is_no_patch(train):
+    method = write()
+    state = "import time\nSTART = time.time_ns()\nSEEN = []\nSEEN_TWICE = 0\ndef see():\n    global SEEN_TWICE\n"
+    Path("a/helper.py").write_text(f"WEIGHT = 2.0\n{state}    SEEN_TWICE += 1\n    SEEN.append(1)\n")
+    edit(method, "METHODS =", "helper.see()\nMETHODS =")
+    assert logged(train(method)) == 2
 
 
 def test_a_patch_to_code_that_the_run_does_not_use_is_no_matter(train, monkeypatch):
@@ -165,8 +183,6 @@ def test_a_backbone_file_trains_predicts_and_is_code(train, method):
 
 
 def test_a_backbone_file_takes_weights_and_freezes(train, capsys):
-    import torch
-
     path = ROOT / "examples" / "backbone.py"
     start = registry.load(path).stages().state_dict()
     torch.save(start, "start.pth")

@@ -4,13 +4,15 @@ import json
 import os
 import runpy
 import shutil
+import threading
 
+import numpy as np
 import pytest
 import torch
-from helpers import ROOT, build, python, result, same_weights
+from helpers import ROOT, build, load, python, result, same_weights
 
 from nanodg import Error, files, runner, supervisor
-from nanodg.training import batches, devices
+from nanodg.training import batches, devices, distributed
 
 
 @pytest.mark.parametrize("device, precision", [("cuda:0", "bfloat16"), ("cuda:0", "float16"), ("meta", "float32")])
@@ -62,15 +64,17 @@ def machine(monkeypatch):
 @pytest.mark.parametrize(
     "cards, build, reason",
     [
-        ([(7, 0)], "13.0", "has no kernels for the NVIDIA card; install"),
-        ([(6, 1)], "13.0", "has no kernels for the NVIDIA card; install"),
-        ([(13, 0)], "13.0", "has no kernels for the NVIDIA card; install"),
-        ([], "13.0", "cannot start the NVIDIA card; install"),
-        ([], None, "cannot start the NVIDIA card; install"),
+        ([(7, 0)], "13.0", "Install torch's CUDA 12.6 build"),
+        ([(6, 1)], "13.0", "has no kernels for the"),
+        ([(13, 0)], "13.0", "Install torch's newest CUDA build"),
+        ([], "13.0", "needs driver 580 or later"),
+        ([], "12.6", "that the driver has CUDA 12.6"),
+        ([], None, "is built without CUDA"),
     ],
 )
-def test_one_line_says_why_a_card_is_not_used(machine, cards, build, reason, capsys):
+def test_one_line_says_why_a_card_is_not_used(machine, cards, build, reason, capsys, monkeypatch):
     machine(cards, build)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "card")
     assert devices.pick("auto").type == "cpu"
     (line,) = capsys.readouterr().err.splitlines()
     assert reason in line
@@ -160,3 +164,35 @@ def test_a_reader_that_keeps_a_file_open_loses_nothing(train, monkeypatch, capsy
         hold_open(patch, "log.jsonl", 100)
         train("unconditional", seed=1)
     assert result(train("unconditional", seed=1))["resumed_from_step"] == 6
+
+
+def test_a_large_split_is_read_ahead_in_another_thread(monkeypatch):
+    split = load("rotated-digits", "90").train
+    indices = [np.arange(k, k + 4) for k in range(6)]
+    expected = [batch.x for batch in split.batches(indices, torch.device("cpu"), None)]
+    split.resident = None
+    monkeypatch.setattr(batches, "RESIDENT_BYTES", 0)
+    stored, third_was_read = split._stored, threading.Event()
+
+    def watched(index):
+        assert threading.current_thread() is not threading.main_thread()
+        if index[0] == 2:
+            third_was_read.set()
+        return stored(index)
+
+    monkeypatch.setattr(split, "_stored", watched)
+    stream = split.batches(indices, torch.device("cpu"), None)
+    first = next(stream)
+    assert third_was_read.wait(60)
+    torch.testing.assert_close([first.x, *(batch.x for batch in stream)], expected)
+
+
+def test_batch_norm_and_dropout_never_ask_the_other_processes_for_their_sizes(monkeypatch):
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Dropout())
+    sent = []
+    monkeypatch.setattr(distributed, "world_size", lambda: 2)
+    monkeypatch.setattr(distributed.dist, "all_reduce", lambda x: sent.append(tuple(x.shape)))
+    distributed.synchronise_layers(model, 7)
+    assert model(torch.rand(4, 3)).shape == (4, 3) and sent == [(7, 3), (7, 3)]
+    with pytest.raises(Error, match="need a whole batch"):
+        model(torch.rand(3, 3))

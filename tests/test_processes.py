@@ -8,7 +8,7 @@ import torch
 import torchvision  # noqa: F401 (before any layer is swapped)
 from helpers import DEEP, ROOT, build, python, result, same_weights, weights
 
-from nanodg import runner
+from nanodg import runner, supervisor
 from nanodg.reports import plots
 from nanodg.runs import opening, writing
 
@@ -25,7 +25,7 @@ import sys, torch, torchvision
 sys.path.insert(0, {str(ROOT)!r})
 from nanodg import runner
 from nanodg.reports import plots
-from nanodg.runs import registry
+from nanodg.runs import live_code
 from nanodg.training import devices
 plots.curves = lambda *_: b""
 live_code.differences = lambda *_: []
@@ -70,9 +70,10 @@ def test_two_processes_take_the_steps_of_one(monkeypatch):
 def test_torchrun_gives_one_result_and_resumes_a_one_process_run(monkeypatch):
     flags, save = dict(dataset="digits", steps=6, evaluations=2, device="cpu"), writing.RunFolder.save
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(supervisor, "CHECKPOINT_SECONDS", -1)
         patch.setattr(writing.RunFolder, "save", lambda *args: save(*args) or 1 / 0)
         runner.train("conditional", **flags)
     done = python(*TORCHRUN, ROOT / "conditional.py", *(f"--{name}={value}" for name, value in flags.items()))
     (folder,) = opening.finished("runs")
-    assert done.stdout.count("curves.png") == 1 and result(folder)["resumed_from_step"] == 3
+    assert done.stdout.count("curves.png") == 1 and result(folder)["resumed_from_step"] == 1
     assert result(folder)["n_target"] == 360

@@ -14,7 +14,7 @@ from helpers import ADAPTING, DEEP, ROOT, SHALLOW, build, own, python, resolve, 
 from nanodg import Error, conditional, console, evaluate, files, runner, settings, supervisor
 from nanodg.reports import closing
 from nanodg.runs import opening, registry, writing
-from nanodg.training import batches, checkpoint, devices
+from nanodg.training import checkpoint, devices, sampling
 
 KEYS = "format dataset method preset target seed selected_step resumed_from_step in_domain_accuracy target_accuracy"
 KEYS += " oracle_target_accuracy n_target seconds train_images_per_second domain_accuracy"
@@ -147,8 +147,8 @@ def test_the_selected_step_is_what_is_saved(train):
 
 
 def test_adam_clipping_and_the_schedule_are_pytorchs(train, monkeypatch):
-    seen, training = [], batches.for_training
-    monkeypatch.setattr(batches, "for_training", lambda *a: (seen.append(b) or b for b in training(*a)))
+    seen, training = [], sampling.for_training
+    monkeypatch.setattr(sampling, "for_training", lambda *a: (seen.append(b) or b for b in training(*a)))
     flags = dict(steps=4, warmup=0.5, lr=1e-3, beta1=0.6, beta2=0.9, l2=0.1, clip=0.05, validation=0)
     saved = weights(train("unconditional", **flags))
     model = build("unconditional", dataset="rotated-digits", backbone="digits-small")
@@ -225,6 +225,7 @@ def test_float16_scales_its_loss_and_undoes_that(train):
 
 
 def test_a_damaged_checkpoint_costs_no_earlier_state(train, monkeypatch, capsys, tmp_path):
+    interrupt(monkeypatch, train, "ciddg", 2)
     interrupt(monkeypatch, train, "ciddg", 4)
     (latest,) = tmp_path.rglob("checkpoint.bin")
     content = bytearray(latest.read_bytes())
@@ -245,6 +246,7 @@ def test_a_full_disk_costs_no_earlier_state(train, monkeypatch, tmp_path):
         if list(tmp_path.rglob("checkpoint.bin")) and list(tmp_path.rglob(".checkpoint.bin.part")):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
+    interrupt(monkeypatch, train, "conditional", 2)
     with monkeypatch.context() as patch, pytest.raises(Error, match="No space left.*same command"):
         patch.setattr(os, "fsync", fsync)
         train("conditional")
@@ -252,13 +254,13 @@ def test_a_full_disk_costs_no_earlier_state(train, monkeypatch, tmp_path):
     assert_identical(resumed, train("conditional", out="straight"))
 
 
-def test_checkpoints_come_by_the_clock_too(train, monkeypatch):
+def test_checkpoints_come_by_the_clock_and_at_the_end(train, monkeypatch):
     saved = []
     monkeypatch.setattr(checkpoint, "write", lambda folder, state: saved.append(state["record"]["done"]))
     train("conditional")
     monkeypatch.setattr(supervisor, "CHECKPOINT_SECONDS", -1)
     train("conditional", seed=1)
-    assert saved == [3, 6, 1, 2, 3, 4, 5, 6]
+    assert saved == [6, 1, 2, 3, 4, 5, 6]
 
 
 def test_a_second_process_is_refused(train):
@@ -365,8 +367,8 @@ def test_python_arguments_mean_what_flags_do(train):
         (dict(augment=["crop", "blur"]), "unknown --augment 'blur'"),
         (dict(backbone="vgg"), "unknown --backbone"),
         (dict(preset="fast"), "unknown --preset"),
-        (dict(learning_rate=0.1), "no setting 'learning_rate'; choose from .* lr,"),
-        (dict(batchsize=3), "choose from batch_size"),
+        (dict(learning_rate=0.1), "no setting 'learning_rate'; did you mean lr"),
+        (dict(batchsize=3), "did you mean batch_size"),
     ],
 )
 def test_python_arguments_pass_the_checks_of_flags(train, flags, message):
@@ -426,3 +428,36 @@ def test_the_last_weights_meet_the_target_once(train, monkeypatch):
     )
     train("unconditional", evaluations=1)
     assert splits.count(splits[-1]) == 1 and splits[-1].d.max() == -1
+
+
+def test_a_mistyped_flag_gets_a_suggestion(capsys):
+    with pytest.raises(SystemExit):
+        runner.main(conditional.__name__, ["--learning-rate", "0.1"])
+    assert "did you mean --lr?" in capsys.readouterr().err
+
+
+def test_every_method_takes_the_same_number_of_steps(train, tmp_path, monkeypatch):
+    root = tree(tmp_path / "set", n=5)
+    tree(root, "a", n=30)  # so that an equal share for each source would need a longer run
+    taken = []
+    before_batch = supervisor.Supervisor.before_batch
+    monkeypatch.setattr(supervisor.Supervisor, "before_batch", lambda *a: taken.append(a[1]) or before_batch(*a))
+    flags = own(root, steps=1, min_epochs=1, batch_size=16, image_size=8, validation=0, test=0)
+    for method in [*DEEP, ROOT / "examples" / "groupdro.py"]:
+        taken.clear()
+        train(method, **flags | ({"target": "none"} if method == "context" else {"exclude": ()}))
+        assert len(taken) == 5, method  # 70 images, or 80 with the target's
+
+
+@pytest.mark.parametrize("method", ["rex", "irm"])
+def test_sgd_has_its_momentum_at_every_step(train, method, monkeypatch):
+    """If float16 skips a step, fused SGD leaves a momentum that it had to make uninitialised."""
+    step, has_momentum = torch.optim.SGD.step, []
+
+    def checked(optimiser):
+        has_momentum.append(all("momentum_buffer" in optimiser.state[p] for p in checkpoint.parameters_of(optimiser)))
+        return step(optimiser)
+
+    monkeypatch.setattr(torch.optim.SGD, "step", checked)
+    train(method, optimiser="sgd", strength=10, anneal=0.5, lr=1e-3)
+    assert has_momentum == [True] * 6

@@ -19,6 +19,7 @@ def resolved():
     """For each dataset and preset: the values that all methods share, and then each method's other values."""
     lines = []
     cases = [dict(dataset=dataset, preset=preset) for dataset, preset in product(DATASETS, ["quick", "best", "paper"])]
+    cases += [dict(dataset=dataset, preset="frozen") for dataset in ("pacs", "my/images")]
     cases += [dict(dataset="pacs", preset=preset, backbone="resnet18") for preset in ("quick", "best")]
     for flags in cases:
         words = {}

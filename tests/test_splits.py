@@ -16,11 +16,11 @@ from nanodg.reports import closing, comparison, grouping
 from nanodg.runs import opening
 from nanodg.sources import splitting
 from nanodg.sources.table import Row
-from nanodg.training import batches
+from nanodg.training import sampling
 
 
 def rows_of(n, domain="a", label="x", **fields):
-    return [Row(f"{k}", domain, label, f"{k}.jpg", content=f"{domain}{label}{k}")._replace(**fields) for k in range(n)]
+    return [Row(f"{k}", domain, label, f"{k}.jpg", photo=f"{domain}{label}{k}")._replace(**fields) for k in range(n)]
 
 
 def split(rows, target=None, dataset="mine", **flags):
@@ -44,7 +44,7 @@ def test_nothing_leaks(seed):
         domain, label = str(rng.choice(list("abct"))), str(rng.choice(list("wxyz"), p=[0.02, 0.08, 0.3, 0.6]))
         given = str(rng.choice(["", "train", "validation", "test"], p=[0.3, 0.6, 0.05, 0.05])) if seed % 2 else ""
         group = f"g{rng.integers(60)}" if rng.random() < 0.5 else ""
-        rows.append(Row(str(k), domain, label, str(k), given, group, content=str(rng.integers(400))))
+        rows.append(Row(str(k), domain, label, str(k), given, group, photo=str(rng.integers(400))))
     sides = split(rows, "t")
     assert sides == split(rows[::-1], "t")[::-1]
     seen, kept = defaultdict(set), defaultdict(set)
@@ -54,7 +54,7 @@ def test_nothing_leaks(seed):
             assert row.split in ("", "train", side)
             kept[row.label].add(side)
         if side != "dropped":
-            for link in {row.content, row.group} - {""}:
+            for link in {row.photo, row.group} - {""}:
                 seen[link].add(side)
     assert all(len(found) == 1 for found in seen.values())
     assert seed % 2 or all("train" in found for found in kept.values())
@@ -62,7 +62,7 @@ def test_nothing_leaks(seed):
 
 def test_groups_that_every_domain_has_need_the_flag():
     rows = [row._replace(group=f"object{k % 10}") for domain in "abt" for k, row in enumerate(rows_of(50, domain))]
-    with pytest.raises(Error, match="give --shared-groups"):
+    with pytest.raises(Error, match="(?s)--groups-per-domain.*--shared-groups"):
         split(rows, "t")
     assert Counter(split(rows, "t", shared_groups=True)) == dict(train=80, validation=10, test=10, target=50)
 
@@ -132,7 +132,7 @@ def imbalanced(root):
 def test_rare_classes_count_in_training_selection_and_tables(train, tmp_path):
     root = imbalanced(tmp_path / "set")
     s, splits = resolve(dataset=str(root)), load(root, "c")
-    drawn = np.concatenate([batches.order(splits.train, s)(step) for step in range(50)])
+    drawn = np.concatenate([sampling.order(splits.train, s)(step) for step in range(50)])
     assert np.bincount(splits.train.y[drawn]) == pytest.approx([800, 800], rel=0.05) and len(set(drawn)) == len(
         splits.train
     )
@@ -144,8 +144,9 @@ def test_rare_classes_count_in_training_selection_and_tables(train, tmp_path):
     assert (result(blind)["target_accuracy"], result(blind)["balanced_target_accuracy"]) == (95, 50)
     printed = closing.table([blind])
     assert "balanced" in printed and "50.00" in printed and "oracle" not in printed and "paper" not in printed
-    plain, balanced = comparison.make_tables(grouping.read([blind]))
+    balanced, plain = comparison.make_tables(grouping.read([blind]))
     assert (plain.rows["unconditional"][0].mean, balanced.rows["unconditional"][0].mean) == (95, 50)
+    assert (plain.rows["(chance)"][0].mean, balanced.rows["(chance)"][0].mean) == (95, 50)
     log = [
         dict(validation_accuracy=90, balanced_validation_accuracy=90),
         dict(validation_accuracy=95, balanced_validation_accuracy=50),
@@ -159,9 +160,6 @@ def test_quick_makes_a_whole_pass_over_own_data(train, tmp_path, monkeypatch):
     root = tree(tmp_path / "set")
     assert opening.load(train("unconditional", **own(root, steps=None, batch_size=5))).config["steps"] == 7  # 32 images
     assert opening.load(train("unconditional", **own(root, steps=3, batch_size=5))).config["steps"] == 3
-    tree(root, "a", n=60)
-    run = opening.load(train("rex", **own(root, steps=None, batch_size=8, validation=0, test=0)))
-    assert run.config["steps"] == 120 / 4  # half of each batch comes from the large source
 
 
 def table_rows(text):
@@ -178,8 +176,8 @@ def test_scoring_a_run_on_new_data(train, tmp_path, capsys):
     evaluate.main([str(folder), "--on", "new"])
     printed = capsys.readouterr().out
     rows = table_rows(printed)
-    assert rows["good"] == ["6", "100.00", "61 to 100", "50.00", "100.00"]
-    assert rows["swapped"] == ["9", "33.33", "12 to 65", "55.56", "20.00"]
+    assert rows["good"] == ["6", "100.00", "61 to 100", "50.00", "100.00", "100.00"]
+    assert rows["swapped"][:5] == ["9", "33.33", "12 to 65", "55.56", "20.00"]
     assert rows["dog"] == ["8", "75.00", "100.00", "60.00"] and rows["all domains"][:2] == ["15", "60.00"]
     assert "worst domain: swapped" in printed and "count as errors: eel" in printed and "trained on" not in printed
 

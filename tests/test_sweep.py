@@ -56,29 +56,25 @@ def test_bad_flags_stop_it_before_any_job(flags):
 
 
 def test_each_gpu_has_one_job_at_a_time(monkeypatch):
-    busy, all_started = set(), threading.Barrier(3, timeout=60)
+    started, all_started = [], threading.Barrier(3, timeout=60)
 
-    class Process:
-        exitcode = 0
+    class Worker:
+        def __init__(self, gpu):
+            started.append(gpu)
 
-        def __init__(self, target, args):
-            self.job, self.gpu, self.answer = args
-
-        def start(self):
-            assert self.gpu not in busy
-            busy.add(self.gpu)
-            self.answer.put(self.job.method)
-
-        def join(self):
+        def run(self, job):
             all_started.wait()  # it breaks unless three jobs run at once
-            busy.remove(self.gpu)
+            return job.method
+
+        def close(self):
+            return 0
 
     monkeypatch.setattr(sweep.devices, "gpus", lambda: [0, 1, 2])
-    monkeypatch.setattr(sweep.multiprocessing.get_context("spawn"), "Process", Process)
+    monkeypatch.setattr(sweep, "Worker", Worker)
     slots = sweep.device_slots("auto")
     assert slots == ["cuda:0", "cuda:1", "cuda:2"] and sweep.device_slots("cuda:1") == ["cuda:1"]
     assert sweep.run_all([sweep.Job(name, [], name, {}) for name in "abcdef"], slots) == list("abcdef")
-    assert not busy
+    assert sorted(started) == slots
 
 
 @pytest.mark.skipif(os.name != "posix", reason="SIGTERM")
@@ -95,9 +91,29 @@ def test_a_stopped_sweep_saves_its_job_and_starts_no_other():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="Windows has no SIGKILL")
-def test_a_killed_job_is_called_that(capsys):
-    kill = "\n\ndef train(run):\n    import os\n\n    os.kill(os.getpid(), 9)\n"
-    Path("mine.py").write_text((ROOT / "examples" / "coral.py").read_text("utf-8") + kill, "utf-8")
-    with pytest.raises(Error, match="1 of 1 jobs failed"):
-        sweep.main(["--dataset", "digits", "--steps", "1", "--methods", "mine.py"])
-    assert "job 1 was killed by SIGKILL" in capsys.readouterr().err
+def test_a_killed_job_costs_only_itself_and_the_others_share_a_process(capsys):
+    hook = "    open('pids', 'a').write(f'{os.getpid()} ')\n"
+    hook += "    if s.seed == 2:\n        os.kill(os.getpid(), 9)\n"
+    text = (ROOT / "examples" / "coral.py").read_text("utf-8").replace("import torch\n", "import os, torch\n")
+    Path("mine.py").write_text(text.replace("    run.need_domains()\n", hook), "utf-8")
+    with pytest.raises(Error, match="1 of 4 jobs failed"):
+        sweep.main(
+            [
+                "--dataset",
+                "digits",
+                "--steps",
+                "2",
+                "--image-size",
+                "8",
+                "--methods",
+                "mine.py",
+                "--seeds",
+                "0",
+                "1",
+                "2",
+                "3",
+            ]
+        )
+    assert "job 3 was killed by SIGKILL" in capsys.readouterr().err
+    first, second, third, fourth = Path("pids").read_text().split()
+    assert first == second == third != fourth and len(opening.finished("runs")) == 3

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from helpers import DEEP, ROOT, build, own, resolve, result, tree, weights
 
 from nanodg import Error, analyze, evaluate, predict, settings
-from nanodg.backbones import choosing
+from nanodg.backbones import choosing, timm_models
 from nanodg.backbones import weights as pretrained
 from nanodg.reports import closing, comparison, grouping, published
 
@@ -216,3 +216,20 @@ def test_web_pretrained_rows_are_marked_and_never_ranked_with_others(train):
     first, second = comparison.make_tables([plain, web])
     assert "web" not in first.title and "web-pretrained" in second.title and published.WEB_NOTE in second.notes
     assert published.comparable(plain) and not published.comparable(web)
+
+
+@pytest.mark.parametrize("flag, prefix", [("backbone", ""), ("weights", "timm/")])
+def test_weights_that_were_trained_with_quick_gelu_get_it(flag, prefix):
+    s = resolve(dataset="pacs", **{flag: f"{prefix}vit_base_patch16_clip_224.openai"})
+    assert (s.backbone, s.weights) == ("vit_base_patch16_clip_quickgelu_224.openai", f"timm/{s.backbone}")
+    assert type(timm_models.outline(s.backbone).blocks[0].mlp.act).__name__ == "QuickGELU"
+    assert "quickgelu" not in resolve(dataset="pacs", backbone="vit_base_patch16_clip_224.laion2b").backbone
+
+
+def test_a_distilled_deit_takes_its_own_weights(hub):
+    name = "deit_tiny_distilled_patch16_224.fb_in1k"
+    model = build("unconditional", dataset="pacs", backbone=name, image_size=224).eval()
+    pretrained.load(model, f"timm/{name}")
+    plain, x = reference(name), torch.rand(1, 3, 224, 224)
+    expected = plain.forward_head(plain.forward_features(model.body.normalise(x)), pre_logits=True)
+    torch.testing.assert_close(model(x).features, expected, atol=1e-4, rtol=1e-4)

@@ -10,7 +10,7 @@ import pytest
 from helpers import own, picture, result, tree
 
 from nanodg import Error, evaluate, predict
-from nanodg.reports import closing, comparison, estimates
+from nanodg.reports import closing, estimates, verdict
 
 
 def test_wilsons_interval_in_closed_form():
@@ -38,8 +38,8 @@ def test_the_interval_covers_the_true_accuracy(accuracy, largest, alike):
 
 def test_a_model_that_finds_a_rare_class_beats_chance_and_one_that_ignores_it_does_not():
     y, groups = np.arange(400) < 40, np.full(400, "")
-    assert not estimates.of(~y, y, groups)["beats_chance"]
-    assert estimates.of(np.arange(400) % 8 > 0, y, groups)["beats_chance"]
+    assert not estimates.of(np.eye(2)[y * 0], y * 1, groups)["beats_chance"]
+    assert estimates.of(np.eye(2)[(y ^ (np.arange(400) % 8 == 0)) * 1], y * 1, groups)["beats_chance"]
 
 
 def runs(**by_method):
@@ -49,7 +49,7 @@ def runs(**by_method):
         for (seed, target), accuracy in np.ndenumerate(np.array(rows, float)):
             run = dict(method=method, seed=seed, target="ab"[target], targets=["a", "b"], code="", origin=None)
             run |= dict(settings={}, own_data=True, sees_target=method == "mcd", balanced_target_accuracy=accuracy)
-            found.append(run | dict(target_estimate={"beats_chance": accuracy > 55}))
+            found.append(run | dict(target_estimate={"balanced_chance": 50, "balanced_chance_std": 5}))
     return found
 
 
@@ -67,12 +67,13 @@ PLAIN = [[70, 80], [72, 80], [71, 79]]
         (runs(unconditional=PLAIN, ciddg=[[75, 85], [66, 79], [73, 80]]), "unconditional", "may be noise"),
         (runs(unconditional=PLAIN[:1], ciddg=[[90, 90]]), "unconditional", "by .15.00.*one seed.*--seeds"),
         (runs(unconditional=PLAIN, ciddg=PLAIN, mcd=[[99, 99]] * 3), "unconditional", "No method is ahead"),
-        (runs(unconditional=[[50, 50]], ciddg=[[51, 50]]), "unconditional", "no better than chance"),
-        (runs(ciddg=PLAIN), None, "add unconditional"),
+        (runs(unconditional=[[50, 50]], ciddg=[[51, 50]]), None, "clearly better than chance"),
+        (runs(ciddg=PLAIN), "ciddg", "add unconditional"),
     ],
 )
 def test_the_verdict(found, choice, words):
-    lines, run = comparison.verdict(found)
+    outcome = verdict.compare(found)
+    lines, run = verdict.describe(outcome), outcome.take
     assert re.search(words, " ".join(lines)) and (run and run["method"]) == choice and len(lines) <= 3
 
 

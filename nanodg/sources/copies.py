@@ -17,10 +17,10 @@ from PIL import Image
 SIDE = 16  # of the thumbnail
 VALUES = 3 * SIDE**2
 PROJECTIONS = 32
-SEARCHED = 8  # neighbours are found by the first projections alone, which keeps the search close to linear
-NEIGHBOURS = 16  # a photo with more different copies than this is taken for a scene
+SEARCHED = 6  # neighbours are found by the first projections alone, which keeps the search close to linear
+NEIGHBOURS = 32  # a photo with half as many different copies is taken for a scene
 TOLERANCE = 0.1  # of an image's contrast
-ISOLATION = 3.0  # a copy is this many times nearer than the furthest of the neighbours
+ISOLATION = 3.0  # a copy is this many times nearer than the median neighbour
 # A hash gives the same signs in every version of NumPy, and runs keep their looks.
 _BITS = np.frombuffer(hashlib.shake_256(b"look").digest(VALUES * PROJECTIONS), np.uint8) % 2
 SIGNS = (2.0 * _BITS - 1).reshape(VALUES, PROJECTIONS)
@@ -53,10 +53,11 @@ def _pairs(contrasts: NDArray[np.float32], points: NDArray[np.float32]) -> list[
     from scipy.spatial import KDTree
 
     searched = points[:, :SEARCHED]
-    _, neighbours = KDTree(searched).query(searched, min(NEIGHBOURS + 1, len(points)))  # each finds itself too
+    count = min(NEIGHBOURS + 1, len(points))  # each finds itself too
+    _, neighbours = KDTree(searched).query(searched, count, eps=1)  # approximate, which never misses a near one
     distances = np.stack([np.linalg.norm(points[column] - points, axis=1) for column in neighbours.T], 1)
     is_copy = distances < TOLERANCE * contrasts[:, None]
     if len(points) > NEIGHBOURS:
-        is_copy &= ISOLATION * distances < distances.max(1, keepdims=True)
+        is_copy &= ISOLATION * distances < np.median(distances, 1, keepdims=True)
     is_copy &= neighbours != np.arange(len(points))[:, None]
     return [(int(a), int(neighbours[a, k])) for a, k in np.argwhere(is_copy)]

@@ -23,7 +23,7 @@ Checkpoint = dict[str, Any]
 
 
 @dataclass
-class Record:
+class History:
     """The part of the state that is not tensors. The order of the data and the random state follow from `done`."""
 
     done: int = 0  # batches
@@ -40,7 +40,7 @@ class State:
     def __init__(self, model: nn.Module, average: bool, scaler: torch.amp.GradScaler) -> None:
         self.model = model
         self.scaler = scaler
-        self.record = Record()
+        self.record = History()
         self.optimisers: list[torch.optim.Optimizer] = []
         self.extras = nn.ModuleList()  # other state of the method
         self.best: dict[str, Tensor] = {}  # the weights that source validation has selected so far
@@ -81,7 +81,7 @@ class State:
         return {"record": vars(self.record), "best": self.best, "parts": [part.state_dict() for part in self._parts()]}
 
     def load(self, saved: Checkpoint) -> None:
-        self.record = Record(**saved["record"])
+        self.record = History(**saved["record"])
         self.best = saved["best"]
         for part, state in zip(self._parts(), saved["parts"], strict=True):
             if isinstance(part, torch.optim.Optimizer):

@@ -32,7 +32,7 @@ class Meter:
         """Makes the next `read` stop the run if the total is not finite, or if the task loss has exploded."""
         self._losses.append((step, torch.stack([total_loss.float().mean(), task_loss.float().mean()]).detach()))
 
-    def read(self, record: checkpoint.Record) -> None:
+    def read(self, record: checkpoint.History) -> None:
         """Copies everything from the device, checks the losses, and adds the terms to the record's sums."""
         losses = self._to_host([pair for _, pair in self._losses])
         if losses and self._losses[0][0] == 1 and not math.isfinite(losses[0][0]):
@@ -58,7 +58,7 @@ class Meter:
         return [part.numpy() for part in flat.split([tensor.numel() for tensor in tensors])]
 
 
-def check_loss(loss: float, step: int, record: checkpoint.Record) -> None:
+def check_loss(loss: float, step: int, record: checkpoint.History) -> None:
     if not math.isfinite(loss) or abs(loss) > DIVERGED * record.first_loss:
         raise diverged(step, loss)
 
