@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PY := .venv/bin/python
 
-.PHONY: run test
+.PHONY: run test test-quick
 
 run: .venv/installed
 	@if $(PY) data.py --dataset mnist; then $(PY) results/crossover.py; \
@@ -10,6 +10,10 @@ run: .venv/installed
 
 test: .venv/installed
 	$(PY) -m pytest
+
+# The equations, and one method for each kind of loop
+test-quick: .venv/installed
+	$(PY) -m pytest -m quick
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -328,13 +328,18 @@ class Kernel:
         self.model = model
         self.y = y
         self.d = d
+        self._problem: dict[str, float] | None = None  # the last one solved
         _fill(model.inner, x)
         _fill(model.inner_bias, raw.mean(0))
         model.bandwidth.fill_(bandwidth)
 
     def fit_projection(self, choice: dict[str, float]) -> int:
         """Stores B for one choice of settings. Returns its number of columns."""
-        B = self._solve(choice)
+        problem = {name: value for name, value in choice.items() if name not in ("c", "dimension")}
+        if problem != self._problem:  # the next choice often differs only in the SVM's cost
+            self._problem = problem
+            self._solution = self._solve(problem)
+        B = self._solution
         if "dimension" in choice:
             B = B[:, : int(choice["dimension"] * len(self.model.bias))]
         _fill(self.model.projection, B - B.mean(0))  # subtracting the mean completes the centring of a kernel row

@@ -348,7 +348,10 @@ def identity(s: Shared) -> dict[str, Any]:
 def to_dict(s: Shared) -> dict[str, Any]:
     """Every setting, for config.json. The data's paths are made absolute, so analyze.py finds them from anywhere."""
     values = asdict(s)
-    for name in ["data_root", "cache_dir", *(["dataset"] if s.own_data else [])]:
+    paths = ["data_root", "cache_dir"]
+    if s.own_data:
+        paths.append("dataset")
+    for name in paths:
         if values[name]:
             values[name] = str(Path(values[name]).expanduser().absolute())
     return values

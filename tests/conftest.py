@@ -19,6 +19,17 @@ STARTUP = ROOT / "tests" / "startup"
 runpy.run_path(str(STARTUP / "sitecustomize.py"))
 
 
+EQUATIONS = ("test_conditional.py", "test_ciddg.py", "test_baselines.py", "test_shallow.py", "test_examples.py")
+
+
+def pytest_collection_modifyitems(items):
+    """`make test-quick`: the tests of the equations, which train nothing, and each method file's script."""
+    for item in items:
+        is_equation = item.path.name in EQUATIONS and "train" not in item.fixturenames
+        if is_equation or item.originalname in ("test_each_script", "test_deep_all_is_unconditional"):
+            item.add_marker("quick")
+
+
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory, worker_id):
     """A folder for all tests and workers, for what is slow to make again."""

@@ -194,9 +194,11 @@ def notes(rows: dict[str, list[Result]]) -> list[str]:
 
 def _missing(members: list[Result]) -> str:
     """The runs that a row lacks for a mean: it needs every target, with the same seeds."""
+    if members[0]["target"] is None:
+        return ""
     seeds = {run["seed"] for run in members}
     missing = []
-    for target in members[0]["targets"] if members[0]["target"] is not None else []:
+    for target in members[0]["targets"]:
         absent = seeds - {run["seed"] for run in members if run["target"] == target}
         if absent:
             missing.append(

@@ -176,7 +176,8 @@ def _doubt(sheet: Sheet, finder: Finder, role: str, candidates: list[int], unuse
 def _path_answers(sheet: Sheet, finder: Finder, candidates: list[int], unused: list[int]) -> list[Given]:
     """The columns whose values lead to different images. Those that lead to the most come first."""
     images_found = {}
-    for k in candidates if len(candidates) > 1 else [*candidates, *unused]:
+    tried = candidates if len(candidates) > 1 else [*candidates, *unused]
+    for k in tried:
         images_found[k] = len({tuple(finder.find(name)) for name in _sample(sheet, k)} - {()})
     best = [k for k, count in images_found.items() if count == max(images_found.values()) > 0]
     return [{"path": sheet.header[k]} for k in best or candidates]

@@ -164,7 +164,7 @@ def _offers_to_find(entries: list[Entry], example: Entry, finder: Finder, flags:
         offer = Offer(f"For the images in {folder}", columns.as_flag(given | {"folder": folder}))
         trials.append((offer, _found(sample, Finder(finder.root, folder), flags.skip)))
     suffixes = {posixpath.splitext(path)[1].lower() for path in finder.find(example.name)}
-    for suffix in sorted(suffixes) if len(suffixes) > 1 else []:
+    for suffix in sorted(suffixes):
         skip = [*flags.skip, *(f"*{other}" for other in sorted(suffixes - {suffix}))]
         trials.append((Offer(f"For the {suffix} files", {"--skip": skip}), _found(sample, finder, skip)))
 

@@ -146,8 +146,10 @@ def _hold_out(rows: list[Row], sides: list[str], free: list[Unit], rules: Rules)
     classes = [row.label for row in rows]
     pairs = list(zip(domains, classes, strict=True))
     in_training = [Stock(domains, free), Stock(classes, free)]
-    for side in ("validation", "test") if rules.by_pair else ("test", "validation"):  # a tiny pair serves the first
-        share = rules.test if side == "test" else rules.validation
+    shares = [("test", rules.test), ("validation", rules.validation)]
+    if rules.by_pair:  # a tiny pair serves validation first
+        shares.reverse()
+    for side, share in shares:
         if share == 0:
             continue
         candidates = [unit for unit in free if all(may_move(rows[i], side) for i in unit)]
