@@ -96,7 +96,7 @@ def select(rows: Sequence[dict[str, Any]], rule: str = "validation-accuracy") ->
     """The row of a log that a rule picks: Monteiro et al.'s section 6.4, and Tables 5 and 6.
 
     Only the oracle looks at the target. Ties go to the later row, and a run without validation data takes its last.
-    During training, `selected` in nanodg/runner.py applies validation-accuracy, and only those weights are kept.
+    During training, `selected` in nanodg/supervisor.py applies validation-accuracy, and only those weights are kept.
     """
     key, sign = RULES[rule]
     if f"balanced_{key}" in rows[0]:  # it is logged if the run balances its classes, as on a user's own data
@@ -153,11 +153,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise Error("--on scores one finished run, as markdown or csv; give one RUN, and no flag that compares runs")
     run = opening.load(args.runs[0], args.method, args.backbone, args.weights)
     flags = {name: value for name, value in vars(args).items() if name in ON_FLAGS}
-    print(
-        new_data.report(
-            run, settings.from_dict(settings.Shared, {"dataset": args.on, **flags}), args.format, args.errors
-        )
-    )
+    s = settings.from_dict(settings.Shared, {"dataset": args.on, **flags})
+    print(new_data.report(run, s, args.format, args.errors))
 
 
 if __name__ == "__main__":

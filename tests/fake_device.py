@@ -90,7 +90,7 @@ class FakeSupervisor(supervisor.Supervisor):
 class FakeRun(runner.Run):
     def setup(self, model, **options):
         """The model is built on the CPU, with real tensors, and so are frozen features. From here on they are fake."""
-        self.supervisor = FakeSupervisor(self.settings, self.splits, DEVICE, self.folder)
+        self.supervisor = FakeSupervisor(self.settings, self.splits, DEVICE, self.supervisor.folder)
         self.supervisor.dtype = devices.dtype(PRECISION, DEVICE)
         if self.settings.preset == "frozen":
             self.supervisor.images = self.splits.test

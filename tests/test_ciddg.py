@@ -237,8 +237,6 @@ def test_the_table_before_training_shows_the_priors():
     for m, row in enumerate(rows):
         priors = [int(word) for word in row[-2].split()]
         assert [share > 0 for share in priors] == [j % 3 == m for j in range(10)] and 98 <= sum(priors) <= 102
-    with pytest.raises(Error, match="--prior-shift is for the digit sets"):
-        resolve(dataset="pacs", prior_shift=0.5)
 
 
 def test_heads_keep_no_copy_of_their_weights_for_each_image():

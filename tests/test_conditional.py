@@ -135,7 +135,7 @@ def test_neither_order_nor_labels_change_what_context_predicts(train, tmp_path, 
     together = cat(model(files))
     close = dict(atol=1e-4, rtol=0)
     torch.testing.assert_close(cat(model(files[::-1])).flip(0), together, **close)
-    assert not torch.allclose(cat(model(files[:3])), together[:3], **close)  # the set does matter
+    assert not torch.allclose(cat(model(files[:16])), together[:16], **close)  # the set does matter
 
     target, cpu = load(root, "c", image_size=16).target, torch.device("cpu")
     for labels in target.y, target.y[::-1].copy():

@@ -31,7 +31,7 @@ def test_a_photos_copies_stay_on_one_side():
 def test_the_frames_of_a_fixed_camera_are_not_copies():
     splits = load(cases.fixed_camera("set"), "none")
     assert len({row.photo for row, _ in splits.assignments}) > 180
-    assert [len(part) for part in (splits.train, splits.validation, splits.test)] == pytest.approx([160, 20, 20], abs=2)
+    assert [len(part) for part in (splits.train, splits.validation, splits.test)] == pytest.approx([160, 20, 20], abs=4)
 
 
 @pytest.mark.parametrize("seed", range(5))

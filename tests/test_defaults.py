@@ -84,9 +84,10 @@ def test_cold_and_hot_differ_in_training_prediction_and_scoring(train, values, c
 
 def test_the_target_has_no_say_in_the_range_and_a_far_site_stops(train):
     root = fill("set", ("cold", "hot"), thermal(30000, 60000), SITES[:2])
-    fill("set", ("cold", "hot"), thermal(30000, 63000), ["night"])
+    fill("set", ("cold", "hot"), thermal(30000, 61000), ["night"])
     folder = train("unconditional", **own(root, "night"))
-    assert 60000 < predict.Predictor(folder).pixel_range[1] < 63500
+    highest = {site: max(np.max(Image.open(path)) for path in root.glob(f"{site}/*/*")) for site in SITES}
+    assert predict.Predictor(folder).pixel_range[1] == max(highest["day"], highest["dusk"]) < highest["night"]
     fill("dark", ("cold", "hot"), thermal(2000, 4000), ["cellar"])
     with pytest.raises(Error, match="cellar has values from .*\n.*\n  --pixel-range"):
         predict.Predictor(folder)("dark")

@@ -73,7 +73,7 @@ def test_one_reading_fits(patterns, domains, splits):
         ("D/train/C D/test/C D/full/C", "domain/split/class"),
         ("C/U", "class/group"),
         ("D/U/C", "domain/group/class"),
-        ("seg_train/C test1/C", "split/class"),
+        ("raw_train/C test1/C", "split/class"),
         ("C/S", "class/split"),
         ("train/C test/C extra/C", "split/class"),
     ],

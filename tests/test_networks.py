@@ -103,7 +103,7 @@ def test_weights_that_cannot_be_had_stop_the_run(source, monkeypatch, tmp_path):
     torch.save(Bomb(), "bomb.pth")
     torch.save({"conv1.weight": torch.zeros(3)}, "other.pth")
     (tmp_path / "text.pth").write_text("<html>")
-    with pytest.raises(Error, match=f"(?s){source}.*a file of resnet18 weights, or timm/resnet18.a1_in1k or none"):
+    with pytest.raises(Error, match=f"(?s){source}.*(a file of resnet18 weights|save it again)"):
         pretrained.load(build("unconditional", dataset="pacs", backbone="resnet18", image_size=32), source)
     assert not os.path.exists("exploded")
 

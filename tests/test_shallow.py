@@ -6,7 +6,7 @@ import torch
 from helpers import SHALLOW, build, result, same_weights
 from scipy import linalg, optimize
 
-from nanodg import Error, evaluate, runner, shallow
+from nanodg import Error, evaluate, shallow, supervisor
 from nanodg.runs import opening
 from nanodg.training import loading
 
@@ -120,8 +120,10 @@ def test_settings_are_chosen_on_validation_data(train, method, tmp_path_factory)
 
 @pytest.mark.parametrize("step", [2, 7])  # before the mean of the weights begins, and within it
 def test_the_chosen_settings_are_saved_when_weights_are_averaged(train, monkeypatch, step):
-    score = runner.Run._score
-    monkeypatch.setattr(runner.Run, "_score", lambda run, *a: score(run, *a)._replace(accuracy=float(run.done == step)))
+    score = supervisor.Supervisor._score
+    monkeypatch.setattr(
+        supervisor.Supervisor, "_score", lambda run, *a: score(run, *a)._replace(accuracy=float(run.done == step))
+    )
     folder, _, s, model = opening.load(train("svm", average=2 / 3, samples=200, image_size=8))
     losses = [row["validation_loss"] for row in opening.read_log(folder)]
     saved = evaluate.score(model, loading.load(s).validation, torch.device("cpu"), torch.float32)

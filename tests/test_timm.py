@@ -188,7 +188,7 @@ def test_what_cannot_work_is_refused_at_once():
         with pytest.raises(Error, match=message):
             resolve(dataset="pacs", backbone=name)
     torch.save(reference("test_resnet").state_dict(), "other.pth")
-    with pytest.raises(Error, match="(?s)do not fit test_vit.*--backbone"):
+    with pytest.raises(Error, match="(?s)do not fit test_vit.*leave --weights out"):
         pretrained.load(build("unconditional", dataset="pacs", backbone=VIT), "other.pth")
 
 

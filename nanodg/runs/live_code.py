@@ -5,10 +5,10 @@ that it defines is compared with what the module has now.
 """
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,75 +17,76 @@ from torch import Tensor
 from nanodg.runs import code_hash
 
 MODULE_FACTS = ("__name__", "__file__", "__package__", "__path__", "__spec__")
-WRAPPED = ("__func__", "__wrapped__", "fget")  # where a static method, a decorated function and a property keep code
+# Where a function, a static method, a decorated function and a property keep what they do
+CODE = ("__code__", "__defaults__", "__kwdefaults__", "__func__", "__wrapped__", "fget")
 ABSENT = object()
+Place = tuple[object, ...]  # such as ("GradientReversal", "backward", "__func__", "__code__")
+Values = dict[Place, Any]
 
 
 def differences(module: ModuleType, path: Path) -> list[str]:
     """The names whose values are not those that the file gives them."""
-    text = code_hash.LOADED[path]
-    fresh = _run_again(module, path, text, 1)
-    names = [name for name in fresh if not _is_state(name, fresh[name], path, text)]
-    changed = [name for name in names if not _same(vars(module).get(name, ABSENT), fresh[name], set())]
-    # A value such as the time differs whenever the file is run, and that is no patch.
-    return [name for name in changed if _same(_run_again(module, path, text, 2).get(name), fresh[name], set())]
+    fresh, varying = _from_file(module, path, code_hash.LOADED[path])
+    names = {str(place[0]) for place in fresh}
+    live = _values({name: vars(module).get(name) for name in names}, module.__name__)
+    places = [place for place in {**fresh, **live} if place not in varying]
+    changed = [place for place in places if not _equal(live.get(place, ABSENT), fresh.get(place, ABSENT))]
+    return [".".join(str(part) for part in place[:2] if not str(part).startswith("__")) for place in changed]
 
 
 @cache
-def _run_again(module: ModuleType, path: Path, text: bytes, attempt: int) -> dict[str, Any]:
-    namespace = {name: vars(module)[name] for name in MODULE_FACTS if name in vars(module)}
-    exec(compile(text, path, "exec", dont_inherit=True), namespace)
-    return namespace
-
-
-def _is_state(name: str, value: object, path: Path, text: bytes) -> bool:
-    """Whether the file itself means to change it: an empty container, or a variable that is declared `global`."""
-    is_empty = isinstance(value, list | dict | set) and not value
-    return name.startswith("__") or is_empty or name in _globals(path, text)
-
-
-@cache
-def _globals(path: Path, text: bytes) -> set[str]:
+def _from_file(module: ModuleType, path: Path, text: bytes) -> tuple[Values, set[Place]]:
+    """What the file defines, and the places that differ whenever it is run, such as the time. Those are no patch."""
     statements = [node for node in ast.walk(code_hash.parse(text, path)) if isinstance(node, ast.Global)]
-    return {name for statement in statements for name in statement.names}
+    variables = {name for statement in statements for name in statement.names}
+    runs = []
+    for _ in range(2):
+        namespace = {name: vars(module)[name] for name in MODULE_FACTS if name in vars(module)}
+        exec(compile(text, path, "exec", dont_inherit=True), namespace)
+        fixed = {name: value for name, value in namespace.items() if name not in variables and _is_fixed(name, value)}
+        runs.append(_values(fixed, module.__name__))
+    first, second = runs
+    return first, {place for place in first if not _equal(first[place], second.get(place, ABSENT))}
 
 
-def _same(live: Any, fresh: Any, entered: set[int]) -> bool:
-    """`entered` has the classes that are being compared, since they may refer to each other."""
-    if live is fresh or id(fresh) in entered:
-        return True
-    if type(live).__qualname__ != type(fresh).__qualname__ or isinstance(fresh, ModuleType):
-        return False
-    if isinstance(fresh, type):
-        return _same_class(live, fresh, entered | {id(fresh)})
-    if isinstance(fresh, Mapping):
-        return _same(list(live.items()), list(fresh.items()), entered)
-    if isinstance(fresh, list | tuple):
-        return len(live) == len(fresh) and all(_same(a, b, entered) for a, b in zip(live, fresh, strict=True))
-    if isinstance(fresh, np.ndarray | Tensor):
-        return bool(live.shape == fresh.shape and (live == fresh).all())
-    return _same(_what_counts(live), _what_counts(fresh), entered) if _holds_code(fresh) else _equal(live, fresh)
+def _is_fixed(name: str, value: object) -> bool:
+    """An empty container is there to be filled."""
+    is_empty = isinstance(value, list | dict | set) and not value
+    return not is_empty and not name.startswith("__")
 
 
-def _same_class(live: type, fresh: type, entered: set[int]) -> bool:
-    for name in vars(live).keys() | vars(fresh).keys():
-        now = vars(live).get(name, ABSENT)
-        then = vars(fresh).get(name, ABSENT)
-        is_bookkeeping = name.startswith("__") and not callable(now) and not callable(then)
-        if not is_bookkeeping and not _same(now, then, entered):
-            return False
-    return True
+def _values(namespace: Mapping[str, Any], module_name: str) -> Values:
+    return {
+        place: leaf for name, value in namespace.items() for place, leaf in _leaves((name,), value, module_name, ())
+    }
 
 
-def _holds_code(value: object) -> bool:
-    return isinstance(value, FunctionType) or any(hasattr(value, name) for name in WRAPPED)
+def _leaves(place: Place, value: Any, module_name: str, above: tuple[int, ...]) -> Iterator[tuple[Place, Any]]:
+    """Takes a value apart, down to code objects, constants and imported things."""
+    yield (*place, "__class__"), type(value).__qualname__
+    parts = {} if id(value) in above else _parts(value, module_name)
+    if not parts:
+        yield place, value
+    for key, part in parts.items():
+        yield from _leaves((*place, key), part, module_name, (*above, id(value)))
 
 
-def _what_counts(value: object) -> list[object]:
-    return [getattr(value, name, None) for name in ("__code__", "__defaults__", "__kwdefaults__", *WRAPPED)]
+def _parts(value: Any, module_name: str) -> Mapping[Any, Any]:
+    if isinstance(value, type):
+        members = vars(value) if value.__module__ == module_name else {}
+        return {name: member for name, member in members.items() if callable(member) or not name.startswith("__")}
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if callable(value) or isinstance(value, classmethod | property):
+        return {name: getattr(value, name) for name in CODE if hasattr(value, name)}
+    return {}
 
 
-def _equal(live: object, fresh: object) -> bool:
-    """Objects that cannot be compared, such as two type variables, need only be of one type."""
-    can_be_compared = type(fresh).__eq__ is not object.__eq__
-    return not can_be_compared or bool(live == fresh)
+def _equal(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, np.ndarray | Tensor):
+        return bool(a.shape == b.shape and (a == b).all())
+    return (a == b) is True
