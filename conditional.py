@@ -8,8 +8,8 @@ One of its inner layers, z, modulates the classifier M_task through FiLM layers.
 That default run is made for two CPU cores, and departs from the paper. `--preset paper` follows the paper and the
 authors' notebook; docs/monteiro.md lists the choices that those leave open.
 - On images, M_task is DINOv2's small vision transformer at 126 pixels, which was pretrained on web images. Its last
-  six blocks train for 150 steps, and the mean of the weights over the last two thirds of them is scored. The paper
-  trains an ImageNet ResNet-50 at 224 pixels for 100 epochs.
+  six blocks train for one pass over the images, and 150 steps at least. The mean of the weights over the last two
+  thirds of the steps is scored. The paper trains an ImageNet ResNet-50 at 224 pixels for 100 epochs.
 - On images, M_domain is a small network that starts from random weights, where the paper implies a second ResNet-50.
   M_domain and M_task's last layer learn at 50 times --lr. FiLM learns at a tenth of --lr. gamma is 0, so there is
   no FiLM penalty.

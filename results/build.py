@@ -1,4 +1,4 @@
-"""Rewrites the tables and the figures of docs/results.md and results/README.md from the runs in this folder.
+"""Rewrites the tables and the plots of docs/results.md and results/README.md from the runs in this folder.
 
     python results/build.py
 
@@ -12,11 +12,12 @@ from pathlib import Path
 
 import claims
 import crossover
+import photos
 import records
-from records import Record, by_seed, find, text
+from records import Record, by_seed, find, short, text
 
 from nanodg import evaluate
-from nanodg.reports import comparison, plots, published, tables
+from nanodg.reports import comparison, grouping, plots, published, tables
 from nanodg.runs import registry
 
 DOCS = records.HERE.parent / "docs"
@@ -76,7 +77,7 @@ def mnist() -> Rows:
     return rows
 
 
-def pacs() -> Rows:
+def resnets() -> Rows:
     rows = [["method", *PACS, "mean", "in-domain"]]
     for method in "unconditional", "conditional", "ciddg":
         rows.append([method, *_by_target(find("pacs", method), PACS)])
@@ -87,14 +88,9 @@ def pacs() -> Rows:
 
 def web() -> Rows:
     rows = [["method", *PACS, "mean", "in-domain"]]
-    recipes = {"dinov2": "quick, DINOv2 ViT-S/14", "dinov2-pass": "quick, a whole pass", "clip": "best, CLIP ViT-B/32"}
-    for experiment, recipe in recipes.items():
-        for method in "unconditional", "conditional", "context", "ciddg":
-            cells = _by_target(find(experiment, method), PACS)
-            if "-" in cells[: len(PACS)]:  # a mean needs every target
-                cells[len(PACS) :] = ["-", "-"]
-            if set(cells) != {"-"}:
-                rows.append([f"{_label(method)}; {recipe}", *cells])
+    for method in "unconditional", "conditional":
+        rows.append([f"{method}, DINOv2 ViT-S", *_by_target(find("dinov2", method), PACS)])
+    rows.append(["conditional, CLIP ViT-B/32", *_by_target(find("clip", "conditional"), PACS)])
     return rows
 
 
@@ -192,18 +188,32 @@ def _on_digits(family: str, method: str, shift: float) -> comparison.BySeed:
     return by_seed(find("priors", method, dataset=dataset, prior_shift=shift))
 
 
-def priors() -> Rows:
-    rows = [["method", "accuracy", "ciddg − this", "is ciddg ahead?"]]
-    for method in "ciddg", "deep-conditional", "deep-normalized", "deep-domain", "dann", "conditional", "deep-all":
-        accuracies = _on_digits("painted", method, 0.9)
-        gains = comparison.paired_difference(_on_digits("painted", "ciddg", 0.9), accuracies)
-        mean, half_width = evaluate.interval(list(gains.values()))
-        verdict = "cannot tell"
-        if half_width and abs(mean) > half_width:
-            verdict = "yes" if mean > 0 else "no"
-        compared = ["-", "-"] if method == "ciddg" else [text(gains, signed=True), verdict]
-        rows.append([method, text(accuracies), *compared])
+def crossover_table() -> Rows:
+    rows = [["method", "circle-mnist", "painted-mnist"]]
+    for method in "unconditional", "conditional", "context", "ciddg":
+        rows.append([_label(method), *(short(_on_digits(family, method, 0)) for family in ("circle", "painted"))])
     return rows
+
+
+def priors() -> Rows:
+    rows = [["method", "accuracy", "gain"]]
+    plain = _on_digits("painted", "deep-all", 0.9)
+    for method in "deep-all", "dann", "deep-domain", "deep-normalized", "deep-conditional", "ciddg":
+        accuracies = _on_digits("painted", method, 0.9)
+        gains = comparison.paired_difference(accuracies, plain)
+        rows.append([method, short(accuracies), "baseline" if method == "deep-all" else short(gains, signed=True)])
+    return rows
+
+
+def long_trials() -> Rows:
+    rows = [["method", "steps", "learning rate", "adversary", "60°"]]
+    found = find("li-trials", "deep-all") + find("li-trials", "ciddg")
+    for same in grouping.group(found, lambda record: str(record["settings"])):
+        s = same[0]["config"]["settings"]
+        adversary = f"strength {s['strength']:g}, {'full weight' if s['full_weight'] else 'Eq. 17'}"
+        facts = [s["method"], str(s["steps"]), f"{s['lr']:g}", "none" if s["method"] == "deep-all" else adversary]
+        rows.append([*facts, text(by_seed(same))])
+    return [rows[0], *sorted(rows[1:], reverse=True)]
 
 
 def other_priors() -> Rows:
@@ -247,13 +257,14 @@ def baselines() -> Rows:
 
 
 def filled(page: Path) -> str:
-    builders: list[Callable[[], Rows]] = [mnist, web, pacs, selection, probes, domain_nets, shifts, invariance]
-    builders += [rotated, priors, other_priors, table_1, examples, baselines]
+    builders: list[Callable[[], Rows]] = [crossover_table, priors, photos.photo_priors, photos.pacs, claims.main_claims]
+    builders += [shifts, other_priors, invariance, mnist, table_1, long_trials, rotated, claims.all_claims]
+    builders += [photos.frozen, photos.frozen_trials, photos.photo_prior_gains, photos.quick_priors]
+    builders += [web, resnets, selection, probes, domain_nets, baselines, examples]
     by_name = {builder.__name__: builder for builder in builders}
 
     def fill(match: re.Match[str]) -> str:
-        table = claims.table() if match[1] == "claims" else tables.grid(by_name[match[1]]())
-        return f"<!-- {match[1]} -->\n{table}\n<!-- end -->"
+        return f"<!-- {match[1]} -->\n{tables.grid(by_name[match[1]]())}\n<!-- end -->"
 
     return re.sub(r"<!-- (\w+) -->.*?<!-- end -->", fill, page.read_text("utf-8"), flags=re.DOTALL)
 
@@ -289,3 +300,4 @@ if __name__ == "__main__":
         page.write_text(filled(page), "utf-8")
     draw_crossover()
     draw_priors()
+    photos.draw_priors(DOCS / "photo-priors.png")

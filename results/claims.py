@@ -2,12 +2,13 @@
 
 import statistics
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 import records
 
 from nanodg import evaluate
-from nanodg.reports import comparison, published, tables
+from nanodg.reports import comparison, published
 
 
 class Data(NamedTuple):
@@ -39,6 +40,17 @@ CLAIMS = [
 ]
 
 
+# Those on the main page: one for each of the papers' main claims
+MAIN = [
+    ("Conditioning beats ERM on transformed MNIST", "conditional", "unconditional", MNIST),
+    ("It beats an adversary there", "conditional", "adversarial", MNIST),
+    ("It needs no domain labels there", "self-modulated", "unconditional", MNIST),
+    ("Conditioning beats ERM on PACS", "conditional", "unconditional", PACS),
+    ("CIDDG beats ERM on rotated MNIST", "ciddg", "deep-all", TABLE_1),
+    ("CIDDG beats ERM on PACS", "ciddg", "deep-all", LI_PACS),
+]
+
+
 def verdict(gains: Sequence[float], published: float) -> str:
     """`gains` has one paired difference for each seed."""
     mean, half_width = evaluate.interval(gains)
@@ -63,14 +75,26 @@ def in_the_paper(data: Data, method: str) -> float:
     return statistics.fmean(float(row["accuracy"]) for row in rows if data.target in (None, row["target"]))
 
 
-def table() -> str:
+def _judged(data: Data, better: str, worse: str) -> tuple[float, comparison.BySeed, str]:
+    """The published gain, the measured ones, and the verdict."""
+    gains = comparison.paired_difference(measured(data, better), measured(data, worse))
+    expected = in_the_paper(data, better) - in_the_paper(data, worse)
+    return expected, gains, verdict(list(gains.values()), expected)
+
+
+def main_claims() -> list[list[str]]:
+    rows = [["claim", "published gain", "measured gain", "verdict"]]
+    for claim, better, worse, data in MAIN:
+        expected, gains, finding = _judged(data, better, worse)
+        rows.append([claim, f"{expected:+.1f}", records.short(gains, signed=True), finding])
+    return rows
+
+
+def all_claims() -> list[list[str]]:
     rows = [["claim", "data", "difference", "published", "measured", "verdict"]]
     for claim, better, rivals, datasets in CLAIMS:
-        for worse in rivals:
-            for data in datasets:
-                gains = comparison.paired_difference(measured(data, better), measured(data, worse))
-                expected = in_the_paper(data, better) - in_the_paper(data, worse)
-                figures = [f"{expected:+.2f}", records.text(gains, True), verdict(list(gains.values()), expected)]
-                rows.append([claim, data.name, f"{better} − {worse}", *figures])
-                claim = ""  # it is stated once
-    return tables.grid(rows)
+        for worse, data in product(rivals, datasets):
+            expected, gains, finding = _judged(data, better, worse)
+            rows.append([claim, data.name, f"{better} − {worse}", f"{expected:+.2f}", records.text(gains, True), finding])
+            claim = ""  # it is stated once
+    return rows

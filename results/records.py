@@ -16,7 +16,7 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
-from nanodg import console  # noqa: E402
+from nanodg import console, evaluate  # noqa: E402
 from nanodg.reports import comparison, grouping, tables  # noqa: E402
 from nanodg.runs import opening  # noqa: E402
 
@@ -59,6 +59,13 @@ def text(values: comparison.BySeed, signed: bool = False) -> str:
     return tables.cell_text(comparison.cell(list(values.values())), signed)
 
 
+def short(values: comparison.BySeed, signed: bool = False) -> str:
+    """One decimal, for a table whose caption has the number of seeds."""
+    mean, half_width = evaluate.interval(list(values.values()))
+    number = f"{mean:+.1f}" if signed else f"{mean:.1f}"
+    return number if half_width is None else f"{number} ± {half_width:.1f}"
+
+
 def add(experiment: str, paths: Sequence[str]) -> None:
     new = []
     for run in grouping.read(paths):
@@ -70,6 +77,8 @@ def add(experiment: str, paths: Sequence[str]) -> None:
             run["probes"] = json.loads((folder / "probes.json").read_text("utf-8"))
         for name in "data_root", "cache_dir", "out":
             run["config"]["settings"].pop(name, None)
+        if run["config"].get("method_file"):
+            run["config"]["method_file"] = Path(run["config"]["method_file"]).name
         new.append({"experiment": experiment, **run})
     replaced = {(experiment, record["method"]) for record in new}
     for same_dataset in grouping.group(new, lambda record: record["dataset"]):

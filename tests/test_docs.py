@@ -1,11 +1,12 @@
 """What the docs name exists, and their tables are those of the committed runs."""
 
+import argparse
+import functools
 import importlib
 import inspect
 import re
 import runpy
 import shlex
-from functools import reduce
 from types import SimpleNamespace
 
 import pytest
@@ -33,7 +34,7 @@ def test_functions_and_links_exist(page):
     text = page.read_text("utf-8")
     for first, rest in re.findall(r"`(\w+)\.([\w.]+)", text):
         if first in MODULES and rest not in ("py", "png", "csv", "json"):
-            reduce(getattr, rest.split("."), importlib.import_module(MODULES[first]))
+            functools.reduce(getattr, rest.split("."), importlib.import_module(MODULES[first]))
         assert first != "run" or hasattr(runner.Run, rest) or re.search(rf"self\.{rest}\b.* = ", INIT), rest
     for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / link if link else page
@@ -62,6 +63,41 @@ def test_flags_exist(page):
     assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", page.read_text("utf-8"))) <= known | FOREIGN
 
 
+class Parsed(Exception):
+    pass
+
+
+@functools.cache
+def flags_of(script):
+    """The flags of a script's own parser. It is stopped when it starts to parse."""
+
+    def stop(parser, *_, **__):
+        raise Parsed(set(parser._option_string_actions))
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Parsed) as stopped:
+        patch.syspath_prepend((ROOT / script).parent)
+        for name in "parse_args", "parse_known_args", "parse_intermixed_args":
+            patch.setattr(argparse.ArgumentParser, name, stop)
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+    flags = stopped.value.args[0]
+    if script == "sweep.py":  # it passes the other flags on to its methods
+        flags = flags.union(*(flags_of(f"{stem}.py") for stem in registry.method_files()))
+    return flags
+
+
+def foreign_flags(text):
+    """Each flag in a command that its script does not take."""
+    commands = re.findall(r"(?:python|torchrun [\w -]*?) (?:-m nanodg\.(\w+)|([\w/]+\.py))([^`\n#|]*)", text)
+    for module, script, words in commands:
+        script = {"coral.py": "examples/coral.py", "mine.py": "examples/coral.py"}.get(script, script or f"{module}.py")
+        yield from ((script, flag) for flag in re.findall(r" (--[\w-]+)", words) if flag not in flags_of(script))
+
+
+def test_each_command_has_only_its_own_scripts_flags():
+    assert [wrong for page in PAGES for wrong in foreign_flags(page.read_text("utf-8"))] == []
+    assert list(foreign_flags("`python predict.py RUN --export x --seeds 1`")) == [("predict.py", "--seeds")]
+
+
 def test_every_sweep_in_the_docs_is_valid(capsys):
     commands = [c for page in PAGES for c in re.findall(r"python sweep\.py ([^`\n>#]*)", page.read_text("utf-8"))]
     assert len(commands) > 8
@@ -71,7 +107,7 @@ def test_every_sweep_in_the_docs_is_valid(capsys):
 
 
 def test_the_docs_digit_set_is_one_edit():
-    snippet = re.search(r"```python\n(def fade.*?)```", (ROOT / "docs" / "data.md").read_text("utf-8"), re.S)[1]
+    snippet = re.search(r"```python\n(def fade.*?)```", (ROOT / "docs" / "new-method.md").read_text("utf-8"), re.S)[1]
     clone = clone_of_the_code()
     edit(clone / "data.py", "class Digits(NamedTuple):", f"{snippet}\n\nclass Digits(NamedTuple):")
     python(clone / "ciddg.py", "--dataset", "faded-digits", "--steps", 2, "--evaluations", 1)
