@@ -39,7 +39,7 @@ def first_pass(s: settings.Shared) -> Rows:
     """Both sides start from decoded pixels, and take turns."""
     split = loading.load(s).train
     rows = np.arange(IMAGES)
-    recipe = features.Recipe(s.backbone, s.image_size, str(s.weights), "", torch.float32)
+    recipe = features.TrunkSpec(s.backbone, s.image_size, str(s.weights), "", torch.float32)
     plain = timm.create_model(s.backbone, pretrained=True, img_size=s.image_size).eval()
     mean = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
     std = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)

@@ -26,7 +26,7 @@ S = TypeVar("S", bound=settings.Shared)
 M = TypeVar("M", bound=nn.Module)
 P = ParamSpec("P")
 R = TypeVar("R")
-COMPILE_PIXELS = 3e10  # 600,000 images at 224 pixels
+COMPILE_PIXELS = 3e10  # a run that draws more pixels than this repays compiling: 600,000 images at 224 pixels
 
 
 def main(name: str, argv: Sequence[str] | None = None) -> None:
@@ -65,12 +65,12 @@ def launch(module: ModuleType, flags: dict[str, Any]) -> list[Path]:
     folders = []
     with devices.prepared(device), torch.inference_mode(False), torch.enable_grad():  # a notebook may have them off
         for k, target in enumerate(targets):
-            one = replace(s, target=target or "")
+            its_settings = replace(s, target=target or "")  # an empty target holds out nothing
             splits = dataset.split(target)
-            folder = writing.RunFolder(one, splits, module, code)
+            folder = writing.RunFolder(its_settings, splits, module, code)
             folder.later_targets = targets[k + 1 :]
             if not folder.is_finished():
-                Run(one, splits, device, folder).execute(module.train)
+                Run(its_settings, splits, device, folder).execute(module.train)
             folders.append(folder.path)
     return folders
 
@@ -83,16 +83,21 @@ class Run(Generic[S]):
         self.splits = splits
         self.device = device
         self.dtype = devices.dtype(s.precision, device)
-        self.classes = len(splits.classes)
+        self.classes = len(splits.classes)  # the number of classes
         self.domains = len(splits.domains)  # the number of sources
         self.counts = splits.count(sampling.epoch_of(splits.train, s)).to(device)  # (domains, classes), in an epoch
-        self.steps = length(s, splits.train)
+        self.steps = count_steps(s, splits.train)
         self.progress = torch.zeros((), device=device)  # 0 to 1; a number would make torch.compile recompile each step
         self.supervisor = supervisor.Supervisor(s, splits, device, folder)
         self._shard_sizes = distributed.shard_sizes(s.batch_size)  # how many images of a batch each process takes
+        # `setup` sets the rest.
+        self.state: checkpoint.State
+        self.balanced = False
         self._adapt = False
+        self._backbone_parameters: set[Tensor] = set()  # they learn at --lr
+        self._weights_record: dict[str, str] | None = None  # for config.json
         self._unlabelled: Iterator[batches.Batch] | None = None
-        self._trunk: features.Recipe | None = None  # under --preset frozen
+        self._trunk: features.TrunkSpec | None = None  # the frozen backbone, under --preset frozen
 
     def need_domains(self) -> None:
         """Stops with an explanation unless there are two sources or more."""
@@ -127,6 +132,7 @@ class Run(Generic[S]):
     def _load_backbones(self, model: nn.Module) -> None:
         s = self.settings
         pretrained, self._weights_record = weights.load(model, str(s.weights), s.backbone)
+        # Without pretrained weights, the whole backbone is new, and its last layer learns at --lr too.
         self._backbone_parameters = pretrained or weights.backbone_parameters(model)
         for backbone in weights.backbones(model):
             backbone.freeze(s.freeze)
@@ -141,13 +147,12 @@ class Run(Generic[S]):
         source = str(s.weights)
         path = weights.locate(source, Path(backbone).name, weights.offline_remedy(s.backbone, backbone))
         checksum = files.checksum(path)
-        self._trunk = features.Recipe(
+        self._trunk = features.TrunkSpec(
             backbone, s.image_size, source, checksum, self.dtype, code_hash.of_trunk(backbone)
         )
         features.use_cached(model, self.splits, self._trunk, self.device)
         name = str(path.absolute()) if path == Path(source).expanduser() else source
         self._weights_record = {"name": name, "backbone": backbone, "sha256": checksum}
-        self._backbone_parameters = set()
 
     def optimiser(self, parameters: Iterable[Tensor] | Sequence[dict[str, Any]]) -> torch.optim.Optimizer:
         """Adam or SGD, on parameters or groups of them. A group's own "lr" or "weight_decay" overrides the settings.
@@ -164,7 +169,7 @@ class Run(Generic[S]):
             trainable = [p for p in group["params"] if p.requires_grad]
             backbone = [p for p in trainable if p in self._backbone_parameters]
             added = [p for p in trainable if p not in self._backbone_parameters]
-            for members, usual_lr in (backbone, s.lr), (added, s.lr * s.head_lr):
+            for members, usual_lr in [(backbone, s.lr), (added, s.lr * s.head_lr)]:
                 lr = group.get("lr", usual_lr)
                 l2 = group.get("weight_decay", s.l2)
                 if members:
@@ -185,7 +190,7 @@ class Run(Generic[S]):
         return module
 
     def compile(self, function: Callable[P, R]) -> Callable[P, R]:
-        """The function in the run's precision, and compiled if the run is long enough to repay that."""
+        """The function in the run's precision. In a long run on a recent GPU, it is compiled too."""
         s = self.settings
         is_long = self.steps * s.batch_size * self.splits.train.size**2 > COMPILE_PIXELS
         if s.compile == "on" or (s.compile == "auto" and is_long and devices.can_compile(self.device)):
@@ -228,7 +233,8 @@ class Run(Generic[S]):
             raise Error("the loss given to run.step has no gradient; give the tensor, without .item() or .detach()")
         scaler = self.state.scaler  # it does nothing unless the precision is float16
         parameters = checkpoint.parameters_of(*optimisers)
-        scaled_loss = scaler.scale(loss * distributed.share(self.settings.batch_size))
+        share = distributed.share(self.settings.batch_size)  # of the batch; it is 1 with one process
+        scaled_loss = scaler.scale(loss * share)
         torch.autograd.backward(scaled_loss, inputs=parameters)
         distributed.all_reduce_gradients(parameters)
         for optimiser in optimisers:
@@ -252,7 +258,7 @@ class Run(Generic[S]):
             self.supervisor.meter.add(name, term)
 
     def whole(self, x: Tensor) -> Tensor:
-        """Gathers x from all processes (an all-gather). Needed by losses that compare images across the batch."""
+        """Gathers x from all processes, for a loss that compares images. With one process, it changes nothing."""
         return distributed.all_gather(x, self._shard_sizes)
 
     def own(self, x: Tensor) -> Tensor:
@@ -269,24 +275,28 @@ class Run(Generic[S]):
         """The number of batches finished."""
         return self.state.record.done
 
-    def execute(self, train: Callable[["Run[S]"], None]) -> None:
+    def execute(self, method_train: Callable[["Run[S]"], None]) -> None:
         """Calls the method's `train`, then writes the results."""
         devices.seed(self.settings.seed, self.device)
         with self.supervisor.watching():
             with devices.tf32(self.settings.precision != "float32"):
-                train(self)
+                method_train(self)
             self.supervisor.finish(self._adapt, self._trunk)
 
 
-def length(s: settings.Shared, train: batches.Split) -> int:
+def count_steps(s: settings.Shared, split: batches.Split) -> int:
     """The number of steps. It depends on the settings that all methods share, so they all get the same number."""
-    epoch = len(sampling.epoch_of(train, replace(s, balance_domains=False)))  # repeating tiny pairs adds no new image
+    without_repeats = replace(s, balance_domains=False)  # repeats of a domain's rare classes add no new image
+    epoch = len(sampling.epoch_of(split, without_repeats))
     steps = s.steps or max(1, round((s.epochs or 1) * epoch / s.batch_size))
     return max(steps, math.ceil(s.min_epochs * epoch / s.batch_size))
 
 
 def _start_momentum(optimiser: torch.optim.Optimizer) -> None:
-    """Fused SGD would leave a new momentum uninitialised if float16 skips that step. A method may clear the state."""
+    """If float16 skips a step, fused SGD leaves a momentum that it had to make uninitialised.
+
+    A method may clear the optimiser's state at any time, so this is checked at every step.
+    """
     if isinstance(optimiser, torch.optim.SGD) and not optimiser.state:
         for parameter in checkpoint.parameters_of(optimiser):
             optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

@@ -342,6 +342,8 @@ def identity(s: Shared) -> dict[str, Any]:
     weights_file = Path(str(s.weights)).expanduser()
     if s.weights not in (None, "none", "torchvision") and weights_file.is_file():
         values["weights"] = "sha256:" + files.checksum(weights_file)  # a file counts by its contents
+    if s.backbone.endswith(".py"):
+        values["backbone"] = Path(s.backbone).name  # the hash of the code covers its contents
     return values
 
 

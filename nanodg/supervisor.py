@@ -186,7 +186,7 @@ class Supervisor:
 
     # After the last batch
 
-    def finish(self, adapts: bool, trunk: features.Recipe | None) -> None:
+    def finish(self, adapts: bool, trunk: features.TrunkSpec | None) -> None:
         """Scores the selected weights in float32, as predict.py will run them, and writes the result."""
         if not self.has_begun or not self.state.record.rows:
             raise Error("train(run) ended before any evaluation; let its loop finish, and shorten --steps")
@@ -215,7 +215,7 @@ class Supervisor:
         groups = np.array([row.group for row, its_side in self.splits.assignments if its_side == side])
         return estimates.of(score.logits, split.y, groups)
 
-    def _reference_logits(self, trunk: features.Recipe | None) -> list[list[float]]:
+    def _reference_logits(self, trunk: features.TrunkSpec | None) -> list[list[float]]:
         model: nn.Module = self.state.scored_model()
         if trunk is not None:
             model = frozen.WithTrunk(features.shared_trunk(trunk._replace(dtype=torch.float32), self.device), model)

@@ -95,6 +95,8 @@ def all_claims() -> list[list[str]]:
     for claim, better, rivals, datasets in CLAIMS:
         for worse, data in product(rivals, datasets):
             expected, gains, finding = _judged(data, better, worse)
-            rows.append([claim, data.name, f"{better} − {worse}", f"{expected:+.2f}", records.text(gains, True), finding])
+            rows.append(
+                [claim, data.name, f"{better} − {worse}", f"{expected:+.2f}", records.text(gains, True), finding]
+            )
             claim = ""  # it is stated once
     return rows

@@ -112,5 +112,7 @@ def draw_priors(path: Path) -> None:
                 style = dict(color=plots.colour(k), marker=plots.marker(k), linestyle="--" if balanced else "-")
                 axes.plot(range(len(SHIFTS)), [mean for mean, _ in points], label=label, **style)
         axes.set_xticks(range(len(SHIFTS)), [f"{shift:g}" for shift in SHIFTS])
-        axes.set(xlabel="prior shift", ylabel="accuracy on the target (%)", title="PACS, frozen DINOv2: mean of 5 seeds")
+        axes.set(
+            xlabel="prior shift", ylabel="accuracy on the target (%)", title="PACS, frozen DINOv2: mean of 5 seeds"
+        )
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))

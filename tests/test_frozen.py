@@ -46,7 +46,7 @@ def extracted(monkeypatch):
 
 
 def test_the_trunk_gives_the_pooled_features_and_the_first_stages_style():
-    trunk = features.load_trunk(features.Recipe(VIT, 32, small_weights("vit.pth"), "", torch.float32))
+    trunk = features.load_trunk(features.TrunkSpec(VIT, 32, small_weights("vit.pth"), "", torch.float32))
     x = torch.rand(3, 3, 32, 32)
     first = trunk.network.stages()[0](x).flatten(2)
     expected = torch.cat([trunk.network.embed(x), first.mean(2), (first.var(2, correction=0) + 1e-5).sqrt()], 1)

@@ -50,7 +50,9 @@ def test_balancing_draws_each_pair_equally_up_to_a_limit(monkeypatch):
     monkeypatch.setattr(sampling, "MAX_PAIR_REPEATS", 3)
     assert shares() == pytest.approx(np.array([3, 3, 10, 10]) / 26, abs=0.005)
     assert not resolve(dataset="pacs", balance_classes=True).balance_domains
-    lengths = {runner.length(resolve(dataset="set", epochs=4, balance_domains=b), splits.train) for b in (True, False)}
+    lengths = {
+        runner.count_steps(resolve(dataset="set", epochs=4, balance_domains=b), splits.train) for b in (True, False)
+    }
     assert lengths == {11}
 
 
@@ -61,7 +63,7 @@ def test_naming_the_site_cannot_win_validation(train, capsys):
     by_site = validation.d == validation.y
     assert evaluate.accuracy(by_site) > 80 and evaluate.balanced_accuracy(by_site, validation.pairs) == 50
     folder = train("unconditional", **own(file, "none", evaluations=1))
-    assert "the source alone predicts the class with 96% balanced accuracy" in capsys.readouterr().err
+    assert "from the domain alone gives 96%" in capsys.readouterr().err
     run = opening.load(folder)
     score = evaluate.score(
         run.model, load(file, "none", image_size=16).validation, runner.torch.device("cpu"), runner.torch.float32

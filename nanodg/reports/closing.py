@@ -23,7 +23,8 @@ def table(folders: Sequence[Path]) -> str:
         notes.append(published.WEB_NOTE)
     title = f"{first['method']} on {first['dataset']}, preset {first['preset']}, seed {first['seed']}: accuracy (%)"
     curve_files = [f"curves: {folder / 'curves.png'}" for folder in folders]
-    return tables.page(title, [rows], [f"target: {rule}", *notes, *curve_files])
+    run_folders = [f"run: {folder}" for folder in folders]
+    return tables.page(title, [rows], [f"target: {rule}", *notes, *run_folders, *curve_files])
 
 
 def _on_own_data(results: list[dict[str, Any]]) -> Page:
@@ -35,12 +36,13 @@ def _on_own_data(results: list[dict[str, Any]]) -> Page:
 def _on_a_benchmark(results: list[dict[str, Any]]) -> Page:
     first = results[0]
     keys = {"in-domain": "in_domain_accuracy", "target": "target_accuracy"}
-    notes = []
+    notes = ["in-domain: on source images that were not trained on"]
     if first["settings"].get("oracle", True):
         keys["oracle"] = "oracle_target_accuracy"
         notes.append("oracle: the best over training, selected on the target, so not a fair result")
     if first["domain_accuracy"] is not None:
         keys["names the domain"] = "domain_accuracy"
+        notes.append("names the domain: how often the model tells which source those images are from")
     columns = {heading: [result[key] for result in results] for heading, key in keys.items()}
     for k, result in enumerate(results):
         for row in published.comparable(result):

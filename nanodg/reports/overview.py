@@ -31,9 +31,11 @@ def of_optimisers(model: nn.Module, optimisers: Sequence[torch.optim.Optimizer])
     """Each part of the model, and its learning rate before the schedule."""
     lines = []
     for optimiser in optimisers:
+        rates = []
         for group in optimiser.param_groups:
             parts = console.join(_parts(model, "", set(group["params"])))
-            lines.append(f"{type(optimiser).__name__}, learning rate {group['initial_lr']:g}: {parts}")
+            rates.append(f"learning rate {group['initial_lr']:g}: {parts}")
+        lines.append(f"{type(optimiser).__name__}, {'; '.join(rates)}")
     return "\n".join(lines)
 
 
@@ -54,7 +56,7 @@ def of_data(splits: Splits, images_drawn: int | None) -> str:
     if len(splits.domains) > 1:
         accuracy, chance = domain_alone(splits.counts.numpy())
         lines.append(
-            f"the source alone predicts the class with {accuracy:.0f}% balanced accuracy (chance: {chance:.0f}%)"
+            f"guessing the class from the domain alone gives {accuracy:.0f}% (balanced; chance is {chance:.0f}%)"
         )
     if images_drawn is not None:
         passes = images_drawn / len(splits.train)

@@ -11,7 +11,7 @@ from nanodg import console
 from nanodg.reports import plots
 
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")  # a spreadsheet would run a cell that starts so
-LEGEND = "Mean ± 95% interval (seeds)."
+LEGEND = "Mean ± 95% interval (seeds). One seed gives no interval."
 
 
 class Cell(NamedTuple):

@@ -177,7 +177,7 @@ def _trunk(folder: Path, config: dict[str, Any], s: settings.Shared, head: nn.Mo
     path = weights.locate(source, backbone, remedy)
     if files.checksum(path) != checksum:
         raise Error(f"{path} is not the file of weights that {folder} was trained on; {remedy}")
-    return features.load_trunk(features.Recipe(backbone, s.image_size, str(path), checksum, torch.float32))
+    return features.load_trunk(features.TrunkSpec(backbone, s.image_size, str(path), checksum, torch.float32))
 
 
 def saved_sides(folder: Path) -> dict[str, str]:

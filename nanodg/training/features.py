@@ -27,7 +27,7 @@ Embed = Callable[[Tensor], Tensor]
 STANDARDISE_ON = 10_000  # training images at most
 
 
-class Recipe(NamedTuple):
+class TrunkSpec(NamedTuple):
     """All that decides a trunk's output for an image."""
 
     backbone: str
@@ -43,17 +43,17 @@ class Recipe(NamedTuple):
         return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def load_trunk(recipe: Recipe) -> frozen.Trunk:
+def load_trunk(spec: TrunkSpec) -> frozen.Trunk:
     with torch.random.fork_rng(devices=[]):  # a run's random numbers must not depend on whether the cache is warm
-        network = networks.backbone(recipe.backbone, recipe.image_size, 0, pretrained=True)
-    weights.load(network, recipe.weights)
-    return frozen.Trunk(network, recipe.dtype).eval()
+        network = networks.backbone(spec.backbone, spec.image_size, 0, pretrained=True)
+    weights.load(network, spec.weights)
+    return frozen.Trunk(network, spec.dtype).eval()
 
 
 @lru_cache(1)
-def shared_trunk(recipe: Recipe, device: torch.device) -> frozen.Trunk:
+def shared_trunk(spec: TrunkSpec, device: torch.device) -> frozen.Trunk:
     """The runs of one process load it once."""
-    trunk = load_trunk(recipe)
+    trunk = load_trunk(spec)
     devices.move(trunk, device)
     return trunk
 
@@ -76,14 +76,14 @@ def in_memory(embed: Embed, split: batches.Split, device: torch.device) -> batch
     return result
 
 
-def use_cached(model: nn.Module, splits: batches.Splits, recipe: Recipe, device: torch.device) -> None:
+def use_cached(model: nn.Module, splits: batches.Splits, spec: TrunkSpec, device: torch.device) -> None:
     """Replaces the images of every split by the trunk's output, and fits the model's standardisation to it."""
     readers = frozen.readers(model)
     channels = readers[0].trunk.features + readers[0].trunk.style
     for name in "train", "validation", "test", "target", "unlabelled":
         split = getattr(splits, name)
         if split is not None:
-            arrays = [_cached(pixels, channels, recipe, device) for pixels in split.arrays]
+            arrays = [_cached(pixels, channels, spec, device) for pixels in split.arrays]
             setattr(splits, name, _with_arrays(split, arrays))
     sample = np.random.default_rng(0).permutation(len(splits.train))[:STANDARDISE_ON]
     x = batches.to_images(splits.train.read(sample), size=1)
@@ -99,32 +99,30 @@ def _with_arrays(split: batches.Split, arrays: list[Features]) -> batches.Split:
     return result
 
 
-def _cached(pixels: Any, channels: int, recipe: Recipe, device: torch.device) -> Features:
+def _cached(pixels: Any, channels: int, spec: TrunkSpec, device: torch.device) -> Features:
     """The features of all of one domain's images. `pixels` maps a file whose name changes when an image does."""
     decoded = Path(pixels.filename)
-    path = decoded.with_name(f"{decoded.stem}-{recipe.key()}.features")
+    path = decoded.with_name(f"{decoded.stem}-{spec.key()}.features")
     image_bytes = 4 * channels
     if path.exists() and path.stat().st_size != len(pixels) * image_bytes:
         path.unlink(missing_ok=True)
-    files.make_once(path, lambda part: _complete(part, pixels, image_bytes, recipe, device))
+    files.make_once(path, lambda part: _complete(part, pixels, image_bytes, spec, device))
     return np.memmap(path, np.float32, "r", shape=(len(pixels), 1, 1, channels))
 
 
-def _complete(part: Path, pixels: Any, image_bytes: int, recipe: Recipe, device: torch.device) -> Path:
+def _complete(part: Path, pixels: Any, image_bytes: int, spec: TrunkSpec, device: torch.device) -> Path:
     """Writes the features that the file lacks. So a pass that was killed goes on after its last whole batch."""
     everyone = np.arange(len(pixels))
-    split = batches.Split([Domain(pixels, everyone, everyone)], [everyone], recipe.image_size, numbers=[-1])
-    batch_size = batches.scoring_batch_size(recipe.image_size, device)
+    split = batches.Split([Domain(pixels, everyone, everyone)], [everyone], spec.image_size, numbers=[-1])
+    batch_size = batches.scoring_batch_size(spec.image_size, device)
     files.need_space(part.parent, len(pixels) * image_bytes, "caching the features")
-    trunk = shared_trunk(recipe, device)
+    trunk = shared_trunk(spec, device)
     with part.open("ab") as file:
         done = file.tell() // (batch_size * image_bytes) * batch_size
         file.truncate(done * image_bytes)
         for features in extract(trunk, split, everyone[done:], device):
             if not np.isfinite(features).all():
-                raise Error(
-                    f"{recipe.backbone}'s features are not finite; check --weights, or give --precision float32"
-                )
+                raise Error(f"{spec.backbone}'s features are not finite; check --weights, or give --precision float32")
             file.write(features.tobytes())
         file.flush()
         os.fsync(file.fileno())
