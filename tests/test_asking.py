@@ -239,3 +239,52 @@ def test_many_classes_get_pages(monkeypatch):
     monkeypatch.setattr(samples, "_page", lambda path, title, cells, *_: pages.append(cells))
     data.main(["--dataset", "set", "--image-size", "8", "--weights", "none"])
     assert [len(cells) for cells in pages] == [180, 180, 180, 150]
+
+
+@pytest.mark.parametrize("header, first", [("image_id,mask,label", "{}"), ("image_path,mask_path,label", "im/{}.png")])
+def test_a_column_of_masks_is_never_the_path(header, first):
+    file = cases._table("set", header, lambda i, p: [first.format(i), f"masks/m{i}.png", i % 2])
+    for i in range(48):
+        cases._mask("set", f"masks/m{i}.png")
+    assert all(row.path.startswith("im/") for row in read(["--dataset", str(file), *SMALL])[0])
+    with pytest.raises(console.Ask, match="all the images look like masks"):
+        read(["--dataset", str(file), "--columns", f"path={header.split(',')[1]}", *SMALL])
+
+
+def test_a_mask_with_another_word_is_asked_about():
+    for k, label in enumerate(TWO):
+        for i in range(10):
+            cases._photo("set", f"{label}/{i}.png", k)
+            cases._mask("set", f"{label}/{i}_lesion.png")
+            cases._mask("set", f"{label}/{i}Mask.png")
+    assert [images for images, _ in outcomes("set")] == [20, 60]
+
+
+def test_a_test_folder_beside_others_is_never_a_domain():
+    cases._tree("set", ("my_train", "my_test", "extra"), n=4)
+    (command,) = offered(read, ["--dataset", "set", *SMALL])
+    assert {row.split for row in read(command)[0] if row.path.startswith("my_test")} == {"test"}
+
+
+def test_the_folder_offered_is_the_training_one_for_training_alone(train):
+    for side in "train", "public_test":
+        for i in range(side == "train", 20):  # one training image is missing
+            cases._photo("set", f"{side}/{i}.png", i)
+        cases._text("set", ["id,label", *(f"{i},{TWO[i % 2]}" for i in range(20))], f"{side}.csv")
+    cases._text("set", ["id,label", "0,cat"], "sample_submission.csv")
+    (command,) = offered(read, ["--dataset", "set", *SMALL])
+    (command,) = offered(read, command)
+    assert command[-4:] == ["--dataset", str(Path("set/train.csv")), "--columns", "folder=train"]
+    folder = train("unconditional", **own(tree(Path("other"))))
+    assert offered(evaluate.main, [str(folder), "--on", "set/public_test.csv"])[0][-1] == "folder=public_test"
+
+
+@pytest.mark.parametrize("values, sides", [("tr tr tr te", "test=te train=tr"), ("train train val ood", "test=ood")])
+def test_a_suggested_split_never_trains_on_the_smaller_part(values, sides):
+    file = cases._table("set", "path,label,split", lambda i, p: [p, i // 4 % 2, values.split()[i % 4]])
+    assert " ".join(offered(read, ["--dataset", str(file), *SMALL])[0]).endswith(f"--columns {sides}")
+
+
+def test_two_yes_or_no_columns_are_not_one_hot():
+    file = cases._table("set", "image,malignant,is_male", lambda i, p: [p, i % 2, i // 24])
+    assert offered(read, ["--dataset", str(file), *SMALL])[0][-1] == "class=malignant"

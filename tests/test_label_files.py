@@ -97,9 +97,13 @@ def test_one_hot_columns(kind):
         return f"{name},{site}," + ",".join(str(kind(label == other)) for other in (*CLASSES, "UNK"))
 
     assert read("image,site,cat,dog,fox,UNK", line) == CLEAN
-    for cells in "1,1,0,0", "0,0,0,0":
-        with pytest.raises(Error, match="1 with (several classes|an empty cell): line 9"):
-            read("image,site,cat,dog,fox,UNK", lambda n, *row, c=cells: line(n, *row) if n != 7 else f"007,day,{c}")
+    for cells, fault in ("1,1,0,0", "with several classes"), ("0,0,0,0", "that mark no class.*"):
+
+        def dirty(n, *row, cells=cells):
+            return line(n, *row) if n != 7 else f"007,day,{cells}"
+
+        with pytest.raises(Error, match=f"1 {fault}: line 9"):
+            read("image,site,cat,dog,fox,UNK", dirty, "class=cat+dog+fox+UNK")
 
 
 def test_numbered_splits():
@@ -123,7 +127,7 @@ def test_whole_numbers_are_one_value_and_ids_keep_their_zeros():
     assert values == [{"0", "1", "2"}, {"1"}, {"07", "7"}]
 
 
-@pytest.mark.parametrize("odd", ["#N/A", "NA", "nan", "#REF!", "cat;dog", "cat|fox"])
+@pytest.mark.parametrize("odd", ["#N/A", "NA", "nan", "#REF!", "?", "cat;dog", "cat|fox"])
 def test_cells_that_are_no_class(odd):
     with pytest.raises(Error, match=f"line 11 .*{re.escape(odd)}"):
         read("path,class,domain", lambda n, name, label, site: plain(n, name, odd if n == 9 else label, site))

@@ -187,7 +187,7 @@ def test_a_csv_file_as_it_is_really_saved(form):
         ("Title\n\n" + CSV + "night/cat/9.png,cat,night", r"1 of 4 rows.*missing: line 7 \(night/cat/9.png"),
         (CSV + "day/cat/1.png,,day", r"line 5 \(the class is empty"),
         (CSV + "night/cat/0.png,cat", r"line 5 \(the domain is empty"),
-        (CSV + "night/cat/0.png,cat,night,fold1", "has the splits 'fold1'.*--columns train=fold1"),
+        (CSV + "night/cat/0.png,cat,night,fold1", "has the splits 'fold1'.*--columns test=fold1"),
         (CSV + "night/cat/0.png,cat,night,,,x", "more cells.*line 5"),
         (CSV + "day/cat/0.png,dog,day", r"contradict each other: line 2 \(day/cat/0.png\), line 5"),
         (CSV.replace("p1", '"p1'), "line 2: .*quotation mark"),

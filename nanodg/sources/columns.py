@@ -1,11 +1,12 @@
 """Which column of a label file holds what. What is certain is taken. What is not becomes a command to paste."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from nanodg import Error, console
 from nanodg.console import Ask, Offer
-from nanodg.sources import decoding, names, spreadsheet
+from nanodg.sources import decoding, names, skipping, spreadsheet
 from nanodg.sources.finder import Finder
 from nanodg.sources.spreadsheet import Sheet
 
@@ -138,9 +139,16 @@ def _with_files(sheet: Sheet, finder: Finder, free: list[int]) -> list[int]:
     """The columns that name image files on the disk, extension and all. Those with a path's name come first."""
     found = []
     for k in dict.fromkeys([*_by_name(sheet, "path", free), *free]):
-        if any(decoding.has_image_suffix(name) and finder.find(name) for name in _sample(sheet, k)):
+        named = [name for name in _sample(sheet, k) if decoding.has_image_suffix(name)]
+        if _photos(named, finder):
             found.append(k)
     return found
+
+
+def _photos(listed: list[str], finder: Finder) -> set[str]:
+    """The images that these names lead to, unless they are masks."""
+    paths = sorted({path for name in listed for path in finder.find(name)})
+    return set() if not paths or skipping.are_masks(finder.root, paths) else set(paths)
 
 
 def _values(sheet: Sheet, k: int) -> set[str]:
@@ -148,7 +156,15 @@ def _values(sheet: Sheet, k: int) -> set[str]:
 
 
 def _is_one_hot(sheet: Sheet, positions: list[int]) -> bool:
-    return len(positions) > 1 and all(_values(sheet, k) <= {"0", "1"} for k in positions)
+    """Columns of zeros and ones, of which no row marks two."""
+    if len(positions) < 2 or not all(_values(sheet, k) <= {"0", "1"} for k in positions):
+        return False
+    return max(_marks(sheet, positions)) == 1
+
+
+def _marks(sheet: Sheet, positions: list[int]) -> list[int]:
+    """How many of these columns each row marks."""
+    return [sum(spreadsheet.value(line.cells[k]) == "1" for k in positions) for line in sheet.lines]
 
 
 # What is only suspected
@@ -178,7 +194,7 @@ def _path_answers(sheet: Sheet, finder: Finder, candidates: list[int], unused: l
     images_found = {}
     tried = candidates if len(candidates) > 1 else [*candidates, *unused]
     for k in tried:
-        images_found[k] = len({tuple(finder.find(name)) for name in _sample(sheet, k)} - {()})
+        images_found[k] = len(_photos(_sample(sheet, k), finder))
     best = [k for k, count in images_found.items() if count == max(images_found.values()) > 0]
     return [{"path": sheet.header[k]} for k in best or candidates]
 
@@ -192,8 +208,9 @@ def _class_answers(sheet: Sheet, candidates: list[int], unused: list[int]) -> li
     answers = [{"class": sheet.header[k]} for k in dict.fromkeys([*words, *candidates, *repeating])]
     binary = [k for k in unused if _values(sheet, k) and _values(sheet, k) <= {"0", "1"}]
     if len(binary) > 1 and not candidates:
-        answers = [answer for answer in answers if sheet.header.index(answer["class"]) not in binary]
-        answers.insert(0, {"class": "+".join(sheet.header[k] for k in binary)})
+        marks = _marks(sheet, binary)
+        is_likely = marks.count(1) > len(marks) / 2
+        answers.insert(0 if is_likely else len(answers), {"class": "+".join(sheet.header[k] for k in binary)})
     return answers[:4]
 
 
@@ -206,14 +223,15 @@ def _doubt_about_sides(sheet: Sheet, k: int, given: Given) -> list[Doubt]:
 
 
 def _likely_sides(sheet: Sheet, k: int, given: Given) -> Given:
-    """For 0, 1 and 2, that is train=0 validation=1 test=2."""
-    values = _values(sheet, k)
-    unknown = sorted(value for value in values if side_of(value, given) is None)
-    guesses = {value: names.split_of(value, loosely=True) or "train" for value in unknown}
-    if len(unknown) == len(values) > 1 and set(guesses.values()) == {"train"}:
-        guesses[unknown[-1]] = "test"
-        if len(unknown) > 2:
-            guesses[unknown[-2]] = "validation"
+    """For 0, 1 and 2, that is train=0 validation=1 test=2. Beside a value called train, the others are held out."""
+    counts = Counter(spreadsheet.value(cell) for cell in sheet.column(k) if cell)
+    unknown = sorted(value for value in counts if side_of(value, given) is None)
+    guesses = {value: names.split_of(value, loosely=True) or "test" for value in unknown}
+    has_training = "train" in {*guesses.values(), *(side_of(value, given) for value in counts)}
+    if unknown and not has_training:
+        commonest = max(unknown, key=lambda value: counts[value])
+        others = [value for value in unknown if value != commonest]
+        guesses = dict.fromkeys(unknown, "train") | dict(zip(reversed(others), ("test", "validation"), strict=False))
     sides = {side: given[side] for side in SIDES if side in given}
     for value, side in guesses.items():
         sides[side] = f"{sides[side]}+{value}" if sides.get(side) else value

@@ -185,14 +185,13 @@ def _doubt(folders: list[Folder], layouts: list[Layout]) -> str | None:
     return None
 
 
-def _has_two_splits(folder_names: Collection[str]) -> bool:
-    return len({names.split_of(name) for name in folder_names} - {None}) > 1
-
-
 def _may_be_splits(folder_names: Collection[str]) -> bool:
     """Such as train, test and extra; or seg_train and seg_test."""
-    sides = {names.split_of(name, loosely=True) for name in folder_names}
-    return _has_two_splits(folder_names) or (len(sides) > 1 and None not in sides)
+    return len({names.split_of(name, loosely=True) for name in folder_names} - {None}) > 1
+
+
+def _has_train_and_held_out(folder_names: Collection[str]) -> bool:
+    return _may_be_splits(folder_names) and any(names.split_of(name, loosely=True) == "train" for name in folder_names)
 
 
 def _domain_that_shares_no_class(folders: list[Folder], layout: Layout) -> str | None:
@@ -249,7 +248,7 @@ def _offer(listing: images.Listing, layout: Layout, known_classes: Collection[st
             for part, role in zip(parts, layout, strict=False):
                 found[role].add(part)
     has_too_few_classes = len(found["class"]) < (1 if known_classes else 2)
-    if has_too_few_classes or _has_two_splits(found["class"]) or _has_two_splits(found["domain"]):
+    if has_too_few_classes or _has_train_and_held_out(found["class"]) or _has_train_and_held_out(found["domain"]):
         return None
     meaning = f"For the classes {console.join(sorted(found['class']), 6)}"
     for role in "domain", "split", "group":

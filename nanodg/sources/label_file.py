@@ -16,13 +16,14 @@ from nanodg.sources import columns, names, skipping, spreadsheet
 from nanodg.sources.finder import Finder
 from nanodg.sources.table import NO_CLASS, NO_DOMAIN, Row, Table
 
-NO_VALUE = re.compile(r"|#(N/A|NV|\w+[!?]|DIV/0!)|N/A|n/a|NaN|nan|<NA>|NULL|null")  # as spreadsheets and R write it
+NO_VALUE = re.compile(r"|\?|#(N/A|NV|\w+[!?]|DIV/0!)|N/A|n/a|NaN|nan|<NA>|NULL|null")  # as spreadsheets and R write it
 NO_GROUP = {"-", "?", "na", "n/a", "#n/a", "nan", "none", "null", "unknown"}
 JOINERS = ";,| "  # between two classes in one cell
 # The faults of a row
 EMPTY = "with an empty cell"
 TOO_LONG = "with more cells than the header; put quotes around a value with a comma"
 SEVERAL_CLASSES = "with several classes"
+UNMARKED = "that mark no class; if those are a class of their own, add a column for it"
 MISSING = "whose image is missing"
 CONTRADICTED = "that contradict each other"
 
@@ -32,6 +33,7 @@ class Flags(NamedTuple):
     saved_columns: Sequence[str] = ()  # a trained run's
     skip: Sequence[str] = ()
     skip_bad_rows: bool = False
+    for_training: bool = False
 
 
 @dataclass
@@ -44,6 +46,7 @@ class Entry:
     domain: str
     split: str
     group: str
+    is_one_hot: bool = False
     path: str = ""  # of the image, from the file's folder
     faults: dict[str, str] = field(default_factory=dict)  # each kind, with a detail for the message
 
@@ -57,6 +60,10 @@ def read(file: Path, flags: Flags) -> Table:
     good = _without_bad_rows(file, entries, flags)
     by_path = {entry.path: entry for entry in good}
     paths = skipping.without_masks(file.parent, list(by_path), [p for p in flags.skip if p == skipping.KEEP_ALL])
+
+    folders = {posixpath.dirname(path) + "/" for path in paths}
+    if not any(entry.split for entry in good) and {"train", "test"} <= {_side_of(folder) for folder in folders}:
+        console.say(f"{file} has no split column, so its train and test folders are pooled and split anew")
 
     absolute = [os.path.dirname(path) for path in paths if os.path.isabs(path)]
     top = os.path.join(os.path.commonpath(absolute), "") if absolute else ""  # names leave it out, so data may move
@@ -108,6 +115,7 @@ def _entry(sheet: spreadsheet.Sheet, line: spreadsheet.Line, chosen: columns.Cho
         entry.label = "+".join(marked)
         if len(marked) > 1:
             entry.faults[SEVERAL_CLASSES] = entry.label
+        entry.is_one_hot = True
     if any(line.cells[len(sheet.header) :]):
         entry.faults[TOO_LONG] = ""
     for role in "path", "domain":
@@ -140,7 +148,7 @@ def _with_images(file: Path, entries: list[Entry], finder: Finder, flags: Flags)
         fits = [path for path in all_fits if not skipping.matches(path, flags.skip)]
         if len(fits) > 1:
             problem = f"{file}, line {entry.line}: {entry.name} fits {fits[0]} and {fits[1]}."
-            offers = _offers_to_find(entries, entry, finder, flags)
+            offers = _offers_to_find(file, entries, entry, finder, flags)
             raise Ask(problem if offers else f"{problem} List each image by its path.", offers)
         if fits:
             entry.path = fits[0]
@@ -155,8 +163,8 @@ def _with_images(file: Path, entries: list[Entry], finder: Finder, flags: Flags)
     return kept
 
 
-def _offers_to_find(entries: list[Entry], example: Entry, finder: Finder, flags: Flags) -> list[Offer]:
-    """Tries each folder and extension that the example's image has, and offers those that find the most images."""
+def _offers_to_find(file: Path, entries: list[Entry], example: Entry, finder: Finder, flags: Flags) -> list[Offer]:
+    """Tries each folder and extension that the example's image has, and offers those that find more images."""
     given = columns.parse_flag(flags.columns)
     sample = entries[:: max(1, len(entries) // 200)]
     trials: list[tuple[Offer, list[str]]] = []  # each offer, and the images that it finds
@@ -168,12 +176,12 @@ def _offers_to_find(entries: list[Entry], example: Entry, finder: Finder, flags:
         skip = [*flags.skip, *(f"*{other}" for other in sorted(suffixes - {suffix}))]
         trials.append((Offer(f"For the {suffix} files", {"--skip": skip}), _found(sample, finder, skip)))
 
-    most = max((len(paths) for _, paths in trials), default=0)
-    if most <= len(_found(sample, finder, flags.skip)):
-        return []
-    best = [(offer, paths) for offer, paths in trials if len(paths) == most]
-    for_training = [(offer, paths) for offer, paths in best if _may_train(finder.root, paths)]
-    return [offer for offer, _ in for_training or best][:4]
+    found_now = len(_found(sample, finder, flags.skip))
+    useful = [
+        (offer, paths) for offer, paths in trials if len(paths) > found_now and _may_use(finder.root, paths, flags)
+    ]
+    useful.sort(key=lambda trial: (-len(trial[1]), _side_of(trial[1][0]) != names.split_of(file.stem, loosely=True)))
+    return [offer for offer, _ in useful[:4]]
 
 
 def _found(entries: list[Entry], finder: Finder, skip: Sequence[str]) -> list[str]:
@@ -185,10 +193,16 @@ def _found(entries: list[Entry], finder: Finder, skip: Sequence[str]) -> list[st
     return paths
 
 
-def _may_train(root: Path, paths: list[str]) -> bool:
-    """Whether these images are neither masks nor in a folder of held-out images."""
-    is_held_out = any(names.split_of(part) in ("validation", "test") for part in paths[0].split("/")[:-1])
-    return not is_held_out and not skipping.all_flat(root, paths)
+def _side_of(path: str) -> str | None:
+    """The side of a split that a folder in this path is named after."""
+    sides = [names.split_of(folder, loosely=True) for folder in path.split("/")[:-1]]
+    return next((side for side in sides if side), None)
+
+
+def _may_use(root: Path, paths: list[str], flags: Flags) -> bool:
+    """Masks are never offered, and held-out images are not offered for training."""
+    is_held_out = _side_of(paths[0]) in ("validation", "test")
+    return not (flags.for_training and is_held_out) and not skipping.all_flat(root, paths)
 
 
 # Bad rows
@@ -201,7 +215,7 @@ def _mark_empty_classes(entries: list[Entry]) -> None:
     labelled_domains = {entry.domain for entry in entries if entry.line not in empty_lines}
     for entry in empty:
         if entry.domain in labelled_domains or not labelled_domains:
-            entry.faults[EMPTY] = f"the class is {entry.label or 'empty'}"
+            entry.faults[UNMARKED if entry.is_one_hot else EMPTY] = f"the class is {entry.label or 'empty'}"
         entry.label = NO_CLASS
 
 
@@ -245,14 +259,14 @@ def _without_bad_rows(file: Path, entries: list[Entry], flags: Flags) -> list[En
     offers = []
     missing = [entry for entry in bad if MISSING in entry.faults]
     if missing:
-        offers += _offers_to_find(entries, missing[0], Finder(file.parent, given.get("folder", "")), flags)
+        offers += _offers_to_find(file, entries, missing[0], Finder(file.parent, given.get("folder", "")), flags)
         report += f"\nImages are looked for in and below {(file.parent / given.get('folder', '')).absolute()}."
     if not good and not offers:
         where = " If the images are elsewhere, give --columns folder=PATH." if missing else ""
         raise Error(f"{report}\nCorrect the file.{where}")
     if good:
         offers.append(Offer("To go on without these rows", {"--skip-bad-rows": []}))
-    if all(list(entry.faults) == [SEVERAL_CLASSES] and "+" not in entry.label for entry in bad):
+    if all(list(entry.faults) == [SEVERAL_CLASSES] and not entry.is_one_hot for entry in bad):
         offers.append(Offer(f"If {bad[0].label!r} is one class", columns.as_flag(given | {"joiners": ""})))
     raise Ask(report, offers)
 

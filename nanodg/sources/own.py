@@ -43,7 +43,8 @@ def read(source: Path, options: Options) -> Table:
 
 
 def _read_label_file(file: Path, options: Options) -> Table:
-    flags = label_file.Flags(options.columns, options.saved_columns, options.skip, options.skip_bad_rows)
+    for_training = not options.known_classes
+    flags = label_file.Flags(options.columns, options.saved_columns, options.skip, options.skip_bad_rows, for_training)
     return label_file.read(file, flags)
 
 
@@ -94,8 +95,10 @@ def _stop_at_a_table(listing: images.Listing, options: Options) -> None:
     readable = [path for path in tables if path.suffix.lower() in spreadsheet.SUFFIXES]
     if not readable:
         problem += " If so, save the labels as a CSV file with the columns path and class, and give that."
-    for_training = [path for path in readable if names.split_of(path.stem, loosely=True) in ("train", None)]
-    offers = [Offer(f"To read {path.name}", {"--dataset": [str(path)]}) for path in (for_training or readable)[:3]]
+    readable = [path for path in readable if "submission" not in path.stem.lower()]  # Kaggle's has made-up labels
+    if not options.known_classes:  # they are to be trained on
+        readable = [path for path in readable if names.split_of(path.stem, loosely=True) in ("train", None)]
+    offers = [Offer(f"To read {path.name}", {"--dataset": [str(path)]}) for path in readable[:3]]
     raise Ask(problem, offers + folders.offers(listing, options.known_classes))
 
 

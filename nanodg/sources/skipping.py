@@ -7,9 +7,10 @@ few flat colours. With all three, it is left out. With two, the run stops and as
 import glob
 import posixpath
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from nanodg.console import Ask, Offer
 from nanodg.sources import decoding, names
 
 MASK_WORD = re.compile(
-    r"(^|[ _.-]|no|un)(mask|seg|segmentation|gt|ground[ _-]?truth|label|annotation|trimap)(s|ed)?(?![a-z])"
+    r"(^|[ _.-]|no|un|(?<=\d))(mask|seg|segmentation|gt|ground[ _-]?truth|label|annotation|trimap)(s|ed)?(?![a-z])"
 )
 KEEP_ALL = ""  # the pattern of `--skip=`
 SAMPLE = 5  # images are opened to see whether they are flat
@@ -55,6 +56,9 @@ def without_masks(root: Path, paths: Sequence[str], patterns: Sequence[str]) -> 
         return paths
     suspects = _by_mask_word(paths)
     others = set(paths).difference(*suspects.values())
+    if not others and len(suspects) == 1 and are_masks(root, paths):
+        keep = Offer("If they are the images to classify", {"--skip": [*patterns, KEEP_ALL]})
+        raise Ask(f"all the images look like masks, such as {root / paths[0]}. Give the photos in their place.", [keep])
     if not others:  # such as the classes `mask` and `no_mask`
         return paths
     photos = {_stem(path) for path in others}
@@ -119,15 +123,28 @@ def _photo_of(mask: str) -> str:
 
 
 def _flat_twins(root: Path, paths: Collection[str]) -> list[str]:
-    """Patterns for flat images that differ from a photo only in their extension, as 1.png beside 1.bmp."""
-    counts = Counter(posixpath.splitext(path)[0] for path in paths)
-    twins: dict[str, list[str]] = {}
+    """Patterns for flat images that are named after a photo beside them, as 1.png or 1_lesion.png beside 1.bmp."""
+    by_name = defaultdict(list)
     for path in sorted(paths):
-        name, suffix = posixpath.splitext(path)
-        if counts[name] > 1 and suffix:
-            twins.setdefault(f"*{suffix.lower()}", []).append(path)
-    flat = [pattern for pattern, members in twins.items() if all_flat(root, members)]
-    return flat if len(flat) < len(twins) else []
+        by_name[posixpath.splitext(path)[0]].append(path)
+    pairs = defaultdict(list)  # each such image and its photo, by a pattern that fits the image
+    for name, files in by_name.items():
+        for image, photo in permutations(files, 2):
+            pairs[f"*{posixpath.splitext(image)[1].lower()}"].append((image, photo))
+        ending = re.search(r"[ _-][A-Za-z]+$", name)
+        if ending and name[: ending.start()] in by_name:
+            pairs[f"*{ending[0].lower()}.*"].append((files[0], by_name[name[: ending.start()]][0]))
+    patterns = []
+    for pattern, found in pairs.items():
+        twins, photos = zip(*found, strict=True)
+        if all_flat(root, twins) and not all_flat(root, photos):
+            patterns.append(pattern)
+    return patterns
+
+
+def are_masks(root: Path, paths: Sequence[str]) -> bool:
+    """By their names and their colours."""
+    return all(_pattern_for(path.lower()) for path in paths) and all_flat(root, paths)
 
 
 def all_flat(root: Path, paths: Sequence[str]) -> bool:

@@ -26,7 +26,7 @@ def read_table(s: settings.Shared, classes: Collection[str] = (), saved_columns:
     target = names.match(s.target or "", listed.domains)
     unused = [name for name in listed.unlabelled_domains if name != target]
     if unused:
-        console.say(f"left out {console.join(unused)}: a domain without labels can only be an adaptation's --target")
+        console.say(f"left out {console.join(unused)}: a domain without labels can only be the --target")
         listed.exclude(unused)
     return listed
 
