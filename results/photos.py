@@ -35,14 +35,15 @@ def pacs() -> Rows:
 
 
 def frozen() -> Rows:
-    rows = [["method", *PACS, "mean", "− unconditional", "in-domain"]]
+    rows = [["method", "seeds", *PACS, "mean", "− unconditional", "in-domain"]]
     plain = by_seed(find("frozen-dinov2", "unconditional"))
     for method in [*registry.methods(), *EXAMPLES]:
         found = find("frozen-dinov2", method)
         label = f"{method} (sees unlabelled target)" if found[0]["sees_target"] else method
-        gain = comparison.paired_difference(by_seed(found), plain)
+        gain = comparison.paired_difference(by_seed(found), plain) if method != "unconditional" else {}
         cells = [short(cell) if cell else "none" for cell in _cells(found)]
-        rows.append([label, *cells, short(gain, True) if gain else "none", short(by_seed(found, "in_domain_accuracy"))])
+        in_domain = by_seed(found, "in_domain_accuracy")
+        rows.append([label, str(len(in_domain)), *cells, short(gain, True) if gain else "none", short(in_domain)])
     return rows
 
 
