@@ -77,10 +77,9 @@ def photo_prior_gains() -> Rows:
 def quick_priors() -> Rows:
     keys = ["target_accuracy", "balanced_validation_accuracy"]
     rows = [["method", "--balance-domains", "cartoon", "source validation, by pairs"]]
-    for method in "deep-all", "ciddg":
-        for balanced in False, True:
-            found = find("photo-priors-quick", method, balance_domains=balanced)
-            rows.append([method, "yes" if balanced else "no", *(short(by_seed(found, key)) for key in keys)])
+    for method, balanced in ("deep-all", False), ("deep-all", True), ("ciddg", True):
+        found = find("photo-priors-quick", method, balance_domains=balanced)
+        rows.append([method, "yes" if balanced else "no", *(short(by_seed(found, key)) for key in keys)])
     return rows
 
 

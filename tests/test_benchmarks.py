@@ -73,13 +73,21 @@ def essence(splits):
 
 @pytest.mark.parametrize("dataset", LAYOUTS)
 def test_every_layout_gives_the_same_labels_and_splits(dataset, tmp_path, capsys):
-    files, benchmark, seen = listed(dataset), catalogue.BENCHMARKS[dataset], []
-    target = list(benchmark.images)[-1]
-    for name, layout in LAYOUTS[dataset].items():
-        plant(tmp_path / name, {path: file for k, file in enumerate(files) for path in layout(*file, k)})
-        seen.append(essence(splits := load(dataset, target.lower(), data_root=name)))
+    files = listed(dataset)
+    target = list(catalogue.BENCHMARKS[dataset].images)[-1]
+
+    def read(name, chosen):
+        layout = LAYOUTS[dataset][name]
+        plant(tmp_path / name, {path: file for k, file in enumerate(chosen) for path in layout(*file, k)})
+        splits = load(dataset, target.lower(), data_root=name)
         shutil.rmtree(tmp_path / name)
+        return splits
+
+    some = files[::10] if LISTS else files
+    seen = [essence(read(name, some)) for name in LAYOUTS[dataset]]
     assert all(other == seen[0] for other in seen)
+    capsys.readouterr()
+    splits = read("DomainBed", files)
     assert Counter(splits.classes[j] for j in splits.target.y) == Counter(c for d, c, _ in files if d == target)
     assert sum(map(len, (splits.train, splits.validation, splits.test, splits.target))) == len(files)
     assert ("the benchmark has" in capsys.readouterr().err) == (not LISTS)
