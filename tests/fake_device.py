@@ -47,6 +47,8 @@ PLANTED = {
 
 def module_to(module, device, memory_format=torch.preserve_format):
     """Module.to cannot swap a real tensor for a fake one."""
+    if device.type == "cpu":
+        return module
     for layer in module.modules():
         for name, tensor in layer._parameters.items():
             if tensor is not None:
@@ -137,7 +139,7 @@ if DEVICE.type == "cuda":
     torch.cuda.mem_get_info = lambda device: (2**30, 2**30)
     torch.Tensor.pin_memory = lambda tensor: tensor
 else:  # meta has neither autocast nor fused optimisers
-    devices.autocast = lambda *_: nullcontext()
+    torch.autocast = lambda *_, **__: nullcontext()
     torch.optim.Adam = lambda groups, betas, fused: torch.optim.SGD(groups)
 outcomes = {}
 for name in sys.argv[3:] or CASES:

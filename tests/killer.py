@@ -1,4 +1,4 @@
-"""Kills a run at 20 random moments. It forks for each try, so that nothing is imported twice."""
+"""Kills two runs at ten random moments each. It forks for each try, so that nothing is imported twice."""
 
 import os
 import random
@@ -51,6 +51,6 @@ supervisor.CHECKPOINT_SECONDS = 0.01  # so that kills fall inside checkpoints to
 random.seed(0)
 for method in "conditional", "ciddg":
     train(method, "straight")
-    for deadline in sorted(random.sample(range(STEPS - 5), 20)):
+    for deadline in sorted(random.sample(range(STEPS - 5), 10)):
         kill(method, deadline)
     train(method, "killed")

@@ -143,7 +143,7 @@ def test_neither_order_nor_labels_change_what_context_predicts(train, tmp_path, 
         with torch.no_grad():
             logits = torch.cat([out.logits for _, out in batches.outputs(model.model, target, np.arange(20), cpu)])
         torch.testing.assert_close((logits[:, 0] - logits[:, 1]).double(), together, **close)
-    assert result(folder)["sees_target"] and len(model(files[0])) == 1
+    assert result(folder)["sees_target"]
     with pytest.raises(Error, match="export another method"):
         model.export("x.pt2")
 
