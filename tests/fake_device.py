@@ -13,6 +13,7 @@ import sys
 import traceback
 import warnings
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -92,8 +93,9 @@ class FakeSupervisor(supervisor.Supervisor):
 class FakeRun(runner.Run):
     def setup(self, model, **options):
         """The model is built on the CPU, with real tensors, and so are frozen features. From here on they are fake."""
-        self.supervisor = FakeSupervisor(self.settings, self.splits, DEVICE, self.supervisor.folder)
-        self.supervisor.dtype = devices.dtype(PRECISION, DEVICE)
+        self.supervisor = FakeSupervisor(
+            replace(self.settings, precision=PRECISION), self.splits, DEVICE, self.supervisor.folder
+        )
         if self.settings.preset == "frozen":
             self.supervisor.images = self.splits.test
             self._use_cached_features(model)

@@ -52,7 +52,7 @@ def test_print_settings_says_where_each_value_comes_from_and_reads_nothing(capsy
 
 def test_the_opening_lines_give_each_parts_learning_rate(train, capsys):
     train("conditional", lr=0.02, head_lr=0.5, film_lr=0.25)
-    rates = dict(re.findall(r"Adam, learning rate (\S+): (.*)", capsys.readouterr().err))
+    rates = dict(re.findall(r"learning rate (\S+): ([^;\n]*)", capsys.readouterr().err))
     assert rates == {"0.02": "task", "0.01": "domain", "0.005": "films"}
 
 
