@@ -278,7 +278,9 @@ class Settings(settings.Shared):
     lam: float | None = settings.option(None, "lambda of Eq. 15 (default: from --strength)")
     strength: float = settings.option(1.0, "total weight of the domain losses: lambda times their number of terms")
     ramp: bool = settings.option(True, "raise the reversed gradient from 0 to 1 over training, as DANN does")
-    full_weight: bool = settings.option(False, "lambda scales only the reversed gradient, as in DANN and unlike Eq. 17")
+    full_weight: bool = settings.option(
+        False, "leave lambda out of the discriminators' gradient, as their own steps do"
+    )
     head_width: int = settings.option(128, "width of a discriminator's hidden layers", low=1, cancels=("narrow_heads",))
     narrow_heads: bool = settings.option(False, "make the discriminators narrower if there are many classes")
     discriminator_steps: int = settings.option(0, adversary.HELP, high=100)

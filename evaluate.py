@@ -68,7 +68,7 @@ def _answers(model: nn.Module, split: batches.Split, device: torch.device) -> li
     logits, losses, domains = [], [], []
     for (_, y, _), out in batches.outputs(model, split, rows, device):
         logits.append(out.logits.float())
-        losses.append(F.cross_entropy(logits[-1], y, reduction="none", ignore_index=-1))  # -1: the model lacks it
+        losses.append(F.cross_entropy(logits[-1], y, reduction="none", ignore_index=-1))  # -1: no known class
         domains.append(torch.full_like(y, -1) if out.domain_logits is None else out.domain_logits.argmax(1))
     sizes = distributed.shard_sizes(len(split))
     own = [torch.cat(parts)[: sizes[distributed.rank()]] for parts in (logits, losses, domains)]

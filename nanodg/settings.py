@@ -174,7 +174,7 @@ def parse(parser: argparse.ArgumentParser, cls: type[Shared], argv: Sequence[str
     given, unknown = parser.parse_known_args(argv)
     if unknown:
         name = unknown[0].lstrip("-").partition("=")[0].replace("-", "_")
-        close = difflib.get_close_matches(USUAL_NAMES.get(name, name), [f.name for f in fields(cls)])
+        close = _nearest(name, [f.name for f in fields(cls)])
         remedy = f"did you mean {' or '.join(map(flag, close))}?" if close else "--help lists the flags"
         parser.exit(2, f"error: unrecognized arguments: {' '.join(unknown)}; {remedy}\n")
     return vars(given)
@@ -208,8 +208,12 @@ def from_dict(cls: type[S], values: Mapping[str, Any]) -> S:
     return cls(**typed)
 
 
+def _nearest(name: str, known: Sequence[str]) -> list[str]:
+    return difflib.get_close_matches(USUAL_NAMES.get(name, name), known)
+
+
 def suggestion(name: str, known: Sequence[str]) -> str:
-    close = difflib.get_close_matches(USUAL_NAMES.get(name, name), known)
+    close = _nearest(name, known)
     return f"did you mean {' or '.join(close)}?" if close else f"choose from {', '.join(known)}"
 
 

@@ -288,3 +288,14 @@ def test_a_suggested_split_never_trains_on_the_smaller_part(values, sides):
 def test_two_yes_or_no_columns_are_not_one_hot():
     file = cases._table("set", "image,malignant,is_male", lambda i, p: [p, i % 2, i // 24])
     assert offered(read, ["--dataset", str(file), *SMALL])[0][-1] == "class=malignant"
+
+
+@pytest.mark.parametrize("classes", [("no_mask", "scarf"), ("no_mask", "with_mask")])
+@pytest.mark.parametrize("flags", [{}, {"skip": ("*_mask*.png",)}])
+def test_masks_are_left_out_and_a_class_named_like_them_stays(classes, flags):
+    for j, label in enumerate(classes):
+        for i in range(12):
+            cases._photo("set", f"{label}/{j}-{i}.png", j)
+            cases._mask("set", f"{label}/{j}-{i}_mask.png")
+    rows = loading.read_table(settings.Shared(dataset="set", **flags)).rows
+    assert sorted(row.path for row in rows) == sorted(f"{classes[j]}/{j}-{i}.png" for j in (0, 1) for i in range(12))

@@ -158,8 +158,12 @@ def test_what_western_spreadsheets_save_gives_the_true_names(encoding, classes):
     [("gbk", "猫狗"), ("big5", "貓狗"), ("cp949", "개소"), ("cp932", ["正常", "ねこ"]), ("cp1251", ["норма", "брак"])],
 )
 def test_another_code_page_is_never_assumed_in_silence(encoding, classes, capsys):
-    classes_read(classes, encoding)
-    assert re.search(r"is not Unicode, so it is read as \S+; .*--columns encoding=NAME", capsys.readouterr().err)
+    try:
+        assert not any("\ufffd" in name for name in classes_read(classes, encoding))
+        message = capsys.readouterr().err
+    except Error as error:  # cp932 has bytes that Windows-1252 lacks; if chardet is installed, it names another
+        message = str(error)
+    assert re.search(r"is not Unicode, (so it is read as \S+|nor Windows-1252); .*--columns encoding=NAME", message)
     assert classes_read(classes, encoding, f"encoding={encoding}") == set(classes)
     for wrong in "ascii", "klingon":
         with pytest.raises(Error, match=f"cannot read labels.csv as {wrong}"):
@@ -237,3 +241,27 @@ def test_a_one_hot_file_may_have_a_single_class():
 def test_a_row_of_data_is_never_taken_for_the_header():
     with pytest.raises(Error, match="Its header has 'Bild', 'Klasse', 'Ort'"):
         read("Bild,Klasse,Ort", lambda n, name, *_: f"{name},y,center")
+
+
+@pytest.mark.parametrize("top", ["", "{}/test-data/"])
+def test_folders_named_train_and_test_are_the_split(top):
+    def line(n, name, label, site):
+        path = f"{top.format(Path.cwd())}{'seg_test' if n % 5 == 0 else 'seg_train'}/{name}.png"
+        touch(path)
+        return f"{path},{label},{site}"
+
+    found = rows("path,class,domain", line)
+    assert sorted(Path(row.path).stem for row in found if row.split == "test") == [f"{n:03}" for n in range(0, 30, 5)]
+    assert sum(row.split == "train" for row in found) == 24
+    assert {row.split for row in rows("path,class,domain", line, "split=")} == {""}
+
+
+def test_a_folder_that_names_a_class_or_a_domain_is_no_split():
+    def line(n, name, label, site):
+        folder = ("train", "test")[n % 2]
+        touch(f"{folder}/{name}.png")
+        return f"{folder}/{name}.png,{folder},{label}"
+
+    for header in "path,class,domain", "path,domain,class":
+        assert {row.split for row in rows(header, line)} == {""}
+    assert {row.split for row in rows("path,class,domain", plain)} == {""}  # train/ alone

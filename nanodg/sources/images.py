@@ -91,6 +91,6 @@ def _is_ours(entry: os.DirEntry[str], is_folder: bool) -> bool:
     """A run's folder, the cache, or a plot that nanoDG saves outside a run's folder."""
     if is_folder:
         return bool(files.RUN_NAME.search(entry.name)) or Path(entry, files.CACHE_TAG).exists()
-    if not entry.name.endswith(".png") or not entry.is_file():
+    if not PLOT_NAME.fullmatch(entry.name) or not entry.is_file():
         return False
-    return PLOT_NAME.fullmatch(entry.name) is not None and b"Software\0Matplotlib" in Path(entry).read_bytes()[:200]
+    return b"Software\0Matplotlib" in Path(entry).read_bytes()[:200]

@@ -5,7 +5,7 @@ import posixpath
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -51,19 +51,26 @@ class Entry:
     faults: dict[str, str] = field(default_factory=dict)  # each kind, with a detail for the message
 
 
+class Trial(NamedTuple):
+    """Another way to look for the images, and the offer that would choose it."""
+
+    offer: Offer
+    finder: Finder
+    skip: Sequence[str]
+
+
 def read(file: Path, flags: Flags) -> Table:
-    given = columns.parse_flag(flags.columns)
+    given = columns.parse_flag(flags.saved_columns) | columns.parse_flag(flags.columns)
     entries = _entries(file, flags, needs_class=True)
     _mark_empty_classes(entries)
-    _mark_joined_classes(entries, (columns.parse_flag(flags.saved_columns) | given).get("joiners", JOINERS))
+    _mark_joined_classes(entries, given.get("joiners", JOINERS))
     _mark_contradictions(entries)
     good = _without_bad_rows(file, entries, flags)
+    has_split = given.get("split") == "" or any(entry.split for entry in good)
+    if not has_split:
+        _split_by_folders(file, good)
     by_path = {entry.path: entry for entry in good}
     paths = skipping.without_masks(file.parent, list(by_path), [p for p in flags.skip if p == skipping.KEEP_ALL])
-
-    folders = {posixpath.dirname(path) + "/" for path in paths}
-    if not any(entry.split for entry in good) and {"train", "test"} <= {_side_of(folder) for folder in folders}:
-        console.say(f"{file} has no split column, so its train and test folders are pooled and split anew")
 
     absolute = [os.path.dirname(path) for path in paths if os.path.isabs(path)]
     top = os.path.join(os.path.commonpath(absolute), "") if absolute else ""  # names leave it out, so data may move
@@ -136,6 +143,30 @@ def _join_domains(entries: list[Entry]) -> None:
         entry.domain = unicodedata.normalize("NFC", spellings[names.key(entry.domain)][0])
 
 
+def _split_by_folders(file: Path, entries: list[Entry]) -> None:
+    """If every image lies in a folder such as train/ or test/, those are the split, as in a dataset of folders."""
+    shared = posixpath.dirname(os.path.commonprefix([entry.path for entry in entries]))
+    sides = []
+    for entry in entries:
+        folders = entry.path.removeprefix(shared).split("/")[:-1]
+        explained = names.key(entry.label), names.key(entry.domain)  # a class may be called train
+        sides.append(_side_of([folder for folder in folders if names.key(folder) not in explained]))
+    if None in sides or "train" not in sides or len(set(sides)) == 1:
+        return
+    for entry, side in zip(entries, sides, strict=True):
+        entry.split = str(side)
+    console.say(f"{file}: split from the images' folders; --columns split= pools them")
+
+
+def _side_of(folders: Sequence[str]) -> str | None:
+    """The side of a split that one of these folders is named after."""
+    for folder in folders:
+        side = names.split_of(folder, loosely=True)
+        if side:
+            return side
+    return None
+
+
 # Finding the images
 
 
@@ -143,19 +174,18 @@ def _with_images(file: Path, entries: list[Entry], finder: Finder, flags: Flags)
     """Sets each entry's path. Those whose images --skip names are left out."""
     kept = []
     for entry in entries:
-        has_name = not NO_VALUE.fullmatch(entry.name)
-        all_fits = finder.find(entry.name) if has_name else []
-        fits = [path for path in all_fits if not skipping.matches(path, flags.skip)]
+        fits = _fits(entry, finder, flags.skip)
         if len(fits) > 1:
             problem = f"{file}, line {entry.line}: {entry.name} fits {fits[0]} and {fits[1]}."
             offers = _offers_to_find(file, entries, entry, finder, flags)
             raise Ask(problem if offers else f"{problem} List each image by its path.", offers)
         if fits:
             entry.path = fits[0]
-        elif has_name and not all_fits:
+        elif _fits(entry, finder, skip=()):
+            continue  # its image is there, and is skipped
+        elif not NO_VALUE.fullmatch(entry.name):
             entry.faults[MISSING] = entry.name[:200]
-        if fits or not all_fits:
-            kept.append(entry)
+        kept.append(entry)
     if len(kept) < len(entries):
         console.say(f"--skip leaves out {len(entries) - len(kept):,} of {len(entries):,} rows")
     if not kept:
@@ -163,46 +193,51 @@ def _with_images(file: Path, entries: list[Entry], finder: Finder, flags: Flags)
     return kept
 
 
+def _fits(entry: Entry, finder: Finder, skip: Sequence[str]) -> list[str]:
+    """The images that an entry may mean."""
+    if NO_VALUE.fullmatch(entry.name):
+        return []
+    return [path for path in finder.find(entry.name) if not skipping.matches(path, skip)]
+
+
 def _offers_to_find(file: Path, entries: list[Entry], example: Entry, finder: Finder, flags: Flags) -> list[Offer]:
-    """Tries each folder and extension that the example's image has, and offers those that find more images."""
+    """Offers the flags that find more images. The best come first, and then the folder named like the file."""
+    step = max(1, len(entries) // 200)
+    sample = entries[::step]
+    found_now = len(_found(sample, finder, flags.skip))
+    side_of_file = names.split_of(file.stem, loosely=True)
+    rank = {}
+    offers = []
+    for trial in _trials(example, finder, flags):
+        paths = _found(sample, trial.finder, trial.skip)
+        if len(paths) <= found_now or skipping.all_flat(finder.root, paths):  # masks are never offered
+            continue
+        side = _side_of(paths[0].split("/")[:-1])
+        if flags.for_training and side in ("validation", "test"):
+            continue
+        offers.append(trial.offer)
+        rank[trial.offer.meaning] = (-len(paths), side != side_of_file)
+    offers.sort(key=lambda offer: rank[offer.meaning])
+    return offers[:4]
+
+
+def _trials(example: Entry, finder: Finder, flags: Flags) -> Iterator[Trial]:
+    """One for each folder and each extension that the example's image has."""
     given = columns.parse_flag(flags.columns)
-    sample = entries[:: max(1, len(entries) // 200)]
-    trials: list[tuple[Offer, list[str]]] = []  # each offer, and the images that it finds
     for folder in finder.folders_with(example.name)[:8]:
         offer = Offer(f"For the images in {folder}", columns.as_flag(given | {"folder": folder}))
-        trials.append((offer, _found(sample, Finder(finder.root, folder), flags.skip)))
+        yield Trial(offer, Finder(finder.root, folder), flags.skip)
     suffixes = {posixpath.splitext(path)[1].lower() for path in finder.find(example.name)}
     for suffix in sorted(suffixes):
-        skip = [*flags.skip, *(f"*{other}" for other in sorted(suffixes - {suffix}))]
-        trials.append((Offer(f"For the {suffix} files", {"--skip": skip}), _found(sample, finder, skip)))
-
-    found_now = len(_found(sample, finder, flags.skip))
-    useful = [
-        (offer, paths) for offer, paths in trials if len(paths) > found_now and _may_use(finder.root, paths, flags)
-    ]
-    useful.sort(key=lambda trial: (-len(trial[1]), _side_of(trial[1][0]) != names.split_of(file.stem, loosely=True)))
-    return [offer for offer, _ in useful[:4]]
+        patterns = [f"*{other}" for other in sorted(suffixes - {suffix})]
+        skip = [*flags.skip, *patterns]
+        yield Trial(Offer(f"For the {suffix} files", {"--skip": skip}), finder, skip)
 
 
 def _found(entries: list[Entry], finder: Finder, skip: Sequence[str]) -> list[str]:
-    paths = []
-    for entry in entries:
-        fits = [path for path in finder.find(entry.name) if not skipping.matches(path, skip)]
-        if len(fits) == 1:
-            paths += fits
-    return paths
-
-
-def _side_of(path: str) -> str | None:
-    """The side of a split that a folder in this path is named after."""
-    sides = [names.split_of(folder, loosely=True) for folder in path.split("/")[:-1]]
-    return next((side for side in sides if side), None)
-
-
-def _may_use(root: Path, paths: list[str], flags: Flags) -> bool:
-    """Masks are never offered, and held-out images are not offered for training."""
-    is_held_out = _side_of(paths[0]) in ("validation", "test")
-    return not (flags.for_training and is_held_out) and not skipping.all_flat(root, paths)
+    """The images of the entries that mean just one."""
+    all_fits = [_fits(entry, finder, skip) for entry in entries]
+    return [fits[0] for fits in all_fits if len(fits) == 1]
 
 
 # Bad rows

@@ -59,12 +59,15 @@ def without_masks(root: Path, paths: Sequence[str], patterns: Sequence[str]) -> 
     if not others and len(suspects) == 1 and are_masks(root, paths):
         keep = Offer("If they are the images to classify", {"--skip": [*patterns, KEEP_ALL]})
         raise Ask(f"all the images look like masks, such as {root / paths[0]}. Give the photos in their place.", [keep])
-    if not others:  # such as the classes `mask` and `no_mask`
+    if not others:  # such as the classes `mask` and `no_mask`, so a name alone is no sign
+        suspects = {pattern: members for pattern, members in suspects.items() if all_flat(root, members)}
+        others = set(paths).difference(*suspects.values())
+    if not others:
         return paths
-    photos = {_stem(path) for path in others}
     certain = []
     doubtful = _flat_twins(root, others)
     for pattern, members in suspects.items():
+        photos = {_stem(path) for path in set(paths).difference(members)}
         have_photos = sum(_photo_of(path) in photos for path in members) > len(members) / 2
         are_flat = all_flat(root, members)
         if have_photos and are_flat:
@@ -73,10 +76,10 @@ def without_masks(root: Path, paths: Sequence[str], patterns: Sequence[str]) -> 
             doubtful.append(pattern)
     if doubtful:
         raise _question(root, paths, patterns, doubtful)
-    kept = [path for path in paths if not matches(path, certain)]
-    if certain:
-        console.say(f"skipped {len(paths) - len(kept):,} masks, named {console.join(certain)}; --skip= keeps them")
-    return kept
+    masks = {path for pattern in certain for path in suspects[pattern]}
+    if masks:
+        console.say(f"skipped {len(masks):,} masks, named {console.join(certain)}; --skip= keeps them")
+    return [path for path in paths if path not in masks]
 
 
 def _question(root: Path, paths: Sequence[str], given: Sequence[str], doubtful: list[str]) -> Ask:
@@ -105,8 +108,9 @@ def _by_mask_word(paths: Sequence[str]) -> dict[str, list[str]]:
 def _pattern_for(path: str) -> str | None:
     *folders, file = path.split("/")
     in_file = MASK_WORD.search(file)
-    if in_file:
-        return f"*{in_file[0]}*" if in_file.start() > 0 else f"{in_file[0]}*"
+    if in_file:  # with its extension, the pattern does not fit a folder such as no_mask
+        start = "*" if in_file.start() > 0 else ""
+        return f"{start}{in_file[0]}*{posixpath.splitext(file)[1]}"
     for folder in reversed(folders):
         if MASK_WORD.search(folder):
             return glob.escape(folder)
