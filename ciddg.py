@@ -316,8 +316,8 @@ ON_FEATURES = dict(strength=1.5, discriminator_steps=1, head_width=64)  # `froze
 
 # `paper`. The paper gives the networks and the splits. Lambda, the learning rate and the length are our choice.
 PAPER = dict(optimiser="sgd", batch_size=64, l2=5e-4, head_width=1024, ramp=False, strength=0.1, validation=0.0)
-# Table 1's were chosen with 90 degrees excluded and 0 held out.
-TABLE_1 = PAPER | dict(backbone="digits-li", lr=0.03, steps=600, warmup=0.05, schedule="cosine")
+# Table 1's were chosen in the narrow network, with 90 degrees excluded and 60 held out.
+TABLE_1 = PAPER | dict(backbone="digits-li", lr=0.02, steps=8000, warmup=0.05, schedule="cosine")
 TABLE_1 |= dict(strength=0.3, ramp=True)
 TABLE_3 = PAPER | dict(backbone="alexnet", image_size=227, augment=("crop", "flip"), lr=1e-3, epochs=30.0, test=0.0)
 TABLE_2 = TABLE_3 | dict(backbone="alexnet-fc6", validation=0.3)
