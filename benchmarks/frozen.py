@@ -90,7 +90,7 @@ def stand_ins(files: int) -> Rows:
     with tempfile.TemporaryDirectory() as scratch:
         scale.generate(Path(scratch, "domainnet"), files)
         task = dict(dataset="domainnet", target="sketch", data_root=scratch, cache_dir=scratch, out=scratch)
-        flags = dict(method="unconditional", preset="frozen", image_size=14, device="cpu", warm=20, steps=300)
+        flags = dict(method="unconditional", preset="frozen", image_size=14, device="cpu", warm=200, steps=3000)
         for _ in range(2):  # the second start has the cache
             figures = harness.measure(__file__, {**task, **flags, "score": False})
     milliseconds = 1000 * 96 / figures["train"]

@@ -1,8 +1,10 @@
+import ast
 import csv
 import json
 import re
 import shutil
 import sys
+import tomllib
 from functools import cache
 from pathlib import Path
 
@@ -214,3 +216,12 @@ def test_an_instructors_answers_are_not_handed_out():
     nbformat.write(with_solutions(nbformat.read("lab.ipynb", 4)), "lab.ipynb")
     copies._empty_notebook(Path("lab.ipynb"))
     assert nbformat.read("lab.ipynb", 4).cells == nbformat.read(NOTEBOOK, 4).cells
+
+
+def test_the_notebook_installs_nothing_where_nanodg_is_installed():
+    """It looks for some packages. If one were not a dependency, running it would replace the installed nanoDG."""
+    source = "".join(cell.source for cell in nbformat.read(NOTEBOOK, 4).cells)
+    needed = ast.literal_eval(re.search(r"needed = (\[.*\])", source)[1])
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    dependencies = {re.match(r"[\w-]+", line)[0] for line in project["dependencies"]}
+    assert {name.replace("sklearn", "scikit-learn") for name in needed} <= dependencies
