@@ -195,6 +195,7 @@ def test_a_csv_file_as_it_is_really_saved(form):
         ("path,class,label\nday/cat/0.png,a,b", "2 columns for the class.*class=class.*class=label"),
         ("path,class\n", "no rows"),
         ("", "is empty"),
+        ("\ufeff", "is empty"),
     ],
 )
 def test_a_bad_csv_file_is_named_with_its_line(text, message):

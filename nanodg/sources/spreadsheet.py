@@ -74,14 +74,15 @@ def _text(file: Path, encoding: str | None) -> str:
         except (LookupError, UnicodeError) as error:
             raise Error(f"cannot read {file} as {encoding}: {error}; give another encoding=NAME") from error
     decoded = UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "windows-1252"])
+    if not decoded.unicode_markup:  # the library reports an empty file as one that lost letters
+        return ""
     remedy = "give --columns encoding=NAME, such as cp1250, gbk or shift_jis"
     if decoded.contains_replacement_characters:  # letters were lost, so two classes might get one name
         raise Error(f"{file} is not Unicode, nor Windows-1252; {remedy}")
-    if decoded.unicode_markup and not str(decoded.original_encoding).startswith("utf"):
-        console.say(
-            f"{file} is not Unicode, so it is read as {decoded.original_encoding}; if names look wrong, {remedy}"
-        )
-    return decoded.unicode_markup or ""
+    encoding = str(decoded.original_encoding)
+    if not encoding.startswith("utf"):
+        console.say(f"{file} is not Unicode, so it is read as {encoding}; if names look wrong, {remedy}")
+    return decoded.unicode_markup
 
 
 def _headers(file: Path, text: str, known_names: Collection[str]) -> Iterator[Header]:
