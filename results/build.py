@@ -14,10 +14,11 @@ import claims
 import crossover
 import photos
 import records
+import table_1
 from records import Record, by_seed, find, short, text
 
 from nanodg import evaluate
-from nanodg.reports import comparison, grouping, plots, published, tables
+from nanodg.reports import comparison, plots, published, tables
 from nanodg.runs import registry
 
 DOCS = records.HERE.parent / "docs"
@@ -205,17 +206,6 @@ def priors() -> Rows:
     return rows
 
 
-def long_trials() -> Rows:
-    rows = [["method", "steps", "learning rate", "adversary", "60°"]]
-    found = find("li-trials", "deep-all") + find("li-trials", "ciddg")
-    for same in grouping.group(found, lambda record: str(record["settings"])):
-        s = same[0]["config"]["settings"]
-        adversary = f"strength {s['strength']:g}, {'full weight' if s['full_weight'] else 'Eq. 17'}"
-        facts = [s["method"], str(s["steps"]), f"{s['lr']:g}", "none" if s["method"] == "deep-all" else adversary]
-        rows.append([*facts, text(by_seed(same))])
-    return [rows[0], *sorted(rows[1:], reverse=True)]
-
-
 def other_priors() -> Rows:
     rows = [["data", "deep-all", "deep-domain", "ciddg", "ciddg − deep-domain"]]
     for label, experiment, dataset in [
@@ -224,15 +214,6 @@ def other_priors() -> Rows:
     ]:
         cells = [text(by_seed(find(experiment, method, dataset=dataset))) for method in rows[0][1:4]]
         rows.append([label, *cells, _gain(experiment, "ciddg", "deep-domain", dataset=dataset)])
-    return rows
-
-
-def table_1() -> Rows:
-    rows = [["method", "90°", "in-domain", "published"]]
-    for method in "deep-all", "deep-domain", "deep-conditional", "deep-normalized", "ciddg":
-        found = find("li-paper", method)
-        published_figure = f"{claims.in_the_paper(claims.TABLE_1, method):.2f}"
-        rows.append([method, text(by_seed(found)), text(by_seed(found, "in_domain_accuracy")), published_figure])
     return rows
 
 
@@ -258,7 +239,9 @@ def baselines() -> Rows:
 
 def filled(page: Path) -> str:
     builders: list[Callable[[], Rows]] = [crossover_table, priors, photos.photo_priors, photos.pacs, claims.main_claims]
-    builders += [shifts, other_priors, invariance, mnist, table_1, long_trials, rotated, claims.all_claims]
+    builders += [shifts, other_priors, invariance, mnist, rotated, claims.all_claims]
+    builders += [table_1.variants, table_1.full_network, table_1.directions, table_1.trials]
+    builders += [table_1.lucky_gaps, table_1.angle_probes]
     builders += [photos.frozen, photos.frozen_trials, photos.photo_prior_gains, photos.quick_priors]
     builders += [web, resnets, selection, probes, domain_nets, baselines, examples]
     by_name = {builder.__name__: builder for builder in builders}
@@ -301,3 +284,4 @@ if __name__ == "__main__":
     draw_crossover()
     draw_priors()
     photos.draw_priors(DOCS / "photo-priors.png")
+    table_1.draw(DOCS / "table-1.png")

@@ -24,7 +24,7 @@ PACS = Data("PACS", "pacs", None, "Monteiro et al., Tables 3")
 CARTOON = Data("PACS, cartoon", "pacs pacs-ablations", "cartoon", "Monteiro et al., Tables 3")
 LI_PACS = Data("PACS, one step", "pacs", None, "Li et al., Table 3")
 ROTATED = Data("Rotated, 90°", "adversaries", "90", "Li et al., Table 1")
-TABLE_1 = Data("Rotated, 90°, paper", "li-paper", "90", "Li et al., Table 1")
+TABLE_1 = Data("Rotated, 90°, narrow", "li-narrow", "90", "Li et al., Table 1")
 SHALLOW = Data("Rotated, 90°", "rotated-mnist", "90", "Li et al., Table 1")
 
 # A claim; the method that should be ahead; the methods that should be behind; and where that was measured.
