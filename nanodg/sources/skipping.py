@@ -7,7 +7,7 @@ few flat colours. With all three, it is left out. With two, the run stops and as
 import glob
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from itertools import permutations
@@ -66,9 +66,12 @@ def without_masks(root: Path, paths: Sequence[str], patterns: Sequence[str]) -> 
         return paths
     certain = []
     doubtful = _flat_twins(root, others)
+    all_stems = Counter(_stem(path) for path in paths)
     for pattern, members in suspects.items():
-        photos = {_stem(path) for path in set(paths).difference(members)}
-        have_photos = sum(_photo_of(path) in photos for path in members) > len(members) / 2
+        own_stems = Counter(_stem(path) for path in members)
+        wanted = [_photo_of(path) for path in members]
+        with_photo = sum(all_stems[stem] > own_stems[stem] for stem in wanted)  # the photo is not itself a member
+        have_photos = with_photo > len(members) / 2
         are_flat = all_flat(root, members)
         if have_photos and are_flat:
             certain.append(pattern)
