@@ -6,7 +6,6 @@ from pathlib import Path
 import claims
 from records import Record, by_seed, find, short, text
 
-from nanodg import evaluate
 from nanodg.reports import comparison, grouping, plots
 
 VARIANTS = ["deep-all", "deep-domain", "deep-conditional", "deep-normalized", "ciddg"]
@@ -18,18 +17,19 @@ def _published(method: str) -> float:
     return claims.in_the_paper(claims.TABLE_1, method)
 
 
-def _gain(ours: comparison.BySeed, plain: comparison.BySeed) -> str:
-    return "baseline" if ours == plain else short(comparison.paired_difference(ours, plain), signed=True)
-
-
 def variants() -> Rows:
     rows = [["method", "seeds", "published", "measured", "published gain", "measured gain"]]
     plain = by_seed(find("li-narrow", "deep-all"))
     for method in VARIANTS:
         ours = by_seed(find("li-narrow", method))
-        published_gain = "baseline" if method == "deep-all" else f"{_published(method) - _published('deep-all'):+.1f}"
+        if method == "deep-all":
+            gains = ["baseline", "baseline"]
+        else:
+            published_gain = _published(method) - _published("deep-all")
+            measured_gain = comparison.paired_difference(ours, plain)
+            gains = [f"{published_gain:+.1f}", short(measured_gain, signed=True)]
         accuracies = [f"{_published(method):.1f}", short(ours)]
-        rows.append([method, str(len(ours)), *accuracies, published_gain, _gain(ours, plain)])
+        rows.append([method, str(len(ours)), *accuracies, *gains])
     return rows
 
 
@@ -56,9 +56,12 @@ def trials() -> Rows:
     found = find("li-trials", "deep-all") + find("li-trials", "ciddg")
     for same in grouping.group(found, lambda record: str(record["settings"])):
         s = same[0]["config"]["settings"]
-        adversary = f"strength {s['strength']:g}, {'full weight' if s['full_weight'] else 'Eq. 17'}"
-        facts = [s["method"], str(s["steps"]), f"{s['lr']:g}", "none" if s["method"] == "deep-all" else adversary]
-        rows.append([*facts, text(by_seed(same))])
+        if s["method"] == "deep-all":
+            adversary = "none"
+        else:
+            reading = "full weight" if s["full_weight"] else "Eq. 17"
+            adversary = f"strength {s['strength']:g}, {reading}"
+        rows.append([s["method"], str(s["steps"]), f"{s['lr']:g}", adversary, text(by_seed(same))])
     return [rows[0], *sorted(rows[1:], reverse=True)]
 
 
@@ -113,7 +116,7 @@ def draw(path: Path) -> None:
             found = find("li-narrow", method)
             steps = [row["step"] for row in found[0]["log"]]
             curves = [_curve(record) for record in found]
-            means = [evaluate.interval(at_one_step)[0] for at_one_step in zip(*curves, strict=True)]
+            means = [statistics.fmean(at_one_step) for at_one_step in zip(*curves, strict=True)]
             for curve in curves:
                 axes.plot(steps, curve, color=plots.colour(k), alpha=0.25, linewidth=0.7)
             axes.plot(steps, means, color=plots.colour(k), marker=plots.marker(k), label=f"{method}, measured")
