@@ -256,6 +256,43 @@ def test_folders_named_train_and_test_are_the_split(top):
     assert {row.split for row in rows("path,class,domain", line, "split=")} == {""}
 
 
+def in_folders(*folders):
+    """Rows whose images lie in these folders, in turn."""
+
+    def line(n, name, label, site):
+        path = f"{folders[n % len(folders)]}/{name}.png"
+        touch(path)
+        return f"{path},{label},{site}"
+
+    return line
+
+
+def test_images_that_lie_elsewhere_do_not_undo_the_folders_split(capsys):
+    found = rows("path,class,domain", in_folders("train", "test", "extra"))
+    sides = {(Path(row.path).parent.name, row.split) for row in found}
+    assert sides == {("train", "train"), ("test", "test"), ("extra", "")}
+    assert "except for 10 that lie elsewhere" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("folder", ["test", "test_images", "val"])
+def test_a_held_out_folder_is_never_pooled_without_asking(folder):
+    line = in_folders("images", folder)
+    with pytest.raises(Error, match=f"(?s)such as {folder}/001.png.*--columns class=dx split=$"):
+        rows("path,dx,domain", line, "class=dx")
+    assert {row.split for row in rows("path,dx,domain", line, "class=dx split=")} == {""}
+    to_score = loading.read_table(settings.Shared(dataset="labels.csv"), CLASSES, ["class=dx"])
+    assert len(to_score.rows) == 30
+
+
+def test_a_folder_that_names_a_patient_is_no_split():
+    def line(n, name, label, site):
+        patient = ("Ann", "Val")[n % 2]
+        touch(f"{patient}/{name}.png")
+        return f"{patient}/{name}.png,{label},{patient}"
+
+    assert {row.split for row in rows("path,class,patient", line)} == {""}
+
+
 def test_a_folder_that_names_a_class_or_a_domain_is_no_split():
     def line(n, name, label, site):
         folder = ("train", "test")[n % 2]

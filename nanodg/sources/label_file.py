@@ -68,7 +68,7 @@ def read(file: Path, flags: Flags) -> Table:
     good = _without_bad_rows(file, entries, flags)
     has_split = given.get("split") == "" or any(entry.split for entry in good)
     if not has_split:
-        _split_by_folders(file, good)
+        _split_by_folders(file, good, flags)
     by_path = {entry.path: entry for entry in good}
     paths = skipping.without_masks(file.parent, list(by_path), [p for p in flags.skip if p == skipping.KEEP_ALL])
 
@@ -143,19 +143,35 @@ def _join_domains(entries: list[Entry]) -> None:
         entry.domain = unicodedata.normalize("NFC", spellings[names.key(entry.domain)][0])
 
 
-def _split_by_folders(file: Path, entries: list[Entry]) -> None:
-    """If every image lies in a folder such as train/ or test/, those are the split, as in a dataset of folders."""
+def _split_by_folders(file: Path, entries: list[Entry], flags: Flags) -> None:
+    """Folders such as train/ and test/ are the split, as in a dataset of folders. Other images are split anew."""
+    sides = _sides_of_folders(entries)
+    held_out = [entry for entry, side in zip(entries, sides, strict=True) if side in ("validation", "test")]
+    if not held_out:
+        return
+    if "train" in sides:
+        for entry, side in zip(entries, sides, strict=True):
+            entry.split = side or ""
+        others = f", except for {sides.count(None):,} that lie elsewhere" if None in sides else ""
+        console.say(f"{file}: split from the images' folders{others}; --columns split= pools them")
+    elif None in sides and flags.for_training:  # test/ may be a test set, or a site that happens to have that name
+        problem = (
+            f"{file} lists images in a folder that may be held out, such as {held_out[0].path}, "
+            "but no folder is called train. To keep them out of training, add a column `split`, and write test in it."
+        )
+        pooled = columns.parse_flag(flags.columns) | {"split": ""}
+        raise Ask(problem, [Offer("To pool all the images", columns.as_flag(pooled))])
+
+
+def _sides_of_folders(entries: list[Entry]) -> list[str | None]:
+    """The side that each image's folders name. The folders that all of them share do not count."""
     shared = posixpath.dirname(os.path.commonprefix([entry.path for entry in entries]))
     sides = []
     for entry in entries:
         folders = entry.path.removeprefix(shared).split("/")[:-1]
-        explained = names.key(entry.label), names.key(entry.domain)  # a class may be called train
+        explained = names.key(entry.label), names.key(entry.domain), entry.group  # a class may be called train
         sides.append(_side_of([folder for folder in folders if names.key(folder) not in explained]))
-    if None in sides or "train" not in sides or len(set(sides)) == 1:
-        return
-    for entry, side in zip(entries, sides, strict=True):
-        entry.split = str(side)
-    console.say(f"{file}: split from the images' folders; --columns split= pools them")
+    return sides
 
 
 def _side_of(folders: Sequence[str]) -> str | None:
