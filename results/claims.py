@@ -25,6 +25,7 @@ CARTOON = Data("PACS, cartoon", "pacs pacs-ablations", "cartoon", "Monteiro et a
 LI_PACS = Data("PACS, one step", "pacs", None, "Li et al., Table 3")
 ROTATED = Data("Rotated, 90°", "adversaries", "90", "Li et al., Table 1")
 TABLE_1 = Data("Rotated, 90°, narrow", "li-narrow", "90", "Li et al., Table 1")
+FULL = Data("Rotated, 90°, full", "li-full", "90", "Li et al., Table 1")
 SHALLOW = Data("Rotated, 90°", "rotated-mnist", "90", "Li et al., Table 1")
 
 # A claim; the method that should be ahead; the methods that should be behind; and where that was measured.
@@ -34,7 +35,7 @@ CLAIMS = [
     ("It is not just capacity", "conditional", ["wide"], [CARTOON]),
     ("Domain labels are not needed", "self-modulated", ["unconditional"], [MNIST, NO_JITTER, CARTOON]),
     ("FiLM needs scale and offset", "conditional", ["no-scale", "no-offset"], [CARTOON]),
-    ("CIDDG beats the plain model", "ciddg", ["deep-all"], [TABLE_1, ROTATED, LI_PACS]),
+    ("CIDDG beats the plain model", "ciddg", ["deep-all"], [FULL, TABLE_1, ROTATED, LI_PACS]),
     ("It beats its ablations", "ciddg", ["deep-domain", "deep-conditional", "deep-normalized"], [TABLE_1, ROTATED]),
     ("Deep beats shallow", "deep-all", ["svm", "kda", "undo-bias", "dica", "sca", "mtae"], [SHALLOW]),
 ]
@@ -46,7 +47,8 @@ MAIN = [
     ("It beats an adversary there", "conditional", "adversarial", MNIST),
     ("It needs no domain labels there", "self-modulated", "unconditional", MNIST),
     ("Conditioning beats ERM on PACS", "conditional", "unconditional", PACS),
-    ("CIDDG beats ERM on rotated MNIST", "ciddg", "deep-all", TABLE_1),
+    ("CIDDG beats ERM on rotated MNIST", "ciddg", "deep-all", FULL),
+    ("It does so in a narrow network", "ciddg", "deep-all", TABLE_1),
     ("CIDDG beats ERM on PACS", "ciddg", "deep-all", LI_PACS),
 ]
 
@@ -56,9 +58,10 @@ def verdict(gains: Sequence[float], published: float) -> str:
     mean, half_width = evaluate.interval(gains)
     if half_width is None:
         return "open"
+    is_smaller = mean + half_width < published
     if mean - half_width > 0:
-        return "reproduced"
-    if mean + half_width < published:
+        return "reproduced, but smaller" if is_smaller else "reproduced"
+    if is_smaller:
         return "not reproduced"
     return "not testable at this scale"
 

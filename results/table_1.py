@@ -1,7 +1,9 @@
 """The tables and the plot that test Li et al.'s Table 1: rotated MNIST under `paper`, with 90 degrees held out."""
 
 import statistics
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import claims
 from records import Record, by_seed, find, short, text
@@ -10,6 +12,7 @@ from nanodg.reports import comparison, grouping, plots
 
 VARIANTS = ["deep-all", "deep-domain", "deep-conditional", "deep-normalized", "ciddg"]
 PAIR = ["deep-all", "ciddg"]
+NETWORKS = {"full": "li-full", "narrow": "li-narrow"}  # and their experiments
 Rows = list[list[str]]
 
 
@@ -34,12 +37,18 @@ def variants() -> Rows:
 
 
 def full_network() -> Rows:
-    rows = [["method", "last weights", "best checkpoint (oracle)", "in-domain"]]
+    keys = "target_accuracy", "oracle_target_accuracy", "in_domain_accuracy"
+    rows = [["method", "published", "last weights", "best checkpoint (oracle)", "in-domain"]]
     for method in PAIR:
         found = find("li-full", method)
-        keys = "target_accuracy", "oracle_target_accuracy", "in_domain_accuracy"
-        rows.append([method, *(text(by_seed(found, key)) for key in keys)])
-    return rows
+        rows.append([method, f"{_published(method):.2f}", *(text(by_seed(found, key)) for key in keys)])
+    gains = []
+    for key in keys:
+        ours = by_seed(find("li-full", "ciddg"), key)
+        plain = by_seed(find("li-full", "deep-all"), key)
+        gains.append(text(comparison.paired_difference(ours, plain), signed=True))
+    published_gain = _published("ciddg") - _published("deep-all")
+    return [*rows, ["ciddg − deep-all", f"{published_gain:+.2f}", *gains]]
 
 
 def directions() -> Rows:
@@ -69,58 +78,68 @@ def _curve(record: Record) -> list[float]:
     return [row["target_accuracy"] for row in record["log"]]
 
 
-def _widest_gaps() -> comparison.BySeed:
+def _widest_gaps(experiment: str) -> comparison.BySeed:
     """For each seed, ciddg - deep-all at the evaluation where that is largest."""
-    plain = {record["seed"]: _curve(record) for record in find("li-narrow", "deep-all")}
+    plain = {record["seed"]: _curve(record) for record in find(experiment, "deep-all")}
     widest = {}
-    for record in find("li-narrow", "ciddg"):
+    for record in find(experiment, "ciddg"):
         pairs = zip(_curve(record), plain[record["seed"]], strict=True)
         widest[record["seed"]] = max(ours - theirs for ours, theirs in pairs)
     return widest
 
 
-def lucky_gaps() -> Rows:
-    """What ciddg - deep-all would be for one seed, by each way of choosing the two checkpoints."""
-    last = {method: by_seed(find("li-narrow", method)) for method in PAIR}
-    best = {method: by_seed(find("li-narrow", method), "oracle_target_accuracy") for method in PAIR}
-    rules = {
+def _gaps_by_rule(experiment: str) -> dict[str, comparison.BySeed]:
+    last = {method: by_seed(find(experiment, method)) for method in PAIR}
+    best = {method: by_seed(find(experiment, method), "oracle_target_accuracy") for method in PAIR}
+    return {
         "the last of both": comparison.paired_difference(last["ciddg"], last["deep-all"]),
         "the best of both (oracle)": comparison.paired_difference(best["ciddg"], best["deep-all"]),
         "the best of ciddg alone (oracle)": comparison.paired_difference(best["ciddg"], last["deep-all"]),
-        "both at the step with the widest gap (oracle)": _widest_gaps(),
+        "both at the step with the widest gap (oracle)": _widest_gaps(experiment),
     }
-    rows = [["checkpoints", "mean gap", "worst seed", "best seed"]]
-    for rule, gaps in rules.items():
-        rows.append([rule, short(gaps, signed=True), f"{min(gaps.values()):+.1f}", f"{max(gaps.values()):+.1f}"])
+
+
+def lucky_gaps() -> Rows:
+    """What ciddg - deep-all would be for one seed, by each way of choosing the two checkpoints."""
+    rows = [["checkpoints", "network", "mean gap", "worst seed", "best seed"]]
+    for network, experiment in NETWORKS.items():
+        for rule, gaps in _gaps_by_rule(experiment).items():
+            extremes = [f"{min(gaps.values()):+.1f}", f"{max(gaps.values()):+.1f}"]
+            rows.append([rule, network, short(gaps, signed=True), *extremes])
     return rows
 
 
 def angle_probes() -> Rows:
-    rows = [["features of", "the angle", "the angle, within a class", "the class"]]
-    for method in PAIR:
+    rows = [["features of", "network", "the angle", "the angle, within a class", "the class"]]
+    for network, method in product(NETWORKS, PAIR):
         angle, within_a_class, digit = {}, {}, {}
-        for record in find("li-narrow", method):
+        for record in find(NETWORKS[network], method):
             if "probes" in record:
                 probes = record["probes"]["features"]  # each is an accuracy, its interval, and chance
                 angle[record["seed"]] = probes["domain"][0]
                 within_a_class[record["seed"]] = statistics.fmean(p[0] for p in probes["domain_by_class"].values())
                 digit[record["seed"]] = probes["class"][0]
-        rows.append([method, text(angle), text(within_a_class), text(digit)])
+        rows.append([method, network, text(angle), text(within_a_class), text(digit)])
     return rows
 
 
+def _draw_network(axes: Any, network: str) -> None:
+    for k, method in enumerate(PAIR):
+        found = find(NETWORKS[network], method)
+        steps = [row["step"] for row in found[0]["log"]]
+        curves = [_curve(record) for record in found]
+        means = [statistics.fmean(at_one_step) for at_one_step in zip(*curves, strict=True)]
+        for curve in curves:
+            axes.plot(steps, curve, color=plots.colour(k), alpha=0.25, linewidth=0.7)
+        axes.plot(steps, means, color=plots.colour(k), marker=plots.marker(k), label=f"{method}, measured")
+        axes.axhline(_published(method), color=plots.colour(k), linestyle="--", label=f"{method}, published")
+    axes.set(xlabel="step", title=f"The {network} network, {len(found)} seeds")
+
+
 def draw(path: Path) -> None:
-    with plots.figure(path, 7, 3.6) as figure:
-        axes = figure.subplots()
-        for k, method in enumerate(PAIR):
-            found = find("li-narrow", method)
-            steps = [row["step"] for row in found[0]["log"]]
-            curves = [_curve(record) for record in found]
-            means = [statistics.fmean(at_one_step) for at_one_step in zip(*curves, strict=True)]
-            for curve in curves:
-                axes.plot(steps, curve, color=plots.colour(k), alpha=0.25, linewidth=0.7)
-            axes.plot(steps, means, color=plots.colour(k), marker=plots.marker(k), label=f"{method}, measured")
-            axes.axhline(_published(method), color=plots.colour(k), linestyle="--", label=f"{method}, published")
-        title = "Rotated MNIST, narrow network: ten seeds and their mean"
-        axes.set(xlabel="step", ylabel="accuracy on 90° (%)", title=title)
-        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    with plots.figure(path, 9, 3.6, "Rotated MNIST: each seed, and their mean") as figure:
+        left, right = figure.subplots(1, 2, sharex=True, sharey=True)
+        _draw_network(left, "full")
+        _draw_network(right, "narrow")
+        left.set(ylabel="accuracy on 90° (%)")
+        right.legend(loc="center left", bbox_to_anchor=(1, 0.5))

@@ -143,7 +143,8 @@ def test_a_recorded_run_replaces_its_earlier_record(builder, train, tmp_path, mo
     "gains, verdict",
     [
         ([5.0], "open"),
-        ([0.9, 1.0, 1.1], "reproduced"),
+        ([1.9, 2.0, 2.1], "reproduced"),
+        ([0.9, 1.0, 1.1], "reproduced, but smaller"),
         ([-0.1, 0.0, 0.1], "not reproduced"),
         ([-1.1, -1.0, -0.9], "not reproduced"),
         ([-1.0, 1.0, 3.0], "not testable at this scale"),
