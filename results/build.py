@@ -137,9 +137,8 @@ def _gain(experiment: str, method: str, baseline: str, **wanted: object) -> str:
     """The difference in target accuracy, paired by seed."""
     if method == baseline:
         return "-"
-    own = by_seed(find(experiment, method, **wanted))
-    base = by_seed(find(experiment, baseline, **wanted))
-    return text(comparison.paired_difference(own, base), signed=True)
+    gains = records.gain(experiment, method, baseline, "target_accuracy", **wanted)
+    return text(gains, signed=True)
 
 
 def shifts() -> Rows:

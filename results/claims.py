@@ -24,7 +24,7 @@ PACS = Data("PACS", "pacs", None, "Monteiro et al., Tables 3")
 CARTOON = Data("PACS, cartoon", "pacs pacs-ablations", "cartoon", "Monteiro et al., Tables 3")
 LI_PACS = Data("PACS, one step", "pacs", None, "Li et al., Table 3")
 ROTATED = Data("Rotated, 90°", "adversaries", "90", "Li et al., Table 1")
-TABLE_1 = Data("Rotated, 90°, narrow", "li-narrow", "90", "Li et al., Table 1")
+NARROW = Data("Rotated, 90°, narrow", "li-narrow", "90", "Li et al., Table 1")
 FULL = Data("Rotated, 90°, full", "li-full", "90", "Li et al., Table 1")
 SHALLOW = Data("Rotated, 90°", "rotated-mnist", "90", "Li et al., Table 1")
 
@@ -35,8 +35,8 @@ CLAIMS = [
     ("It is not just capacity", "conditional", ["wide"], [CARTOON]),
     ("Domain labels are not needed", "self-modulated", ["unconditional"], [MNIST, NO_JITTER, CARTOON]),
     ("FiLM needs scale and offset", "conditional", ["no-scale", "no-offset"], [CARTOON]),
-    ("CIDDG beats the plain model", "ciddg", ["deep-all"], [FULL, TABLE_1, ROTATED, LI_PACS]),
-    ("It beats its ablations", "ciddg", ["deep-domain", "deep-conditional", "deep-normalized"], [TABLE_1, ROTATED]),
+    ("CIDDG beats the plain model", "ciddg", ["deep-all"], [FULL, NARROW, ROTATED, LI_PACS]),
+    ("It beats its ablations", "ciddg", ["deep-domain", "deep-conditional", "deep-normalized"], [NARROW, ROTATED]),
     ("Deep beats shallow", "deep-all", ["svm", "kda", "undo-bias", "dica", "sca", "mtae"], [SHALLOW]),
 ]
 
@@ -48,7 +48,7 @@ MAIN = [
     ("It needs no domain labels there", "self-modulated", "unconditional", MNIST),
     ("Conditioning beats ERM on PACS", "conditional", "unconditional", PACS),
     ("CIDDG beats ERM on rotated MNIST", "ciddg", "deep-all", FULL),
-    ("It does so in a narrow network", "ciddg", "deep-all", TABLE_1),
+    ("It does so in a narrow network", "ciddg", "deep-all", NARROW),
     ("CIDDG beats ERM on PACS", "ciddg", "deep-all", LI_PACS),
 ]
 

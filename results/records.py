@@ -55,6 +55,15 @@ def by_seed(found: Sequence[Record], key: str = "target_accuracy") -> comparison
     return comparison.mean_over_targets(list(cells.values())) if cells else {}
 
 
+def gain(
+    experiment: str, method: str, baseline: str, key: str = "target_accuracy", **wanted: object
+) -> comparison.BySeed:
+    """The method's figure minus the baseline's, paired by seed."""
+    own = by_seed(find(experiment, method, **wanted), key)
+    base = by_seed(find(experiment, baseline, **wanted), key)
+    return comparison.paired_difference(own, base)
+
+
 def text(values: comparison.BySeed, signed: bool = False) -> str:
     return tables.cell_text(comparison.cell(list(values.values())), signed)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import claims
-from records import Record, by_seed, find, short, text
+from records import Record, by_seed, find, gain, short, text
 
 from nanodg.reports import comparison, grouping, plots
 
@@ -17,19 +17,18 @@ Rows = list[list[str]]
 
 
 def _published(method: str) -> float:
-    return claims.in_the_paper(claims.TABLE_1, method)
+    return claims.in_the_paper(claims.FULL, method)
 
 
 def variants() -> Rows:
     rows = [["method", "seeds", "published", "measured", "published gain", "measured gain"]]
-    plain = by_seed(find("li-narrow", "deep-all"))
     for method in VARIANTS:
         ours = by_seed(find("li-narrow", method))
         if method == "deep-all":
             gains = ["baseline", "baseline"]
         else:
             published_gain = _published(method) - _published("deep-all")
-            measured_gain = comparison.paired_difference(ours, plain)
+            measured_gain = gain("li-narrow", method, "deep-all")
             gains = [f"{published_gain:+.1f}", short(measured_gain, signed=True)]
         accuracies = [f"{_published(method):.1f}", short(ours)]
         rows.append([method, str(len(ours)), *accuracies, *gains])
@@ -41,14 +40,13 @@ def full_network() -> Rows:
     rows = [["method", "published", "last weights", "best checkpoint (oracle)", "in-domain"]]
     for method in PAIR:
         found = find("li-full", method)
-        rows.append([method, f"{_published(method):.2f}", *(text(by_seed(found, key)) for key in keys)])
-    gains = []
-    for key in keys:
-        ours = by_seed(find("li-full", "ciddg"), key)
-        plain = by_seed(find("li-full", "deep-all"), key)
-        gains.append(text(comparison.paired_difference(ours, plain), signed=True))
+        measured = [text(by_seed(found, key)) for key in keys]
+        rows.append([method, f"{_published(method):.2f}", *measured])
     published_gain = _published("ciddg") - _published("deep-all")
-    return [*rows, ["ciddg − deep-all", f"{published_gain:+.2f}", *gains]]
+    gains = [gain("li-full", "ciddg", "deep-all", key) for key in keys]
+    measured_gains = [text(values, signed=True) for values in gains]
+    rows.append(["ciddg − deep-all", f"{published_gain:+.2f}", *measured_gains])
+    return rows
 
 
 def directions() -> Rows:
@@ -89,12 +87,12 @@ def _widest_gaps(experiment: str) -> comparison.BySeed:
 
 
 def _gaps_by_rule(experiment: str) -> dict[str, comparison.BySeed]:
-    last = {method: by_seed(find(experiment, method)) for method in PAIR}
-    best = {method: by_seed(find(experiment, method), "oracle_target_accuracy") for method in PAIR}
+    best_ciddg = by_seed(find(experiment, "ciddg"), "oracle_target_accuracy")
+    last_plain = by_seed(find(experiment, "deep-all"))
     return {
-        "the last of both": comparison.paired_difference(last["ciddg"], last["deep-all"]),
-        "the best of both (oracle)": comparison.paired_difference(best["ciddg"], best["deep-all"]),
-        "the best of ciddg alone (oracle)": comparison.paired_difference(best["ciddg"], last["deep-all"]),
+        "the last of both": gain(experiment, "ciddg", "deep-all"),
+        "the best of both (oracle)": gain(experiment, "ciddg", "deep-all", "oracle_target_accuracy"),
+        "the best of ciddg alone (oracle)": comparison.paired_difference(best_ciddg, last_plain),
         "both at the step with the widest gap (oracle)": _widest_gaps(experiment),
     }
 
