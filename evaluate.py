@@ -26,7 +26,7 @@ class Score(NamedTuple):
     accuracy: float | None = None  # in percent
     loss: float | None = None  # the mean cross-entropy
     balanced_accuracy: float | None = None  # the mean over the classes of each one's accuracy
-    pair_accuracy: float | None = None  # and the mean over the pairs of domain and class
+    site_balanced_accuracy: float | None = None  # the same, where a class's accuracy is the mean over its domains
     domain_accuracy: float | None = None  # if the model predicts the source domain
     logits: NDArray[Any] = np.zeros((0, 1))  # (images, classes)
 
@@ -54,7 +54,7 @@ def score(model: nn.Module, split: batches.Split | None, device: torch.device, d
         accuracy=accuracy(is_right),
         loss=float(losses.mean(dtype=float)),
         balanced_accuracy=balanced_accuracy(is_right, split.y),
-        pair_accuracy=balanced_accuracy(is_right, split.pairs),
+        site_balanced_accuracy=site_balanced_accuracy(is_right, split.y, split.array_of),
         domain_accuracy=accuracy((named_domains == split.d)[has_domain]) if has_domain.any() else None,
         logits=logits,
     )
@@ -81,6 +81,11 @@ def accuracy(is_right: NDArray[np.bool_]) -> float:
 
 def balanced_accuracy(is_right: NDArray[np.bool_], y: NDArray[Any]) -> float:
     return 100 * float(np.mean([is_right[y == j].mean() for j in np.unique(y)]))
+
+
+def site_balanced_accuracy(is_right: NDArray[np.bool_], y: NDArray[Any], sites: NDArray[Any]) -> float:
+    """The mean over each class's sites, and then over the classes. A model with one answer scores chance."""
+    return statistics.fmean(balanced_accuracy(is_right[y == j], sites[y == j]) for j in np.unique(y))
 
 
 # Selecting a checkpoint
@@ -124,7 +129,7 @@ def interval(values: Sequence[float], level: float = 0.95) -> tuple[float, float
 
 # The command
 
-ON_FLAGS = (*settings.READING, "pixel_range", "device", "cache_dir")
+ON_FLAGS = (*settings.READING, "look_alikes", "pixel_range", "device", "cache_dir")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

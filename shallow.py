@@ -301,7 +301,7 @@ def _extract_features(run: runner.Run[Settings], model: Model) -> tuple[Tensor, 
     """The features, classes and domains of a random sample of the training images, without augmentation."""
     s = run.settings
     train = run.splits.train
-    rows = np.random.default_rng([s.seed, 4]).permutation(sampling.epoch_of(train, s))[: s.samples]
+    rows = np.random.default_rng([s.seed, 4]).permutation(sampling.pool_of(train, s).epoch(0))[: s.samples]
     if len(np.unique(train.y[rows[: s.anchors]])) < 2:
         raise Error("the images to fit have one class only; add a class, or raise --samples and --anchors")
     embed = model.task.eval().embed

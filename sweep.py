@@ -231,11 +231,8 @@ def run_all(jobs: list[Job], slots: list[str]) -> list[Path | None]:
     return queue.folders
 
 
-def _advice(outcome: verdict.Verdict, job: Job, sites: list[str]) -> str:
+def _advice(job: Job, sites: list[str]) -> str:
     """The command that trains this job's method and settings on all sites."""
-    if outcome.plain is None:  # nothing shows that the method is better than the plain classifier
-        script = registry.script(registry.module("baselines"))
-        job = Job("unconditional", script, "unconditional", settings.only_shared(job.flags))
     flags = {name: value for name, value in job.flags.items() if name not in ("seed", "fresh")}
     no_target = "" if "none" in sites else "none"
     job = job._replace(flags=flags | {"target": no_target, "out": "final"})
@@ -253,11 +250,10 @@ def report(jobs: list[Job], folders: list[Path | None], has_grid: bool) -> None:
     if None in folders:
         return
     for same_data in grouping.group([run for run in found if run["target"] is not None], grouping.data_key):
-        outcome = verdict.compare(same_data)
-        for line in verdict.describe(outcome):
-            print(line)
-        if outcome.take:
-            print(_advice(outcome, jobs[folders.index(outcome.take["folder"])], outcome.take["targets"]))
+        lines, take = verdict.of(same_data)
+        if take:
+            lines.append(_advice(jobs[folders.index(take["folder"])], take["targets"]))
+        print("\n".join(lines))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

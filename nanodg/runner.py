@@ -85,7 +85,7 @@ class Run(Generic[S]):
         self.dtype = devices.dtype(s.precision, device)
         self.classes = len(splits.classes)  # the number of classes
         self.domains = len(splits.domains)  # the number of sources
-        self.counts = splits.count(sampling.epoch_of(splits.train, s)).to(device)  # (domains, classes), in an epoch
+        self.counts = splits.count(sampling.repeats_of(splits.train, s)).to(device)  # (domains, classes), in an epoch
         self.steps = count_steps(s, splits.train)
         self.progress = torch.zeros((), device=device)  # 0 to 1; a number would make torch.compile recompile each step
         self.supervisor = supervisor.Supervisor(s, splits, device, folder)
@@ -286,8 +286,7 @@ class Run(Generic[S]):
 
 def count_steps(s: settings.Shared, split: batches.Split) -> int:
     """The number of steps. It depends on the settings that all methods share, so they all get the same number."""
-    without_repeats = replace(s, balance_domains=False)  # repeats of a domain's rare classes add no new image
-    epoch = len(sampling.epoch_of(split, without_repeats))
+    epoch = sampling.pool_of(split, s).size
     steps = s.steps or max(1, round((s.epochs or 1) * epoch / s.batch_size))
     return max(steps, math.ceil(s.min_epochs * epoch / s.batch_size))
 

@@ -22,6 +22,7 @@ from nanodg.sources import benchmarks, catalogue
 
 DATASETS = (*data.DIGIT_SETS, *catalogue.BENCHMARKS)
 PRESETS = ("quick", "frozen", "best", "paper")
+LOOK_ALIKES = ("ask", "drop", "keep")
 AUGMENTATIONS = ("none", "crop", "flip", "colour", "grey", "shift", "jitter", "texture")
 SPELLINGS = {"color": "colour", "gray": "grey"}
 USUAL_NAMES = {"learning_rate": "lr", "weight_decay": "l2", "momentum": "beta1"}  # for "did you mean"
@@ -60,6 +61,7 @@ class Shared:
     skip_bad_rows: bool = option(False, console.SKIP_BAD_ROWS_HELP)
     groups_per_domain: bool = option(False, console.GROUPS_PER_DOMAIN_HELP)
     shared_groups: bool = option(False, "train on the groups that the target has too, for objects that recur by design")
+    look_alikes: str = option("ask", "what to do if many images look like the target's, or the run's", LOOK_ALIKES)
     pixel_range: tuple[str, ...] = option((), console.PIXEL_RANGE_HELP)
     target: str | None = option(None, "the held-out domain, or 'none' (default: a digit set's own, else each in turn)")
     exclude: tuple[str, ...] = option((), "domains that are never loaded")
@@ -77,8 +79,8 @@ class Shared:
     steps: int | None = option(None, "length of training, in batches", low=1, cancels=("epochs", "min_epochs"))
     epochs: float | None = option(None, "or in passes over the sources", low=1e-9, cancels=("steps", "min_epochs"))
     min_epochs: float = option(0.0, "lengthen the run until it makes this many passes over the sources")
-    balance_classes: bool = option(False, "repeat the images of rare classes, and select by balanced accuracy")
-    balance_domains: bool = option(False, "repeat images so that each pair of domain and class counts equally")
+    balance_classes: bool = option(False, "draw every class equally often, and select by balanced accuracy")
+    balance_domains: bool = option(False, "do that, and within a class draw its domains equally often")
     batch_size: int = option(32, "images in a batch, in total over domains and processes", low=1, high=2**20)
     fixed_batches: bool = option(False, "shuffle only the order of the batches, not their members")
     optimiser: str = option("adam", "the update rule", ("adam", "sgd"))
@@ -106,6 +108,10 @@ class Shared:
     def family(self) -> str:
         """The kind of data, which decides the preset's values: the name of a digit set's recipe, or 'images'."""
         return data.DIGIT_SETS[self.dataset].recipe if self.dataset in data.DIGIT_SETS else "images"
+
+    @property
+    def balances(self) -> bool:
+        return self.balance_classes or self.balance_domains
 
     @property
     def own_data(self) -> bool:
@@ -296,7 +302,7 @@ def _recipe(module: ModuleType, s: Shared, flags: Mapping[str, Any]) -> recipes.
 def _for_own_data(recipe: recipes.Recipe, flags: Mapping[str, Any]) -> recipes.Recipe:
     values = dict(recipes.OWN_DATA)
     values["augment"] = tuple(name for name in recipe.get("augment", ()) if name in recipes.OWN_AUGMENTATIONS)
-    if not flags.get("balance_classes", True):  # balancing the pairs would balance the classes again
+    if not flags.get("balance_classes", True):  # balancing the domains would balance the classes again
         values["balance_domains"] = False
     return values
 

@@ -162,8 +162,9 @@ class Supervisor:
         validation = self._score(self.splits.validation, self.dtype)
         self._check_finite(validation)
         row = {"step": self.done, "validation_accuracy": validation.accuracy, "validation_loss": validation.loss}
-        if s.balance_classes or s.balance_domains:  # then a model cannot win by naming each site's usual class
-            row["balanced_validation_accuracy"] = validation.pair_accuracy
+        row["site_balanced_accuracy"] = validation.site_balanced_accuracy  # it compares runs that balance with others
+        if s.balances:  # then a model cannot win by naming each site's usual class
+            row["balanced_validation_accuracy"] = validation.site_balanced_accuracy
         is_selected = selected([*record.rows, row]) is row
         # The target is logged for the oracle, and never selects. `finish` scores the final choice, so once is enough.
         wants_target = s.oracle and not (is_selected and self.done == self.steps)
@@ -212,8 +213,9 @@ class Supervisor:
     def _estimate(self, score: evaluate.Score, split: batches.Split | None, side: str) -> estimates.Estimate | None:
         if not split or score.accuracy is None:
             return None
-        groups = np.array([row.group for row, its_side in self.splits.assignments if its_side == side])
-        return estimates.of(score.logits, split.y, groups)
+        assert self.splits.trials is not None
+        is_scored = [its_side == side for _, its_side in self.splits.assignments]
+        return estimates.of(score.logits, split.y, self.splits.trials[is_scored], self.splits.classes)
 
     def _reference_logits(self, trunk: features.TrunkSpec | None) -> list[list[float]]:
         model: nn.Module = self.state.scored_model()

@@ -18,7 +18,7 @@ import table_1
 from records import Record, by_seed, find, short, text
 
 from nanodg import evaluate
-from nanodg.reports import comparison, plots, published, tables
+from nanodg.reports import measures, plots, published, tables
 from nanodg.runs import registry
 
 DOCS = records.HERE.parent / "docs"
@@ -181,7 +181,7 @@ def rotated() -> Rows:
     return rows
 
 
-def _on_digits(family: str, method: str, shift: float) -> comparison.BySeed:
+def _on_digits(family: str, method: str, shift: float) -> measures.BySeed:
     dataset = f"{family}-mnist"
     if shift == 0:  # under `quick`, deep-all has the weights of unconditional, so only one was run
         return by_seed(find("crossover", "unconditional" if method == "deep-all" else method, dataset=dataset))
@@ -200,7 +200,7 @@ def priors() -> Rows:
     plain = _on_digits("painted", "deep-all", 0.9)
     for method in "deep-all", "dann", "deep-domain", "deep-normalized", "deep-conditional", "ciddg":
         accuracies = _on_digits("painted", method, 0.9)
-        gains = comparison.paired_difference(accuracies, plain)
+        gains = measures.paired_difference(accuracies, plain)
         rows.append([method, short(accuracies), "baseline" if method == "deep-all" else short(gains, signed=True)])
     return rows
 

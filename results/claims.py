@@ -8,7 +8,7 @@ from typing import NamedTuple
 import records
 
 from nanodg import evaluate
-from nanodg.reports import comparison, published
+from nanodg.reports import measures, published
 
 
 class Data(NamedTuple):
@@ -66,7 +66,7 @@ def verdict(gains: Sequence[float], published: float) -> str:
     return "not testable at this scale"
 
 
-def measured(data: Data, method: str) -> comparison.BySeed:
+def measured(data: Data, method: str) -> measures.BySeed:
     if data == LI_PACS and method == "deep-all":
         method = "unconditional"  # under `quick` they give the same weights, so only one was run
     found = records.find(data.experiments, method)
@@ -78,9 +78,9 @@ def in_the_paper(data: Data, method: str) -> float:
     return statistics.fmean(float(row["accuracy"]) for row in rows if data.target in (None, row["target"]))
 
 
-def _judged(data: Data, better: str, worse: str) -> tuple[float, comparison.BySeed, str]:
+def _judged(data: Data, better: str, worse: str) -> tuple[float, measures.BySeed, str]:
     """The published gain, the measured ones, and the verdict."""
-    gains = comparison.paired_difference(measured(data, better), measured(data, worse))
+    gains = measures.paired_difference(measured(data, better), measured(data, worse))
     expected = in_the_paper(data, better) - in_the_paper(data, worse)
     return expected, gains, verdict(list(gains.values()), expected)
 

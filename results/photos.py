@@ -6,7 +6,7 @@ from pathlib import Path
 from records import Record, by_seed, find, short, text
 
 from nanodg import evaluate
-from nanodg.reports import comparison, plots
+from nanodg.reports import measures, plots
 from nanodg.runs import registry
 
 PACS = ["art_painting", "cartoon", "photo", "sketch"]
@@ -17,7 +17,7 @@ SHIFTED_METHODS = ["deep-all", "deep-domain", "deep-conditional", "ciddg", "cond
 Rows = list[list[str]]
 
 
-def _cells(found: list[Record]) -> list[comparison.BySeed]:
+def _cells(found: list[Record]) -> list[measures.BySeed]:
     """One for each target, and then their mean."""
     on_each = [by_seed([record for record in found if record["target"] == target]) for target in PACS]
     return [*on_each, by_seed(found)]
@@ -40,14 +40,14 @@ def frozen() -> Rows:
     for method in [*registry.methods(), *EXAMPLES]:
         found = find("frozen-dinov2", method)
         label = f"{method} (sees unlabelled target)" if found[0]["sees_target"] else method
-        gain = comparison.paired_difference(by_seed(found), plain) if method != "unconditional" else {}
+        gain = measures.paired_difference(by_seed(found), plain) if method != "unconditional" else {}
         cells = [short(cell) if cell else "none" for cell in _cells(found)]
         in_domain = by_seed(found, "in_domain_accuracy")
         rows.append([label, str(len(in_domain)), *cells, short(gain, True) if gain else "none", short(in_domain)])
     return rows
 
 
-def _shifted(method: str, shift: float, balanced: bool) -> comparison.BySeed:
+def _shifted(method: str, shift: float, balanced: bool) -> measures.BySeed:
     return by_seed(find("photo-priors", method, prior_shift=shift, balance_domains=balanced))
 
 
@@ -58,7 +58,7 @@ def photo_priors() -> Rows:
     variants += [(method, True) for method in SHIFTED_METHODS]
     for method, balanced in variants:
         cells = [_shifted(method, shift, balanced) for shift in SHIFTS]
-        gain = short(comparison.paired_difference(cells[-1], plain), signed=True) if cells[-1] != plain else "baseline"
+        gain = short(measures.paired_difference(cells[-1], plain), signed=True) if cells[-1] != plain else "baseline"
         label = f"{method}, balanced" if balanced else method
         rows.append([label, *(f"{statistics.fmean(cell.values()):.1f}" for cell in cells), gain])
     return rows
@@ -70,7 +70,7 @@ def photo_prior_gains() -> Rows:
         for rival in "deep-all", "deep-domain", "deep-conditional":
             label = f"ciddg − {rival}, both balanced" if balanced else f"ciddg − {rival}"
             pairs = [(_shifted("ciddg", shift, balanced), _shifted(rival, shift, balanced)) for shift in SHIFTS]
-            rows.append([label, *(text(comparison.paired_difference(a, b), signed=True) for a, b in pairs)])
+            rows.append([label, *(text(measures.paired_difference(a, b), signed=True) for a, b in pairs)])
     return rows
 
 

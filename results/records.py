@@ -7,6 +7,7 @@ That replaces the experiment's earlier runs of the same methods. A line holds th
 """
 
 import json
+import statistics
 import sys
 from collections.abc import Sequence
 from functools import cache
@@ -17,7 +18,7 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
 from nanodg import console, evaluate  # noqa: E402
-from nanodg.reports import comparison, grouping, tables  # noqa: E402
+from nanodg.reports import grouping, measures, tables  # noqa: E402
 from nanodg.runs import opening  # noqa: E402
 
 Record = dict[str, Any]
@@ -44,31 +45,34 @@ def find(experiments: str, method: str, **wanted: object) -> list[Record]:
     return found
 
 
-def by_seed(found: Sequence[Record], key: str = "target_accuracy") -> comparison.BySeed:
+def by_seed(found: Sequence[Record], key: str = "target_accuracy") -> measures.BySeed:
     """Each seed's figure, as the mean over the targets that these runs have."""
-    cells: dict[str, comparison.BySeed] = {}
+    cells: dict[str, measures.BySeed] = {}
     for record in found:
         if record[key] is not None:
             cell = cells.setdefault(record["target"], {})
             assert record["seed"] not in cell, f"two runs of {record['method']} have the same target and seed"
             cell[record["seed"]] = record[key]
-    return comparison.mean_over_targets(list(cells.values())) if cells else {}
+    seeds = {seed for cell in cells.values() for seed in cell}
+    if any(cell.keys() != seeds for cell in cells.values()):
+        return {}
+    return {seed: statistics.fmean(cell[seed] for cell in cells.values()) for seed in sorted(seeds)}
 
 
 def gain(
     experiment: str, method: str, baseline: str, key: str = "target_accuracy", **wanted: object
-) -> comparison.BySeed:
+) -> measures.BySeed:
     """The method's figure minus the baseline's, paired by seed."""
     own = by_seed(find(experiment, method, **wanted), key)
     base = by_seed(find(experiment, baseline, **wanted), key)
-    return comparison.paired_difference(own, base)
+    return measures.paired_difference(own, base)
 
 
-def text(values: comparison.BySeed, signed: bool = False) -> str:
-    return tables.cell_text(comparison.cell(list(values.values())), signed)
+def text(values: measures.BySeed, signed: bool = False) -> str:
+    return tables.cell_text(measures.Measured(values).cell(), signed)
 
 
-def short(values: comparison.BySeed, signed: bool = False) -> str:
+def short(values: measures.BySeed, signed: bool = False) -> str:
     """One decimal, for a table whose caption has the number of seeds."""
     mean, half_width = evaluate.interval(list(values.values()))
     number = f"{mean:+.1f}" if signed else f"{mean:.1f}"

@@ -8,7 +8,7 @@ from typing import Any
 import claims
 from records import Record, by_seed, find, gain, short, text
 
-from nanodg.reports import comparison, grouping, plots
+from nanodg.reports import grouping, measures, plots
 
 VARIANTS = ["deep-all", "deep-domain", "deep-conditional", "deep-normalized", "ciddg"]
 PAIR = ["deep-all", "ciddg"]
@@ -53,7 +53,7 @@ def directions() -> Rows:
     """On the seeds that both directions have."""
     clockwise = by_seed(find("li-clockwise", "deep-all"))
     anticlockwise = by_seed([record for record in find("li-narrow", "deep-all") if record["seed"] in clockwise])
-    difference = comparison.paired_difference(clockwise, anticlockwise)
+    difference = measures.paired_difference(clockwise, anticlockwise)
     header = ["method", "anticlockwise", "clockwise", "difference"]
     return [header, ["deep-all", text(anticlockwise), text(clockwise), text(difference, signed=True)]]
 
@@ -76,7 +76,7 @@ def _curve(record: Record) -> list[float]:
     return [row["target_accuracy"] for row in record["log"]]
 
 
-def _widest_gaps(experiment: str) -> comparison.BySeed:
+def _widest_gaps(experiment: str) -> measures.BySeed:
     """For each seed, ciddg - deep-all at the evaluation where that is largest."""
     plain = {record["seed"]: _curve(record) for record in find(experiment, "deep-all")}
     widest = {}
@@ -86,13 +86,13 @@ def _widest_gaps(experiment: str) -> comparison.BySeed:
     return widest
 
 
-def _gaps_by_rule(experiment: str) -> dict[str, comparison.BySeed]:
+def _gaps_by_rule(experiment: str) -> dict[str, measures.BySeed]:
     best_ciddg = by_seed(find(experiment, "ciddg"), "oracle_target_accuracy")
     last_plain = by_seed(find(experiment, "deep-all"))
     return {
         "the last of both": gain(experiment, "ciddg", "deep-all"),
         "the best of both (oracle)": gain(experiment, "ciddg", "deep-all", "oracle_target_accuracy"),
-        "the best of ciddg alone (oracle)": comparison.paired_difference(best_ciddg, last_plain),
+        "the best of ciddg alone (oracle)": measures.paired_difference(best_ciddg, last_plain),
         "both at the step with the widest gap (oracle)": _widest_gaps(experiment),
     }
 

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 CLASSES, SITES = ("cat", "dog", "fox"), ("day", "dusk", "night")
 
@@ -221,3 +221,59 @@ def thermal(root, dtype="uint16", scale=1.0):
 
 def annotated_errors(root):
     return _text(root, ["path,domain,class,predicted,confidence,note", "a.png,day,cat,dog,0.9,relabel"], "errors.csv")
+
+
+def patients_in_paths(root):
+    names = {f"scans/patient{p:05}/study{study}/view1.png": p % 2 for p in range(40) for study in (1, 2, 3)}
+    return _listed(root, names)
+
+
+def patients_in_file_names(root, in_class_folders):
+    names = {}
+    for patient in range(90):
+        for eye in "left", "right":
+            k = (patient + (eye == "left" and patient % 5 == 0)) % 3
+            names[f"{k if in_class_folders else 'eyes'}/{patient + 10}_{eye}.png"] = k
+    return _listed(root, names)
+
+
+def _listed(root, class_of):
+    for name, k in class_of.items():
+        _photo(root, name, k)
+    return _text(root, ["path,label", *(f"{name},{k}" for name, k in class_of.items())])
+
+
+def fixed_views(root, first=0):
+    """Two plants with five cameras each. Every frame is a new one, and every other frame shows a defect."""
+    for plant in range(2):
+        for view in range(5):
+            for i in range(first, first + 10):
+                rng = _rng((plant, view, i))
+                image = _picture((plant, view), view, 80)
+                if i % 2:
+                    x, y = rng.integers(5, 70, 2)
+                    ImageDraw.Draw(image).ellipse((x, y, x + 6, y + 6), fill=(200, 20, 20))
+                pixels = np.asarray(image) + rng.normal(0, 2, (80, 80, 3))
+                _save(
+                    root,
+                    f"plant{plant}/{('ok', 'defect')[i % 2]}/view{view}-{i}.png",
+                    pixels.clip(0, 255).astype("uint8"),
+                )
+    return Path(root)
+
+
+def drawing(name):
+    """Thin black strokes on white."""
+    image = Image.new("RGB", (227, 227), "white")
+    for stroke in _rng(name).integers(20, 207, (4, 6)).tolist():
+        ImageDraw.Draw(image).line(stroke, "black", 2)
+    return image
+
+
+def repeated_target(root):
+    for k, label in enumerate(CLASSES[:2]):
+        for i in range(100):
+            _save(root, f"new/{label}/{i}.png", _picture((k, i % 10), k))
+            if i < 12:
+                _photo(root, f"day/{label}/{i}.png", k)
+    return Path(root)

@@ -9,11 +9,12 @@ from pathlib import Path
 import cases
 import numpy as np
 import pytest
-from helpers import load, own, picture, tree
+from helpers import load, own, picture, result, tree
 from PIL import Image
 
 from nanodg import Error, console, evaluate, predict
-from nanodg.sources import copies, decoding
+from nanodg.sources import copies, decoding, look_alikes
+from nanodg.sources.table import Row
 
 
 def sides_by(splits, key):
@@ -28,44 +29,103 @@ def test_a_photos_copies_stay_on_one_side():
     assert Counter(map(tuple, sides.values())) == {("train",): 32, ("validation",): 4, ("test",): 4}
 
 
-def test_the_frames_of_a_fixed_camera_are_not_copies():
+def test_the_frames_of_a_fixed_camera_are_split_and_counted_as_other_images_are():
     splits = load(cases.fixed_camera("set"), "none")
-    assert len({row.photo for row, _ in splits.assignments}) > 180
-    assert [len(part) for part in (splits.train, splits.validation, splits.test)] == pytest.approx([160, 20, 20], abs=4)
+    assert len(set(splits.trials)) == 200
+    assert [len(part) for part in (splits.train, splits.validation, splits.test)] == pytest.approx([160, 20, 20], abs=9)
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_a_still_scene_is_no_copy_and_a_resized_photo_is(seed):
-    rng = np.random.default_rng(seed)
-    scene = np.asarray(cases._picture(seed, size=96))
-    frames = [Image.fromarray((scene + rng.normal(0, 4, scene.shape)).clip(0, 255).astype("uint8")) for _ in range(60)]
-    photos = [cases._picture((seed, k), k, size=200) for k in range(30)]
-    images = [*frames, *photos, *(photo.resize((90, 70)) for photo in photos)]
-    originals = copies.originals({f"{k:03}": copies.look(image) for k, image in enumerate(images)})
-    assert [int(key) for key in originals.values()] == [*range(90), *range(60, 90)]
+@pytest.mark.parametrize("make", [cases.drawing, lambda name: cases._picture(name, size=200)])
+def test_small_jpeg_copies_are_found_and_strangers_are_not_joined(make):
+    looks = {}
+    for k in range(100):
+        make(k).resize((64, 64)).save("small.jpg", quality=50)
+        looks |= {f"{k:03}": copies.look(make(k)), f"{k:03} again": copies.look(Image.open("small.jpg"))}
+    originals = copies.originals(looks)
+    assert sum(originals[f"{k:03} again"] == f"{k:03}" for k in range(100)) >= 98
+    assert all(originals[f"{k:03}"] == f"{k:03}" for k in range(100))
 
 
-def test_a_jpeg_and_its_lossless_copy_are_one_photo():
-    splits = load(cases.jpeg_and_lossless_copy("set"), "night", image_size=126)
-    sides = sides_by(splits, lambda row: row.domain)
+def picture_in(question):
+    assert [offer.flags for offer in question.offers] == [{"--look-alikes": ["drop"]}, {"--look-alikes": ["keep"]}]
+    return np.asarray(Image.open(re.search(r"\S+\.png", question.problem)[0])).astype(int)
+
+
+def test_many_look_alikes_of_the_target_are_the_users_to_drop_or_keep():
+    root = cases.jpeg_and_lossless_copy("set")
+    with pytest.raises(console.Ask, match="12 of the 24 source images look like images of the target night") as asked:
+        load(root, "night", image_size=126)
+    upper, lower = np.split(picture_in(asked.value), 2)
+    assert upper[16:].std() > 30 and np.abs(upper[16:] - lower[16:]).mean() < 2
+    sides = sides_by(load(root, "night", image_size=126, look_alikes="drop"), lambda row: row.domain)
     assert sides["day"] == {"dropped"} and "dropped" not in sides["dusk"]
+    assert "dropped" not in sides_by(load(root, "night", image_size=126, look_alikes="keep"), lambda row: 0)[0]
 
 
-def test_scoring_leaves_out_copies_of_what_the_run_has_seen(train, capsys):
-    root = cases._tree("set", ("day", "dusk"), n=5)
-    folder = train("unconditional", **own(root, "none", test=0))
+def test_a_few_look_alikes_are_left_out_with_a_note(train, capsys):
+    cases._tree("set", ("day", "dusk"), n=5)
+    Image.open("set/dusk/cat/0.png").save("set/day/cat/again.jpg", quality=95)
+    assert sides_by(load("set", "dusk"), lambda row: row.name)["again.jpg"] == {"dropped"}
+    assert "dropped 1 source images that look like" in capsys.readouterr().err
+    folder = train("unconditional", **own("set", "none", test=0))
     cases._tree("new", ["night"], n=2)
-    for path in Path("set/day").rglob("*.png"):
-        Image.open(path).resize((64, 64)).save(f"new/night/{path.parent.name}/copy {path.stem}.jpg", quality=95)
+    Image.open("set/day/dog/0.png").resize((64, 64)).save("new/night/dog/again.jpg", quality=95)
     evaluate.main([str(folder), "--on", "new"])
     printed = capsys.readouterr().out
-    assert re.search(r"\| night +\| +6 \|", printed) and "12 that the run trained on, 3 that selected" in printed
+    assert re.search(r"\| night +\| +6 \|", printed) and "1 that look like images that it has seen" in printed
+
+
+def test_losing_much_of_a_rare_class_is_the_users_choice_too():
+    rows = [Row("", "a", "rare" if k < 8 else "common", "", content=f"{k}", photo=f"{k}") for k in range(1000)]
+    others = [row._replace(content="other", photo=f"other {row.photo}") for row in rows]
+    assert not look_alikes.are_many(rows, others + [row._replace(content="other") for row in rows[8:38]])
+    assert look_alikes.are_many(rows, others + [row._replace(content="other") for row in rows[8:39]])
+    assert look_alikes.are_many(rows, others + [row._replace(content="other") for row in rows[:3]])
+
+
+def test_new_frames_of_a_fixed_camera_are_all_scored_once_the_user_says_so(train, capsys):
+    command = [str(train("unconditional", **own(cases.fixed_views("set"), "none"))), "--on", "new"]
+    cases.fixed_views("new", first=1000)
+    with pytest.raises(console.Ask, match="of the 100 new images look like") as asked:
+        evaluate.main(command)
+    assert np.split(picture_in(asked.value), 2)[1][16:].mean() < 200  # it shows the run's own frames too
+    shutil.rmtree("set")
+    with pytest.raises(console.Ask, match="of the 100 new images look like"):
+        evaluate.main(command)
+    evaluate.main([*command, "--look-alikes", "keep"])
+    assert re.search(r"\| all domains +\| +100 \|", capsys.readouterr().out)
+
+
+def test_a_group_for_each_frame_drops_no_frame():
+    paths = sorted(cases.fixed_views("set").rglob("*.png"))
+    lines = [f"{path},{path.parts[2]},{k}" for k, path in enumerate(paths)]
+    splits = load(cases._text(".", ["path,class,group", *lines]), "none")
+    assert Counter(side for _, side in splits.assignments) == dict(train=80, validation=10, test=10)
+
+
+def test_the_users_split_loses_no_image_for_its_looks(capsys):
+    for side in "train", "test":
+        cases._tree("set", [side], n=4)
+    Image.open("set/test/cat/0.png").save("set/train/cat/again.jpg", quality=95)
+    assert sides_by(load("set", "none"), lambda row: row.name)["again.jpg"] <= {"train", "validation"}
+    assert "1 held-out images look like training ones: test/cat/0.png" in capsys.readouterr().err
+
+
+def test_a_repeated_target_has_the_interval_of_its_photos_in_training_and_scoring(train, capsys):
+    folder = train("unconditional", **own(cases.repeated_target("set"), "new", lr=0))
+    estimate = result(folder)["target_estimate"]
+    assert (estimate["images"], estimate["groups"], estimate["trials"]) == (200, 20, pytest.approx(20))
+    evaluate.main([str(folder), "--on", "set/new"])
+    assert re.search(
+        r"200 in 20 groups \| +\S+ \| +{:.0f} to {:.0f}".format(*estimate["interval"]), capsys.readouterr().out
+    )
 
 
 def test_roboflows_versions_of_a_photo_stay_together():
     splits = load(cases.folders_for_each_split("set") / "train" / "_classes.csv", "none")
     sides = sides_by(splits, lambda row: row.name.partition(".rf.")[0])
     assert len(sides) == 30 and set(map(tuple, sides.values())) == {("train",), ("validation",), ("test",)}
+    assert len(set(splits.trials)) == 30
 
 
 @pytest.mark.parametrize("frame", [Image.new("RGB", (32, 32)), cases._picture("test card")])

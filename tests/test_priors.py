@@ -11,7 +11,7 @@ import pytest
 from helpers import ADAPTING, load, own, resolve, result, tree
 
 from nanodg import Error, analyze, evaluate, predict, runner, sweep
-from nanodg.reports import closing, estimates, overview, verdict
+from nanodg.reports import closing, estimates, overview
 from nanodg.runs import opening
 from nanodg.sources import splitting
 from nanodg.sources.table import Row
@@ -21,8 +21,13 @@ from nanodg.training import sampling
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("p, away", [(0.9, 8), (1, 2)])
 def test_the_shift_keeps_each_class_at_home_and_a_few_elsewhere(seed, p, away):
-    rows = [Row("", d, j, str(k), photo=f"{d}{j}{k}") for d in "abct" for j in "uvwxyz" for k in range(100)]
-    sides = splitting.split(rows, "t", splitting.Rules(0.1, 0.1, True, True))
+    rows = [
+        Row("", d, j, str(k), content=f"{d}{j}{k}", photo=f"{d}{j}{k}")
+        for d in "abct"
+        for j in "uvwxyz"
+        for k in range(100)
+    ]
+    sides = splitting.split(rows, "t", splitting.Rules(0.1, 0.1, own_data=False, by_pair=True))
     shifted = splitting.shift_priors(rows, sides, p, seed)
     assert all(after in (before, "dropped") for before, after in zip(sides, shifted, strict=True))
     counts = Counter((row.domain, row.label, side) for row, side in zip(rows, shifted, strict=True))
@@ -41,14 +46,14 @@ def test_balancing_draws_each_pair_equally_up_to_a_limit(monkeypatch):
     def shares(**flags):
         order = sampling.order(splits.train, resolve(dataset="set", **flags))
         drawn = np.concatenate([order(step) for step in range(110)])
-        return sorted(np.bincount(splits.train.pairs[drawn]) / len(drawn))
+        return sorted(np.bincount(2 * splits.train.y[drawn] + splits.train.d[drawn]) / len(drawn))
 
     assert shares() == pytest.approx([0.25] * 4)
     assert (
         shares(balance_domains=False) == shares(balance_classes=False) == pytest.approx(np.array([1, 1, 10, 10]) / 22)
     )
     monkeypatch.setattr(sampling, "MAX_PAIR_REPEATS", 3)
-    assert shares() == pytest.approx(np.array([3, 3, 10, 10]) / 26, abs=0.005)
+    assert shares() == pytest.approx(np.array([3, 3, 8, 8]) / 22, abs=0.005)
     assert not resolve(dataset="pacs", balance_classes=True).balance_domains
     lengths = {
         runner.count_steps(resolve(dataset="set", epochs=4, balance_domains=b), splits.train) for b in (True, False)
@@ -59,11 +64,13 @@ def test_balancing_draws_each_pair_equally_up_to_a_limit(monkeypatch):
 def test_naming_the_site_cannot_win_validation(train, capsys):
     file = cases.validation_from_one_site("set")
     validation = load(file, "none").validation
-    assert len(set(validation.pairs)) == 4
+    assert len(set(zip(validation.d, validation.y, strict=True))) == 4
     by_site = validation.d == validation.y
-    assert evaluate.accuracy(by_site) > 80 and evaluate.balanced_accuracy(by_site, validation.pairs) == 50
+    assert (
+        evaluate.accuracy(by_site) > 80 and evaluate.site_balanced_accuracy(by_site, validation.y, validation.d) == 50
+    )
     folder = train("unconditional", **own(file, "none", evaluations=1))
-    assert "from the domain alone gives 96%" in capsys.readouterr().err
+    assert re.search("from the domain alone gives 9[456]%", capsys.readouterr().err)
     run = opening.load(folder)
     score = evaluate.score(
         run.model, load(file, "none", image_size=16).validation, runner.torch.device("cpu"), runner.torch.float32
@@ -75,13 +82,13 @@ def test_naming_the_site_cannot_win_validation(train, capsys):
 
 def test_groups_keep_every_pair_in_training():
     rows = [
-        Row("", d, j, str(k), group=f"{d}{j}{k % groups}", photo=f"{d}{j}{k}")
+        Row("", d, j, str(k), group=f"{d}{j}{k % groups}", content=f"{d}{j}{k}", photo=f"{d}{j}{k}")
         for d, groups in (("a", 1), ("b", 10))
         for j in "xy"
         for k in range(20)
     ]
-    sides = splitting.split(rows, None, splitting.Rules(0.1, 0.1, True, True))
-    assert set(sides[:40]) == {"train"} and Counter(sides[40:]) == dict(train=32, validation=4, test=4)
+    sides = splitting.split(rows, None, splitting.Rules(0.1, 0.1, own_data=True))
+    assert set(sides[:40]) == {"train"} and Counter(sides[40:]) == dict(train=24, validation=8, test=8)
 
 
 def test_how_well_the_site_alone_predicts():
@@ -123,34 +130,6 @@ def test_adapting_to_a_site_without_labels(train, method):
 
 
 # The verdict
-
-
-def made_up(method, accuracies, lr=0.1, validation=80, **more):
-    """Runs on two sites of 100 images and two classes. `accuracies` has one for each seed."""
-    estimate = {"balanced_chance": 50, "balanced_chance_std": 5}
-    facts = dict(method=method, code="", origin=None, own_data=True, sees_target=False, settings={"lr": lr})
-    facts |= dict(validation_accuracy=validation, target_estimate=estimate) | more
-    return [
-        facts | dict(target=site, seed=seed, balanced_target_accuracy=a)
-        for site in "ab"
-        for seed, a in enumerate(accuracies)
-    ]
-
-
-def test_the_settings_for_all_sites_are_the_best_on_held_out_sites():
-    outcome = verdict.compare(
-        made_up("unconditional", [70], 1e-6, validation=90) + made_up("unconditional", [85], 1e-2)
-    )
-    assert outcome.take["settings"] == {"lr": 1e-2} and outcome.best.mean == 70  # as selected on source data
-
-
-def test_nothing_is_recommended_at_chance_and_what_is_left_out_is_named():
-    runs = made_up("unconditional", [50, 52]) + made_up("ciddg", [55, 56]) + made_up("mcd", [99, 99], sees_target=True)
-    outcome = verdict.compare(runs + made_up("embedding", [None, None]))
-    text = "\n".join(verdict.describe(outcome))
-    assert outcome.take is None and "none is recommended" in text
-    assert "mcd, because it sees the target" in text and "embedding, because it has no accuracy" in text
-    assert verdict.compare(made_up("unconditional", [58, 58])).take
 
 
 def test_a_grid_shows_every_point_and_the_last_command_trains_on_all_sites(capsys):

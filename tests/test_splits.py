@@ -6,13 +6,14 @@ import shutil
 from collections import Counter, defaultdict
 from pathlib import Path
 
+import cases
 import numpy as np
 import pytest
 import torch
 from helpers import load, own, picture, resolve, result, tree
 
 from nanodg import Error, analyze, evaluate, predict, settings
-from nanodg.reports import closing, comparison, grouping
+from nanodg.reports import closing, comparison, grouping, overview
 from nanodg.runs import opening
 from nanodg.sources import splitting
 from nanodg.sources.table import Row
@@ -20,12 +21,13 @@ from nanodg.training import sampling
 
 
 def rows_of(n, domain="a", label="x", **fields):
-    return [Row(f"{k}", domain, label, f"{k}.jpg", photo=f"{domain}{label}{k}")._replace(**fields) for k in range(n)]
+    rows = [Row(f"{k}", domain, label, f"{k}.jpg", content=f"{domain}{label}{k}")._replace(**fields) for k in range(n)]
+    return [row._replace(photo=row.content) for row in rows]
 
 
 def split(rows, target=None, dataset="mine", **flags):
     s = resolve(dataset=dataset, **flags)
-    rules = splitting.Rules(s.validation, s.test, s.balance_classes, s.own_data, s.shared_groups)
+    rules = splitting.Rules(s.validation, s.test, s.own_data, s.balances, s.shared_groups)
     return splitting.split(rows, target, rules)
 
 
@@ -44,7 +46,8 @@ def test_nothing_leaks(seed):
         domain, label = str(rng.choice(list("abct"))), str(rng.choice(list("wxyz"), p=[0.02, 0.08, 0.3, 0.6]))
         given = str(rng.choice(["", "train", "validation", "test"], p=[0.3, 0.6, 0.05, 0.05])) if seed % 2 else ""
         group = f"g{rng.integers(60)}" if rng.random() < 0.5 else ""
-        rows.append(Row(str(k), domain, label, str(k), given, group, photo=str(rng.integers(400))))
+        content = str(rng.integers(400))
+        rows.append(Row(str(k), domain, label, str(k), given, group, content=content, photo=content))
     sides = split(rows, "t")
     assert sides == split(rows[::-1], "t")[::-1]
     seen, kept = defaultdict(set), defaultdict(set)
@@ -69,7 +72,7 @@ def test_groups_that_every_domain_has_need_the_flag():
 
 def test_a_rare_class_is_trained_on_and_scored():
     rows = rows_of(95) + rows_of(5, label="rare") + rows_of(2, label="pair") + rows_of(1, label="one")
-    sides = split(rows)
+    sides = split([row._replace(name=row.content) for row in rows])
     assert Counter(sides[95:100]) == dict(train=3, validation=1, test=1)
     assert sorted(sides[100:102]) == ["train", "validation"] and sides[102] == "train"
     with pytest.raises(Error, match="no source image is left"):
@@ -146,6 +149,7 @@ def test_rare_classes_count_in_training_selection_and_tables(train, tmp_path):
     assert "balanced" in printed and "50.00" in printed and "oracle" not in printed and "paper" not in printed
     balanced, plain = comparison.make_tables(grouping.read([blind]))
     assert (plain.rows["unconditional"][0].mean, balanced.rows["unconditional"][0].mean) == (95, 50)
+    assert result(blind)["balanced_validation_accuracy"] == 50  # so --choose cannot prefer it for its accuracy
     assert (plain.rows["(chance)"][0].mean, balanced.rows["(chance)"][0].mean) == (95, 50)
     log = [
         dict(validation_accuracy=90, balanced_validation_accuracy=90),
@@ -178,7 +182,7 @@ def test_scoring_a_run_on_new_data(train, tmp_path, capsys):
     rows = table_rows(printed)
     assert rows["good"] == ["6", "100.00", "61 to 100", "50.00", "100.00", "100.00"]
     assert rows["swapped"][:5] == ["9", "33.33", "12 to 65", "55.56", "20.00"]
-    assert rows["dog"] == ["8", "75.00", "100.00", "60.00"] and rows["all domains"][:2] == ["15", "60.00"]
+    assert rows["dog"] == ["8", "75.00", "100.00", "60.00"] and rows["all domains"][:2] == ["15 in 12 groups", "60.00"]
     assert "worst domain: swapped" in printed and "count as errors: eel" in printed and "trained on" not in printed
 
     evaluate.main([str(folder), "--on", "set/c"])
@@ -192,3 +196,36 @@ def test_scoring_a_run_on_new_data(train, tmp_path, capsys):
     assert [table_rows(printed)[name][0] for name in ("c", "all domains")] == ["20", "24"]
     with pytest.raises(Error, match="has the classes x, y, but the run knows cat, dog"):
         evaluate.main([str(folder), "--on", str(tree(tmp_path / "other", classes="xy"))])
+
+
+def sides_of_patients(splits, patient):
+    sides = defaultdict(set)
+    for row, side in splits.assignments:
+        sides[patient(row.path)].add(side)
+    return Counter(map(tuple, sides.values()))
+
+
+def test_patients_who_are_named_only_in_a_path_stay_on_one_side():
+    splits = load(cases.patients_in_paths("set"), "none")
+    assert sides_of_patients(splits, lambda path: path.split("/")[1]) == {
+        ("train",): 32,
+        ("validation",): 4,
+        ("test",): 4,
+    }
+    assert "neighbouring names" in overview.of_data(splits, None) and "column `group`" in splits.how_split
+
+
+@pytest.mark.parametrize("in_class_folders", [False, True])
+def test_a_patients_eyes_stay_on_one_side_although_their_classes_differ(in_class_folders):
+    splits = load(cases.patients_in_file_names("set", in_class_folders), "none")
+    sides = sides_of_patients(splits, lambda path: Path(path).name.partition("_")[0])
+    assert set(sides) == {("train",), ("validation",), ("test",)} and sides["train",] == pytest.approx(72, abs=2)
+
+
+def test_many_tiny_pairs_leave_80_percent_to_train_on():
+    rows = [row for m in range(10) for j in range(20) for row in rows_of(3, f"site{m}", f"class{j}")]
+    sides = split(rows)
+    assert Counter(sides) == pytest.approx(dict(train=480, validation=60, test=60), abs=3)
+    validated = {(row.label, row.domain) for row, side in zip(rows, sides, strict=True) if side == "validation"}
+    sites = Counter(label for label, _ in validated)
+    assert len(sites) == 20 and min(sites.values()) >= 2 and len(validated) >= 55

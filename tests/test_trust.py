@@ -10,16 +10,20 @@ import pytest
 from helpers import own, picture, result, tree
 
 from nanodg import Error, evaluate, predict
-from nanodg.reports import closing, estimates, verdict
+from nanodg.reports import closing, comparison, estimates, grouping, measures, tables, verdict
+
+
+def interval(is_right, trials):
+    return estimates.rates(is_right, np.zeros(len(trials), int), trials)[0].interval()
 
 
 def test_wilsons_interval_in_closed_form():
     z, p, n = 1.959964, 10 / 21, 21
     centre, half = p + z**2 / (2 * n), z * (p * (1 - p) / n + z**2 / (4 * n**2)) ** 0.5
     expected = 100 * np.array([centre - half, centre + half]) / (1 + z**2 / n)
-    assert estimates.interval(np.arange(n) < 10, np.full(n, "")) == pytest.approx(expected)
+    assert interval(np.arange(n) < 10, np.arange(n)) == pytest.approx(expected)
     tenfold = np.repeat(np.arange(n), 10)
-    assert estimates.interval(tenfold < 10, tenfold.astype(str)) == pytest.approx(expected)
+    assert interval(tenfold < 10, tenfold) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("accuracy", [0.5, 0.9])
@@ -31,15 +35,30 @@ def test_the_interval_covers_the_true_accuracy(accuracy, largest, alike):
     for _ in range(300):
         groups = np.repeat(np.arange(30), rng.integers(1, largest + 1, 30))
         draws = np.where(rng.random(len(groups)) < alike, rng.random(30)[groups], rng.random(len(groups)))
-        low, high = estimates.interval(draws < accuracy, groups.astype(str))
+        low, high = interval(draws < accuracy, groups)
         covered.append(low <= 100 * accuracy <= high)
     assert np.mean(covered) > 0.92
 
 
 def test_a_model_that_finds_a_rare_class_beats_chance_and_one_that_ignores_it_does_not():
-    y, groups = np.arange(400) < 40, np.full(400, "")
-    assert not estimates.of(np.eye(2)[y * 0], y * 1, groups)["beats_chance"]
-    assert estimates.of(np.eye(2)[(y ^ (np.arange(400) % 8 == 0)) * 1], y * 1, groups)["beats_chance"]
+    y, groups = np.arange(400) < 40, np.arange(400)
+    assert not estimates.of(np.eye(2)[y * 0], y * 1, groups, "ab")["beats_chance"]
+    assert estimates.of(np.eye(2)[(y ^ (np.arange(400) % 8 == 0)) * 1], y * 1, groups, "ab")["beats_chance"]
+
+
+def test_a_balanced_accuracys_trials_are_kishs_number_for_its_weights():
+    rng = np.random.default_rng(0)
+    y, trials = rng.choice(3, 200, p=[0.1, 0.2, 0.7]), rng.integers(40, size=200)
+    weights = [1 / 3 / (y == j).sum() for j in y]
+    expected = 1 / sum(sum(w for w, own in zip(weights, trials, strict=True) if own == t) ** 2 for t in range(40))
+    assert estimates.mean(list(estimates.rates(y == 0, y, trials).values())).trials == pytest.approx(expected)
+
+
+def run_on(site, by_class, method="unconditional", seed=0, lr=0.1, validation=80, trials=50):
+    run = dict(method=method, seed=seed, target=site, targets=["a", "b"], code="", origin=None, own_data=True)
+    run |= dict(settings={"lr": lr}, sees_target=method == "mcd", validation_accuracy=validation)
+    estimate = by_class and {"by_class": {name: (accuracy, trials) for name, accuracy in by_class.items()}}
+    return run | dict(target_estimate=estimate, n_target=2 * trials)
 
 
 def runs(**by_method):
@@ -47,9 +66,7 @@ def runs(**by_method):
     found = []
     for method, rows in by_method.items():
         for (seed, target), accuracy in np.ndenumerate(np.array(rows, float)):
-            run = dict(method=method, seed=seed, target="ab"[target], targets=["a", "b"], code="", origin=None)
-            run |= dict(settings={}, own_data=True, sees_target=method == "mcd", balanced_target_accuracy=accuracy)
-            found.append(run | dict(target_estimate={"balanced_chance": 50, "balanced_chance_std": 5}))
+            found.append(run_on("ab"[target], dict(cat=accuracy, dog=accuracy), method, seed))
     return found
 
 
@@ -59,22 +76,41 @@ PLAIN = [[70, 80], [72, 80], [71, 79]]
 @pytest.mark.parametrize(
     "found, choice, words",
     [
-        (
-            runs(unconditional=PLAIN, ciddg=[[69, 95], [70, 96], [70, 94]]),
-            "ciddg",
-            "unconditional by the worst.*more than",
-        ),
+        (runs(unconditional=PLAIN, ciddg=[[69, 95], [70, 96], [70, 94]]), "ciddg", "more than noise"),
         (runs(unconditional=PLAIN, ciddg=[[75, 85], [66, 79], [73, 80]]), "unconditional", "may be noise"),
-        (runs(unconditional=PLAIN[:1], ciddg=[[90, 90]]), "unconditional", "by .15.00.*one seed.*--seeds"),
-        (runs(unconditional=PLAIN, ciddg=PLAIN, mcd=[[99, 99]] * 3), "unconditional", "No method is ahead"),
-        (runs(unconditional=[[50, 50]], ciddg=[[51, 50]]), None, "clearly better than chance"),
+        (runs(unconditional=PLAIN[:1], ciddg=[[90, 90]]), "unconditional", "by 15.00.*one seed.*--seeds"),
+        (runs(unconditional=PLAIN, ciddg=PLAIN, mcd=[[99, 99]] * 3), "unconditional", "mcd, because it sees.*no other"),
+        (runs(unconditional=[[50, 50]], ciddg=[[56, 56]]), None, "49 to 63, and chance is 50.*Then try more"),
+        (runs(unconditional=[[50, 50]], ciddg=[[58, 58]]), "ciddg", "not clearly better than chance"),
         (runs(ciddg=PLAIN), "ciddg", "add unconditional"),
+        ([run_on("a", None, "embedding")], None, "embedding, because it has no accuracy"),
     ],
 )
 def test_the_verdict(found, choice, words):
-    outcome = verdict.compare(found)
-    lines, run = verdict.describe(outcome), outcome.take
+    lines, run = verdict.of(found)
     assert re.search(words, " ".join(lines)) and (run and run["method"]) == choice and len(lines) <= 3
+
+
+def test_the_settings_for_all_sites_are_the_best_on_held_out_sites():
+    found = [run_on("a", dict(cat=70, dog=70), lr=1e-6, validation=90), run_on("a", dict(cat=85, dog=85), lr=1e-2)]
+    lines, take = verdict.of(found)
+    assert take["settings"] == {"lr": 1e-2} and "70.00" in lines[0]  # as selected on source data
+
+
+def test_sites_with_one_class_do_not_make_one_answer_the_best():
+    def on_all_sites(healthy, ill, lr):
+        clinics = [run_on(f"clinic{k}", dict(healthy=healthy), lr=lr) for k in range(10)]
+        return [*clinics, run_on("hospital", dict(healthy=healthy, ill=ill), lr=lr)]
+
+    assert measures.over(on_all_sites(100, 0, 1), "target", "balanced accuracy").mean == 50
+    assert verdict.of(on_all_sites(90, 90, 2) + on_all_sites(100, 20, 1))[1]["settings"] == {"lr": 2}
+
+
+def test_a_table_of_own_data_shows_its_images_and_their_uncertainty(train):
+    root = tree(Path("set"), n=11)
+    table, _ = comparison.make_tables(grouping.read([train("unconditional", **own(root, lr=0))]))
+    assert table.rows["unconditional"][0] == (50, pytest.approx(50 - interval(np.arange(22) < 11, np.arange(22))[0]), 1)
+    assert re.search(r"\(images\) +\| +22 \|", tables.markdown(table)) and "(images),22," in tables.csv_table(table)
 
 
 def test_the_closing_table_and_the_export_call_chance_chance(train, capsys):
@@ -117,7 +153,7 @@ def test_new_images_of_a_known_group_are_left_out_and_an_older_run_says_what_it_
     Path("new.csv").write_text("path,class,group\n0.png,cat,patient 0\n1.png,cat,patient 25\n2.png,dog,patient 99")
     evaluate.main([str(folder), "--on", "new.csv"])
     printed = capsys.readouterr().out
-    assert "1 more from groups that it has seen" in printed and "2 in 2 groups" in printed
+    assert "1 more from groups that it has seen" in printed and re.search(r"\| all +\| +2 \|", printed)
     (folder / "seen.json").unlink()
     evaluate.main([str(folder), "--on", "new.csv"])
     assert "no record of its validation images and groups" in capsys.readouterr().out

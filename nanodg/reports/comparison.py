@@ -1,27 +1,15 @@
 """Compares methods from their finished runs, in tables of methods by targets."""
 
 import os
-import statistics
-from collections.abc import Sequence
 from pathlib import Path
 
-from nanodg import Error, console, evaluate
-from nanodg.reports import grouping, tables
+from nanodg import Error, console
+from nanodg.reports import grouping, measures, tables
 from nanodg.reports.grouping import Result
+from nanodg.reports.measures import Measured
 from nanodg.runs import opening
 
-BySeed = dict[int, float]
 CHANCE = "(chance)"  # the label of a row
-
-
-def target_accuracy(run: Result, rule: str) -> float | None:
-    """A finished run's accuracy on its target, at the checkpoint that the rule picks."""
-    if rule == "validation-accuracy":
-        return run["target_accuracy"]
-    if rule == "oracle":  # there is none after --no-oracle
-        return run["oracle_target_accuracy"]
-    with opening.reading(run["folder"] / "log.jsonl"):
-        return evaluate.select(opening.read_log(run["folder"]), rule)["target_accuracy"]
 
 
 def choose_settings(found: list[Result]) -> list[Result]:
@@ -36,23 +24,12 @@ def choose_settings(found: list[Result]) -> list[Result]:
         seeds = set.intersection(*({run["seed"] for run in candidate} for candidate in candidates))
         if not seeds or any(run["validation_accuracy"] is None for run in rivals):
             raise Error(f"to choose for {rivals[0]['method']}, its runs need a common seed and --validation")
-        all_balanced = all(run.get("balanced_validation_accuracy") is not None for run in rivals)
-        key = "balanced_validation_accuracy" if all_balanced else "validation_accuracy"
+        is_balanced = any(run.get("own_data") or grouping.balances(run) for run in rivals)
+        has_figure = all(run.get("balanced_validation_accuracy") is not None for run in rivals)
+        key = "balanced_validation_accuracy" if is_balanced and has_figure else "validation_accuracy"
         totals = [sum(run[key] for run in group if run["seed"] in seeds) for group in candidates]
         chosen += candidates[totals.index(max(totals))]
     return chosen
-
-
-def mean_over_targets(cells: Sequence[BySeed]) -> BySeed:
-    """Each seed's mean over the targets. There is none unless every target has the same seeds."""
-    if any(cell.keys() != cells[0].keys() for cell in cells):
-        return {}
-    return {seed: statistics.fmean(cell[seed] for cell in cells) for seed in cells[0]}
-
-
-def paired_difference(a: BySeed, b: BySeed) -> BySeed:
-    """a - b, for each seed that both have. Runs with one seed share their data and batches, so pairs vary less."""
-    return {seed: a[seed] - b[seed] for seed in a if seed in b}
 
 
 # Tables of methods by targets
@@ -87,85 +64,65 @@ def _tables_of_one_dataset(found: list[Result], rule: str, baseline: str | None,
     if choose:
         selection += ", with the settings chosen there too"
     base = grouping.find_baseline(rows, baseline)
-    measures = ["accuracy"]
-    if rule == "validation-accuracy" and any(run.get("own_data") for run in found):
-        measures.insert(0, "balanced accuracy")  # naming the commonest class can have a high accuracy
+    own_data = any(run.get("own_data") for run in found)
+    wanted = ["accuracy"]
+    if rule == "validation-accuracy" and own_data:
+        wanted.insert(0, "balanced accuracy")  # naming the commonest class can have a high accuracy
 
     made = []
-    for measure in measures:
-        cells = {label: _row(members, targets, rule, measure) for label, members in rows.items()}
-        scores = _summarise(f"{name}: {measure} (%), {selection}", cells, notes)
-        chance = _chance_row(found, list(next(iter(cells.values()))), measure)
+    for measure in wanted:
+        figures = {label: _row(members, targets, rule, measure) for label, members in rows.items()}
+        columns = list(next(iter(figures.values())))
+        headings = [heading for _, heading in columns]
+        cells = {label: [figure.cell(own_data) for figure in row.values()] for label, row in figures.items()}
+        chance = [_chance([row[column] for row in figures.values()]) for column in columns]
         if any(chance):
-            scores.rows[CHANCE] = chance
-        made.append(scores)
+            cells[CHANCE] = chance
+        images = [_images(found, column) for column in columns] if own_data else None
+        made.append(tables.Scores(f"{name}: {measure} (%), {selection}", headings, cells, notes, images=images))
         if base is None or len(rows) == 1:
             continue
-        differences = {}
-        for label, row in cells.items():
-            if label != base:
-                differences[label] = {column: paired_difference(row[column], cells[base][column]) for column in row}
+        differences = {label: _differences(row, figures[base]) for label, row in figures.items() if label != base}
         title = f"{name}: {measure}, difference from {base}, paired by seed, {selection}"
-        made.append(_summarise(title, differences, [])._replace(signed=True))
+        made.append(tables.Scores(title, headings, differences, [], signed=True))
     return made
 
 
 Column = tuple[str, str]  # its kind and its heading, since a target may be called "mean"
-Columns = dict[Column, BySeed]
+Columns = dict[Column, Measured]
 
 
 def _row(members: list[Result], targets: list[str | None], rule: str, measure: str) -> Columns:
     """A cell for each target, then their mean, then the in-domain accuracy."""
-    on_target: dict[str | None, BySeed] = {target: {} for target in [*targets, *members[0]["targets"]]}
-    in_domain: dict[str | None, BySeed] = {target: {} for target in targets}
-    for run in members:
-        if measure == "accuracy":
-            on_its_target = target_accuracy(run, rule)
-            on_sources = run["in_domain_accuracy"]
-        else:
-            on_its_target = run.get("balanced_target_accuracy")
-            on_sources = run.get("balanced_in_domain_accuracy")
-        if on_its_target is not None:
-            on_target[run["target"]][run["seed"]] = on_its_target
-        if on_sources is not None:
-            in_domain[run["target"]][run["seed"]] = on_sources
-    row = {("target", target): on_target[target] for target in targets if target is not None}
+    row = {}
+    for target in targets:
+        if target is not None:
+            on_target = [run for run in members if run["target"] == target]
+            row["target", target] = measures.over(on_target, "target", measure, rule)
+    done = {run["target"] for run in members}
     if len(targets) > 1:
-        row["summary", "mean"] = mean_over_targets(list(on_target.values()))
+        has_all = done >= {*targets, *members[0]["targets"]}
+        row["summary", "mean"] = measures.over(members if has_all else [], "target", measure, rule)
     if rule == "validation-accuracy":  # the in-domain accuracy is measured for that rule's checkpoint alone
-        row["summary", "in-domain"] = mean_over_targets(list(in_domain.values()))
+        row["summary", "in-domain"] = measures.over(members if done >= set(targets) else [], "in_domain", measure)
     return row
 
 
-def _chance_row(found: list[Result], columns: list[Column], measure: str) -> list[tables.Cell | None]:
-    """What a model scores if it always names one class. Only runs on a user's own data record it."""
-    key = "chance" if measure == "accuracy" else "balanced_chance"
-    on_targets: dict[str, float] = {}
-    in_domain: dict[str, float] = {}
-    for run in found:
-        for values, estimate in (on_targets, run.get("target_estimate")), (in_domain, run.get("in_domain_estimate")):
-            if estimate and key in estimate:
-                values[run["target"]] = estimate[key]
-    chance = {("target", target): value for target, value in on_targets.items()}
-    for heading, values in ("mean", on_targets), ("in-domain", in_domain):
-        if values:
-            chance["summary", heading] = statistics.fmean(values.values())
-    return [tables.Cell(chance[column], None, 0) if column in chance else None for column in columns]
+def _differences(row: Columns, baseline: Columns) -> list[tables.Cell | None]:
+    gains = [measures.paired_difference(row[column].by_seed, baseline[column].by_seed) for column in row]
+    return [Measured(by_seed).cell() for by_seed in gains]
 
 
-def _summarise(title: str, rows: dict[str, Columns], notes: list[str]) -> tables.Scores:
-    first_row = next(iter(rows.values()))
-    headings = [heading for _, heading in first_row]
-    cells = {label: [cell(list(by_seed.values())) for by_seed in row.values()] for label, row in rows.items()}
-    return tables.Scores(title, headings, cells, notes)
+def _chance(column: list[Measured]) -> tables.Cell | None:
+    return next((tables.Cell(figure.chance, None, 0) for figure in column if figure.chance is not None), None)
 
 
-def cell(values: Sequence[float]) -> tables.Cell | None:
-    """A table's cell for one value from each seed."""
-    if not values:
-        return None
-    mean, half_width = evaluate.interval(values)
-    return tables.Cell(mean, half_width, len(values))
+def _images(found: list[Result], column: Column) -> int:
+    """How many images a column was scored on. For the in-domain accuracy, that is the fewest of any run."""
+    if column == ("summary", "in-domain"):
+        return min((run.get("in_domain_estimate") or {}).get("images", 0) for run in found)
+    sizes = {run["target"]: run["n_target"] for run in found}
+    return sum(sizes.values()) if column == ("summary", "mean") else sizes[column[1]]
 
 
 def show(paths: list[str], rule: str, baseline: str | None, choose: bool, form: str, asked_plot: Path | None) -> None:

@@ -1,9 +1,10 @@
-"""How far an accuracy can be trusted, given the number of images or groups behind it."""
+"""How far an accuracy can be trusted, given the number of independent trials behind it."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,27 +14,61 @@ from nanodg.reports import tables
 
 Array = NDArray[Any]
 Estimate = dict[str, Any]
+Z = statistics.NormalDist().inv_cdf(0.975)
 HEADINGS = ["images", "accuracy", "95% interval", "chance", "balanced accuracy", "AUROC"]
 NOTES = [
-    "interval: for more images like these, and not for another site; it counts a group's images as one trial",
+    "interval: for more images like these, and not for another site; copies count as a group, and a group as one trial",
     "chance: always naming the commonest class; balanced: the mean over the classes of each one's accuracy",
     "AUROC: the area under the ROC curve, as the mean over the classes of each against the rest; 50 is chance",
 ]
 
 
-def _trials(groups: Array) -> int:
-    """A group is one trial, and so is an image whose group is empty. This is Kish's effective number of them."""
-    sizes = np.array([*Counter(groups[groups != ""]).values(), *[1] * int((groups == "").sum())])
-    return int(round(sizes.sum() ** 2 / (sizes**2).sum()))
+class Rate(NamedTuple):
+    """An accuracy in percent, and how many independent trials it is worth."""
+
+    accuracy: float
+    trials: float
+
+    def interval(self) -> tuple[float, float]:
+        """Wilson's 95% interval."""
+        p = self.accuracy / 100
+        n = self.trials
+        centre = p + Z**2 / (2 * n)
+        half_width = Z * math.sqrt(p * (1 - p) / n + Z**2 / (4 * n**2))
+        scale = 100 / (1 + Z**2 / n)
+        return max(scale * (centre - half_width), 0), min(scale * (centre + half_width), 100)
 
 
-def interval(is_right: NDArray[np.bool_], groups: Array) -> tuple[float, float]:
-    """Wilson's 95% interval, in percent."""
-    from scipy.stats import binomtest
+def mean(rates: Sequence[Rate]) -> Rate:
+    """Variances add, so a mean is worth few trials if one of its parts is."""
+    trials = len(rates) ** 2 / sum(1 / rate.trials for rate in rates)
+    return Rate(statistics.fmean(rate.accuracy for rate in rates), trials)
 
-    trials = _trials(groups)
-    low, high = binomtest(round(is_right.mean() * trials), trials).proportion_ci(method="wilson")
-    return 100 * low, 100 * high
+
+def classes_first(sites: Sequence[Mapping[str, Rate]]) -> Rate:
+    """The mean over each class's sites, and then over the classes. So a site that lacks classes lifts nothing."""
+    by_class = defaultdict(list)
+    for site in sites:
+        for name, rate in site.items():
+            by_class[name].append(rate)
+    return mean([mean(rates) for rates in by_class.values()])
+
+
+def rates(is_right: NDArray[np.bool_], y: Array, trials: Array) -> dict[int, Rate]:
+    """One for each class. `trials` has a number for each image, which related images share.
+
+    Within one class, this is Kish's effective number: 1 / sum of the trials' squared shares.
+    A trial with images of several classes is worth less to each, so that their mean counts it once.
+    """
+    _, trial_of = np.unique(trials, return_inverse=True)
+    classes, class_of, sizes = np.unique(y, return_inverse=True, return_counts=True)
+    shares = 1 / sizes[class_of]  # of each image in its class
+    shares_of_trial = np.bincount(trial_of, shares)[trial_of]
+    found = {}
+    for j in classes.tolist():
+        worth = 1 / (shares * shares_of_trial)[y == j].sum()
+        found[j] = Rate(evaluate.accuracy(is_right[y == j]), float(worth))
+    return found
 
 
 def auroc(logits: Array, y: Array) -> float | None:
@@ -48,27 +83,29 @@ def auroc(logits: Array, y: Array) -> float | None:
     return 100 * float(roc_auc_score(y[:, None] == present, scores[:, present]))
 
 
-def of(logits: Array, y: Array, groups: Array) -> Estimate:
+def of(logits: Array, y: Array, trials: Array, classes: Sequence[str]) -> Estimate:
     """logits: (N, classes). In y, a class that the model lacks has a number past its own."""
     is_right = logits.argmax(1) == y
-    classes, counts = np.unique(y, return_counts=True)
-    chance = 100 * counts.max() / len(y)
-    low, high = interval(is_right, groups)
+    overall = rates(is_right, np.zeros_like(y), trials)[0]
+    by_class = {classes[j]: rate for j, rate in rates(is_right, y, trials).items()}
+    balanced = mean(list(by_class.values()))
+    chance = 100 * np.bincount(y).max() / len(y)
+    balanced_chance = 100 / len(by_class)
     # Where one class is most of the images, a model that finds the rare ones may be useful without beating that.
-    balanced_low = np.mean([interval(is_right[y == j], groups[y == j])[0] for j in classes])
-    guess = 1 / len(classes)
-    variance_of_guessing = sum(guess * (1 - guess) / _trials(groups[y == j]) for j in classes) / len(classes) ** 2
+    beats_chance = overall.interval()[0] > chance or balanced.interval()[0] > balanced_chance
+    groups = len(np.unique(trials))
     return {
         "images": len(y),
-        "groups": len(set(groups) - {""}),
-        "accuracy": evaluate.accuracy(is_right),
-        "interval": [low, high],
+        "groups": groups if groups < len(y) else 0,
+        "trials": overall.trials,
+        "accuracy": overall.accuracy,
+        "interval": overall.interval(),
         "chance": chance,
-        "balanced_accuracy": evaluate.balanced_accuracy(is_right, y),
-        "balanced_chance": 100 * guess,
-        "balanced_chance_std": 100 * math.sqrt(variance_of_guessing),
+        "by_class": by_class,
+        "balanced_accuracy": balanced.accuracy,
+        "balanced_chance": balanced_chance,
         "auroc": auroc(logits, y),
-        "beats_chance": bool(low > chance or balanced_low > 100 * guess or len(classes) == 1),
+        "beats_chance": bool(beats_chance or len(by_class) == 1),
     }
 
 

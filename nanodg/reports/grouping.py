@@ -73,6 +73,10 @@ def version(run: Result) -> tuple[str | None, ...]:
     return run["method"], run["code"], run["origin"]
 
 
+def balances(run: Result) -> bool:
+    return bool(run["settings"].get("balance_classes") or run["settings"].get("balance_domains"))
+
+
 def targets(found: list[Result]) -> list[str | None]:
     """The targets that have a run, in the dataset's order."""
     with_a_run = [run["target"] for run in found]
@@ -151,7 +155,7 @@ def selection_text(found: list[Result], rule: str) -> str:
         return "ORACLE: selected on the target"
     if all(run["validation_accuracy"] is None for run in found):
         return "the last weights"
-    if rule == "validation-accuracy" and all(run.get("balanced_validation_accuracy") is not None for run in found):
+    if rule == "validation-accuracy" and all(balances(run) for run in found):
         return "selected on balanced source validation accuracy"
     return f"selected on source {rule.replace('-', ' ')}"
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from nanodg import Error, console, evaluate, files, networks, settings
 from nanodg.reports import estimates, tables
 from nanodg.runs import opening, seen
-from nanodg.sources import names, pixel_ranges, table
+from nanodg.sources import names, pixel_ranges, table, units
 from nanodg.training import batches, contexts, devices, loading
 
 THRESHOLDS = (0.0, 0.5, 0.7, 0.9, 0.99)
@@ -28,7 +28,7 @@ class Answers(NamedTuple):
 
     paths: Array
     domains: Array
-    groups: Array
+    trials: Array
     y: Array  # positions in the list of classes, where those that the model lacks come last
     logits: Array
 
@@ -46,8 +46,8 @@ class Answers(NamedTuple):
     def accuracy_text(self) -> str:
         return tables.percent(evaluate.accuracy(self.is_right) if len(self.y) else None)
 
-    def estimate(self) -> estimates.Estimate | None:
-        return estimates.of(self.logits, self.y, self.groups) if len(self.y) else None
+    def estimate(self, classes: list[str]) -> estimates.Estimate | None:
+        return estimates.of(self.logits, self.y, self.trials, classes) if len(self.y) else None
 
 
 def report(run: opening.FinishedRun, s: settings.Shared, form: str, errors: Path | None) -> str:
@@ -64,17 +64,18 @@ def report(run: opening.FinishedRun, s: settings.Shared, form: str, errors: Path
         raise Error(f"{s.dataset} has the classes {console.join(unknown)}, but the run knows {console.join(known)}")
     classes = [*known, *unknown]
     number_of = {label: classes.index(spelling[label]) for label in images.classes}
-    is_new, seen_notes = seen.new_to(run, images.rows, s)
+    is_new, seen_notes = seen.new_to(run, images.rows, listed.root, s)
+    images.find_look_alikes()
     answers = Answers(
         paths=np.array([os.path.normpath(listed.root / row.path) for row in images.rows]),
         domains=np.array([row.domain for row in images.rows]),
-        groups=np.array([row.group for row in images.rows]),
+        trials=units.trials(images.rows, by_looks=s.look_alikes != "keep"),
         y=np.array([number_of[row.label] for row in images.rows]),
         logits=_logits(run, images, devices.pick(s.device)),
     ).where(is_new)
 
     domains = list(images.pixels)
-    domain_grid, notes = by_domain(answers, domains)
+    domain_grid, notes = by_domain(answers, domains, classes)
     grids = [domain_grid, by_class(answers, domains, classes, sorted(set(number_of.values()))), by_confidence(answers)]
     if len(classes) == 2:
         grids.append(sensitivity_and_specificity(answers, classes))
@@ -120,11 +121,11 @@ def _logits(run: opening.FinishedRun, images: table.Decoded, device: torch.devic
 # The tables
 
 
-def by_domain(answers: Answers, domains: list[str]) -> tuple[Grid, list[str]]:
-    rows = [(name, answers.where(answers.domains == name).estimate()) for name in domains]
+def by_domain(answers: Answers, domains: list[str], classes: list[str]) -> tuple[Grid, list[str]]:
+    rows = [(name, answers.where(answers.domains == name).estimate(classes)) for name in domains]
     balanced = {name: estimate["balanced_accuracy"] for name, estimate in rows if estimate}
     if len(domains) > 1:
-        rows.append(("all domains", answers.estimate()))
+        rows.append(("all domains", answers.estimate(classes)))
     grid, notes = estimates.table(rows, "domain")
     if len(balanced) > 1:
         worst = min(balanced, key=lambda name: balanced[name])

@@ -53,6 +53,8 @@ def of_data(splits: Splits, images_drawn: int | None) -> str:
     for name, role, counts in splits.sizes:
         rows.append([name, role, *(f"{count:,}" for count in counts), _priors(splits, name)])
     lines = [tables.grid(rows), f"{len(splits.classes)} classes: {console.join(splits.classes, 20)}"]
+    if splits.how_split:
+        lines.append(splits.how_split)
     if len(splits.domains) > 1:
         accuracy, chance = domain_alone(splits.counts.numpy())
         lines.append(

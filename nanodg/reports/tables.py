@@ -12,6 +12,8 @@ from nanodg.reports import plots
 
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")  # a spreadsheet would run a cell that starts so
 LEGEND = "Mean ± 95% interval (seeds). One seed gives no interval."
+LEGEND_WITH_IMAGES = "Mean ± 95% interval (seeds). It covers the seeds and the number of images, and not another site."
+IMAGES = "(images)"  # the label of a row
 
 
 class Cell(NamedTuple):
@@ -26,6 +28,11 @@ class Scores(NamedTuple):
     rows: dict[str, list[Cell | None]]
     notes: list[str]
     signed: bool = False  # the cells are differences
+    images: list[int] | None = None  # in each column, if the intervals cover their number
+
+    @property
+    def legend(self) -> str:
+        return LEGEND_WITH_IMAGES if self.images else LEGEND
 
 
 def cell_text(cell: Cell | None, signed: bool = False) -> str:
@@ -77,7 +84,9 @@ def markdown(table: Scores) -> str:
     rows = [["method", *table.columns]]
     for label, cells in table.rows.items():
         rows.append([label, *(cell_text(cell, table.signed) for cell in cells)])
-    return page(escape_markdown(table.title), [rows], [escape_markdown(note) for note in [LEGEND, *table.notes]])
+    if table.images:
+        rows.append([IMAGES, *(f"{count:,}" for count in table.images)])
+    return page(escape_markdown(table.title), [rows], [escape_markdown(note) for note in [table.legend, *table.notes]])
 
 
 # CSV
@@ -118,6 +127,8 @@ def csv_table(table: Scores) -> str:
     for label, cells in table.rows.items():
         numbers = [number for cell in cells for number in cell or (None, None, 0)]
         rows.append([label, *("" if number is None else str(round(number, 4)) for number in numbers), table.title])
+    if table.images:
+        rows.append([IMAGES, *(text for count in table.images for text in (str(count), "", "")), table.title])
     return page(table.title, [rows], table.notes, "csv")
 
 
@@ -164,7 +175,9 @@ def latex(table: Scores) -> str:
                 text = text.replace("-", "$-$")
             texts.append(rf"\textbf{{{text}}}" if _is_best(table, column, cell) else text)
         body.append(" & ".join(texts) + r" \\")
-    caption = escape_latex(" ".join([table.title + ".", LEGEND, *table.notes]))
+    if table.images:
+        body.append(" & ".join([IMAGES, *(f"{count:,}" for count in table.images)]) + r" \\")
+    caption = escape_latex(" ".join([table.title + ".", table.legend, *table.notes]))
     header = " & ".join(escape_latex(name) for name in ["method", *table.columns])
     return LATEX_TABLE % ("r" * len(table.columns), header, "\n".join(body), caption)
 

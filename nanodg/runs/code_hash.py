@@ -19,7 +19,7 @@ ALWAYS = {SCRIPTS / "data.py", SCRIPTS / "evaluate.py"}
 ALWAYS |= {PACKAGE / f"{name}.py" for name in ("runner", "supervisor", "settings", "recipes", "networks", "adversary")}
 ALWAYS |= {path for folder in ("backbones", "training") for path in PACKAGE.glob(f"{folder}/*.py")}
 # The data's fingerprint covers what the readers produce. It does not cover the pixels or the split, which these decide.
-AFTER_READING = ("table", "names", "decoding", "pixel_ranges", "pixel_cache", "copies", "splitting")
+AFTER_READING = ("table", "names", "decoding", "pixel_ranges", "pixel_cache", "copies", "splitting", "units")
 ALWAYS |= {PACKAGE / "sources" / f"{name}.py" for name in AFTER_READING}
 
 # Each file as it was when this process loaded it. That is the code that runs, whatever is on disk by now.

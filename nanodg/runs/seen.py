@@ -4,14 +4,16 @@ trained-on.txt and seen.json hold hashes and looks. They hold no image and no na
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nanodg import console, files, settings
+from nanodg import Error, console, files, settings
 from nanodg.runs import opening
-from nanodg.sources import columns, copies, table
+from nanodg.sources import columns, copies, look_alikes, table
+from nanodg.training import loading
 
 
 def write(folder: Path, assignments: Sequence[tuple[table.Row, str]], with_looks: bool) -> None:
@@ -27,36 +29,66 @@ def write(folder: Path, assignments: Sequence[tuple[table.Row, str]], with_looks
     files.write_json(folder / "seen.json", record)
 
 
-def new_to(run: opening.FinishedRun, rows: list[table.Row], s: settings.Shared) -> tuple[NDArray[np.bool_], list[str]]:
-    """Which images are new to the run, and notes on the others. `s` is how the rows were read."""
+def new_to(
+    run: opening.FinishedRun, rows: list[table.Row], root: Path, s: settings.Shared
+) -> tuple[NDArray[np.bool_], list[str]]:
+    """Which images are new to the run, and notes on the others. `s` is how the rows were read, from `root`."""
     hashes = run.folder / "trained-on.txt"
-    trained_on = hashes.read_text().split() if hashes.exists() else []
+    trained_on = set(hashes.read_text().split() if hashes.exists() else [])
     record = opening.read_json(run.folder / "seen.json") if (run.folder / "seen.json").exists() else {}
-    original_of = copies.originals(record.get("looks", {}) | {row.content: row.look for row in rows})
-
-    def are_copies_of(contents: list[str]) -> NDArray[np.bool_]:
-        photos = {original_of.get(content, content) for content in contents}
-        return np.array([original_of[row.content] in photos for row in rows])
-
-    trained = are_copies_of(trained_on)
-    selected = are_copies_of(record.get("validation", [])) & ~trained
+    validated_on = set(record.get("validation", []))
+    trained = np.array([row.content in trained_on for row in rows])
+    selected = np.array([row.content in validated_on for row in rows]) & ~trained
     is_other_image = ~trained & ~selected
     seen_groups = set(record.get("groups", []))
     related = np.array([_group_in(run, row, s) in seen_groups for row in rows]) & is_other_image
     if related.sum() > is_other_image.sum() / 2:
         raise _question(int(related.sum()), int(is_other_image.sum()), s)
 
-    notes = []
     is_new = is_other_image & ~related
+    alike = np.zeros(len(rows), bool)
+    if s.look_alikes != "keep" and record.get("looks") and is_new.any():
+        others = [row for row, new in zip(rows, is_new, strict=True) if new]
+        alike[is_new] = _look_like_seen_ones(run, record["looks"], others, root, s)
+        is_new &= ~alike
+
+    notes = []
     if not is_new.all():
         notes.append(
             f"images left out of every table: {trained.sum():,} that the run trained on, "
-            f"{selected.sum():,} that selected its checkpoint, {related.sum():,} more from groups that it has seen"
+            f"{selected.sum():,} that selected its checkpoint, {related.sum():,} more from groups that it has seen, "
+            f"{alike.sum():,} that look like images that it has seen"
         )
     if not record and run.settings.family == "images":
         unrecorded = "validation images and groups" if hashes.exists() else "training and validation images"
         notes.append(f"this older run has no record of its {unrecorded}, so those may count here")
     return is_new, notes
+
+
+def _look_like_seen_ones(
+    run: opening.FinishedRun, looks: dict[str, str], rows: list[table.Row], root: Path, s: settings.Shared
+) -> list[bool]:
+    original_of = copies.originals(looks | {row.content: row.look for row in rows})
+    ours = [row._replace(photo=original_of[row.content]) for row in rows]
+    theirs = [table.Row("", "", "", "", content=key, look=look, photo=original_of[key]) for key, look in looks.items()]
+    if s.look_alikes == "ask" and look_alikes.are_many(ours, theirs):
+        path_of = _paths_of_seen_images(run, s)
+        theirs = [row._replace(path=path_of.get(row.content, "")) for row in theirs]
+        what = "new images look like images that the run has seen"
+        raise look_alikes.question(ours, theirs, root, what, settings.cache_folder(s))
+    alike = {row.content for row in look_alikes.among(ours, theirs)}
+    return [row.content in alike for row in rows]
+
+
+def _paths_of_seen_images(run: opening.FinishedRun, s: settings.Shared) -> dict[str, str]:
+    """By their content. A run's folder holds no image, so this reads the run's data, if that is still in place."""
+    with suppress(Error):
+        listed = loading.read_table(run.settings)
+        limits = run.config.get("pixel_range")
+        scaling = (limits[0], limits[1]) if limits else run.scaling_for({})
+        images = table.decode(listed, run.settings.image_size, settings.cache_folder(s), scaling)
+        return {row.content: str((listed.root / row.path).absolute()) for row in images.rows}
+    return {}
 
 
 def _group_in(run: opening.FinishedRun, row: table.Row, s: settings.Shared) -> str:

@@ -228,7 +228,7 @@ class RunFolder:
             "validation_accuracy": selected["validation_accuracy"],
             "in_domain_accuracy": in_domain.accuracy,
             "target_accuracy": selected["target_accuracy"],
-            "balanced_validation_accuracy": selected.get("balanced_validation_accuracy"),
+            "balanced_validation_accuracy": selected["site_balanced_accuracy"],
             "balanced_in_domain_accuracy": in_domain.balanced_accuracy,
             "balanced_target_accuracy": target.balanced_accuracy,
             "oracle_target_accuracy": oracle,

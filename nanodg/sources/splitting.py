@@ -1,31 +1,30 @@
 """Splits a table into training, validation and test images, so that nothing leaks from one side to another.
 
-Images that must stay together form a unit: the copies of a photo, and the images of a group. Units are ranked by a
-hash of their names, so no seed, layout or machine changes the split.
+units.py says which images stay together. Here some images are dropped, and some units are held out.
 """
 
-import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from nanodg import Error, console
 from nanodg.console import Ask, Offer
-from nanodg.sources import names
+from nanodg.sources import look_alikes, units
 from nanodg.sources.table import Row
+from nanodg.sources.units import Unit
 
-Unit = list[int]  # positions in the table
 ALWAYS_KEPT = {"train": 2, "validation": 1, "test": 1}  # images of a class in each source, whatever the prior shift
 
 
 class Rules(NamedTuple):
     validation: float  # the share of the sources that is held out for it
     test: float
-    by_pair: bool  # these are shares of each pair of domain and class, and otherwise of each domain
     own_data: bool
+    by_pair: bool = False  # a benchmark's shares are of each pair of domain and class, and otherwise of each domain
     shared_groups: bool = False  # the target's groups may be trained on
+    keep_look_alikes: bool = False  # so may the images that look like the target's
 
 
 def split(rows: list[Row], target: str | None, rules: Rules) -> list[str]:
@@ -36,38 +35,39 @@ def split(rows: list[Row], target: str | None, rules: Rules) -> list[str]:
             sides.append("train")
         else:  # DomainNet scores only the test list of a target
             sides.append("target" if rules.own_data or row.split != "train" else "dropped")
-    _drop_what_the_target_has(rows, sides, target, rules.shared_groups)
+    _drop_what_the_target_has(rows, sides, target, rules)
     _drop_what_many_groups_have(rows, sides)
-    free = []
-    clashes = 0
-    for unit in _units(rows, [i for i, side in enumerate(sides) if side == "train"]):
-        # The data's own split is kept. Where it parts a unit, the held-out side wins and the rest is dropped.
-        given = {rows[i].split for i in unit}
-        side = next((name for name in ("test", "validation") if name in given), None)
-        if side is None:
-            free.append(unit)
-            continue
-        for i in unit:
-            sides[i] = side if rows[i].split in (side, "") else "dropped"
-            clashes += sides[i] == "dropped"
-    if clashes:
-        console.say(f"dropped {clashes:,} images that are copies of held-out images, or in a group with one")
-    if not free:
+    _keep_the_given_split(rows, sides)
+    free = units.Units(rows, _on(sides, "train"))
+    if not free.chosen:
         raise Error("no source image is left to train on, as all are held out; correct the split or the groups")
-    _hold_out(rows, sides, free, rules)
+    if rules.own_data:
+        free.join_look_alikes()
+        free.join_neighbours()
+    dealer = Dealer(rows, sides, free.in_order())
+    if rules.own_data:
+        dealer.by_class(rules.validation, rules.test)
+    else:
+        dealer.as_a_benchmark(rules)
     return sides
 
 
-def _drop_what_the_target_has(rows: list[Row], sides: list[str], target: str | None, shared_groups: bool) -> None:
-    """Drops source images that are copies of a target image, or in a group with one."""
-    in_target = [row for row, side in zip(rows, sides, strict=True) if side == "target"]
-    sources = [i for i, side in enumerate(sides) if side == "train"]
-    photos = {row.photo for row in in_target}
-    groups = {row.group for row in in_target if row.group and not shared_groups}
-    copies = [i for i in sources if rows[i].photo in photos]
+def _on(sides: list[str], *wanted: str) -> list[int]:
+    return [i for i, side in enumerate(sides) if side in wanted]
+
+
+def _drop(sides: list[str], chosen: list[int], what: str) -> None:
+    for i in chosen:
+        sides[i] = "dropped"
+    if chosen:
+        console.say(f"dropped {len(chosen):,} {what}")
+
+
+def _drop_what_the_target_has(rows: list[Row], sides: list[str], target: str | None, rules: Rules) -> None:
+    in_target = [rows[i] for i in _on(sides, "target")]
+    sources = _on(sides, "train")
+    groups = {row.group for row in in_target if row.group and not rules.shared_groups}
     relatives = [i for i in sources if rows[i].group in groups]
-    if copies:
-        console.say(f"dropped {len(copies):,} source images that are copies of images of the target {target}")
     if len(relatives) > len(sources) / 2:
         raise Ask(
             f"most source images are in a group that the target {target} has too, so they would be dropped.",
@@ -76,137 +76,207 @@ def _drop_what_the_target_has(rows: list[Row], sides: list[str], target: str | N
                 Offer("If the same objects recur in every domain by design", {"--shared-groups": []}),
             ],
         )
-    if relatives:
-        console.say(
-            f"dropped {len(relatives):,} source images whose group is in the target {target} too; "
-            "if each domain names its own groups, give --groups-per-domain"
-        )
-    for i in copies + relatives:
-        sides[i] = "dropped"
+    remedy = "if each domain names its own groups, give --groups-per-domain"
+    _drop(sides, relatives, f"source images whose group is in the target {target} too; {remedy}")
+    contents = {row.content for row in in_target}
+    copies = [i for i in _on(sides, "train") if rows[i].content in contents]
+    _drop(sides, copies, f"source images that are copies of images of the target {target}")
+    if not rules.keep_look_alikes:
+        photos = {row.photo for row in in_target}
+        alike = [i for i in _on(sides, "train") if rows[i].photo in photos]
+        _drop(sides, alike, f"source images that look like images of the target {target}")
 
 
 def _drop_what_many_groups_have(rows: list[Row], sides: list[str]) -> None:
-    """A blank frame or a test card in every patient would join them all into one unit. One group keeps it."""
-    groups_of = defaultdict(set)
-    for row, side in zip(rows, sides, strict=True):
-        if side == "train" and row.group:
-            groups_of[row.photo].add(row.group)
-    keeper_of = {photo: min(groups) for photo, groups in groups_of.items() if len(groups) > 2}
-    dropped = 0
-    for i, row in enumerate(rows):
-        if sides[i] == "train" and row.group != keeper_of.get(row.photo, row.group):
-            sides[i] = "dropped"
-            dropped += 1
-    if dropped:
-        console.say(f"dropped {dropped:,} copies of images that three groups or more have, such as blank frames")
+    """The same blank frame in every patient would join them all into one unit. One group keeps it."""
+    by_content = defaultdict(list)
+    for i in _on(sides, "train"):
+        by_content[rows[i].content].append(i)
+    extra = []
+    for copies in by_content.values():
+        if units.in_many_groups([rows[i] for i in copies]):
+            keeper = min(rows[i].group for i in copies if rows[i].group)
+            extra += [i for i in copies if rows[i].group != keeper]
+    _drop(sides, extra, "copies of images that three groups or more have, such as blank frames")
 
 
-def _links(row: Row) -> list[Hashable]:
-    """Rows with a link in common stay on one side."""
-    links: list[Hashable] = [("photo", row.photo)]
-    if row.group:
-        links.append(("group", row.group))
-    original, is_version, _ = row.name.partition(".rf.")  # Roboflow names a photo's augmented versions so
-    if is_version:
-        links.append(("version", row.domain, row.label, row.split, original))
-    return links
+def _keep_the_given_split(rows: list[Row], sides: list[str]) -> None:
+    """Where the data's own split parts a group or identical images, the held-out side wins and the rest is dropped."""
+    if not any(row.split for row in rows):
+        return
+    clashes = []
+    for unit in units.Units(rows, _on(sides, "train")).in_order():
+        given = {rows[i].split for i in unit}
+        side = next((name for name in ("test", "validation") if name in given), None)
+        if side is not None:
+            for i in unit:
+                sides[i] = side
+            clashes += [i for i in unit if rows[i].split not in (side, "")]
+    _drop(sides, clashes, "images that are copies of held-out images, or in a group with one")
+    held_out = [rows[i] for i in _on(sides, "validation", "test")]
+    alike = look_alikes.among(held_out, [rows[i] for i in _on(sides, "train")])
+    if alike:
+        examples = console.join((row.path for row in alike), 3)
+        console.say(f"the given split is kept, but {len(alike):,} held-out images look like training ones: {examples}")
 
 
-def _units(rows: list[Row], chosen: list[int]) -> list[Unit]:
-    """The chosen rows as units, in the order of their hashes."""
-    from scipy.cluster.hierarchy import DisjointSet
+class Cells:
+    """Counts images by their cell, which is a domain, a class, or a pair of them."""
 
-    joined = DisjointSet(chosen)
-    first_with: dict[Hashable, int] = {}
-    for i in chosen:
-        for link in _links(rows[i]):
-            joined.merge(i, first_with.setdefault(link, i))
-    units = defaultdict(list)
-    for i in sorted(chosen, key=lambda i: _rank(rows[i])):
-        units[joined[i]].append(i)
-    return list(units.values())
-
-
-def _rank(row: Row) -> bytes:
-    name = names.fold(f"{row.domain}/{row.label}/{row.name}")
-    return hashlib.sha256(name.encode(errors="surrogatepass")).digest()
-
-
-def _hold_out(rows: list[Row], sides: list[str], free: list[Unit], rules: Rules) -> None:
-    """Moves units from training to validation and test, as far as the data's own split leaves that open."""
-    given = {(row.domain, row.split) for row, side in zip(rows, sides, strict=True) if side != "target"}
-    has_validation = any(side == "validation" for _, side in given)
-
-    def may_move(row: Row, side: str) -> bool:
-        if row.split == "train":  # it stays there, unless a checkpoint could not be selected otherwise
-            return side == "validation" and not has_validation
-        return (row.domain, side) not in given
-
-    domains = [row.domain for row in rows]
-    classes = [row.label for row in rows]
-    pairs = list(zip(domains, classes, strict=True))
-    in_training = [Stock(domains, free), Stock(classes, free)]
-    shares = [("test", rules.test), ("validation", rules.validation)]
-    if rules.by_pair:  # a tiny pair serves validation first
-        shares.reverse()
-    for side, share in shares:
-        if share == 0:
-            continue
-        candidates = [unit for unit in free if all(may_move(rows[i], side) for i in unit)]
-        if rules.by_pair:
-            _move(candidates, sides, side, share, pairs, [*in_training, Stock(pairs, _still_training(free, sides))])
-            # Where groups leave no pair of a class a unit to spare, the class is still scored.
-            _move(candidates, sides, side, 0, classes, in_training)
-        else:
-            _move(candidates, sides, side, share, domains, in_training)
-
-
-def _still_training(units: list[Unit], sides: list[str]) -> list[Unit]:
-    return [unit for unit in units if sides[unit[0]] == "train"]
-
-
-class Stock:
-    """How many training images each cell has left. A cell is a domain, a class, or a pair of them."""
-
-    def __init__(self, cell_of: Sequence[Hashable], units: list[Unit]) -> None:
+    def __init__(self, cell_of: Sequence[Hashable]) -> None:
         self.cell_of = cell_of
-        self.sizes = Counter(cell_of[i] for unit in units for i in unit)
+        self.counts: Counter[Hashable] = Counter()
+
+    def of(self, unit: Unit) -> Counter[Hashable]:
+        return Counter(self.cell_of[i] for i in unit)
+
+
+class Stock(Cells):
+    """How many training images each cell has left."""
+
+    def __init__(self, cell_of: Sequence[Hashable], training: list[Unit]) -> None:
+        super().__init__(cell_of)
+        self.counts.update(cell_of[i] for unit in training for i in unit)
 
     def can_spare(self, unit: Unit) -> bool:
-        counts = Counter(self.cell_of[i] for i in unit)
-        return all(count < self.sizes[cell] for cell, count in counts.items())
-
-    def remove(self, unit: Unit) -> None:
-        self.sizes.subtract(self.cell_of[i] for i in unit)
+        return all(count < self.counts[cell] for cell, count in self.of(unit).items())
 
 
-def _move(
-    units: list[Unit], sides: list[str], side: str, share: float, cell_of: Sequence[Hashable], stocks: list[Stock]
-) -> None:
-    """Moves units to `side` until it has this share of each cell, and one image at least. No stock is emptied."""
-    sizes = Counter(cell_of[i] for unit in units for i in unit)
-    taken = Counter(cell_of[i] for unit in units for i in unit if sides[i] == side)
-    for unit in _still_training(units, sides):
-        counts = Counter(cell_of[i] for i in unit)
-        cell = cell_of[unit[0]]
-        has_enough = taken[cell] >= max(1, round(share * sizes[cell]))
-        fills_a_gap = any(taken[other] == 0 for other in counts)  # a group may hold the only images of a rare pair
-        if has_enough and not fills_a_gap:
-            continue
-        if counts[cell] > sizes[cell] / 2 or not all(stock.can_spare(unit) for stock in stocks):
-            continue
-        for stock in stocks:
-            stock.remove(unit)
-        taken.update(counts)
-        for i in unit:
-            sides[i] = side
+class Quota(Cells):
+    """How many images of each cell a side should get, and how many it has."""
+
+    def __init__(self, cell_of: Sequence[Hashable], candidates: list[Unit], share: float) -> None:
+        super().__init__(cell_of)
+        self.sizes = Counter(cell_of[i] for unit in candidates for i in unit)
+        self.goals = {cell: share * size for cell, size in self.sizes.items()}
+
+    def lacks_any(self, unit: Unit) -> bool:
+        """Whether the unit has a cell of which the side has no image yet."""
+        return any(self.counts[cell] == 0 for cell in self.of(unit))
+
+    def lacks_all(self, unit: Unit) -> bool:
+        return all(self.counts[cell] == 0 for cell in self.of(unit))
+
+    def gets_nearer(self, unit: Unit) -> bool:
+        """Whether the side is nearer to its goals with the unit than without it. A small cell counts as a large one."""
+        change = 0.0
+        for cell, count in self.of(unit).items():
+            missing = self.goals[cell] - self.counts[cell]
+            change += (abs(missing - count) - abs(missing)) / self.sizes[cell]
+        return change < 0
+
+    def is_short(self, unit: Unit) -> bool:
+        """Whether the cell of the unit's first image has less than its rounded goal, or nothing."""
+        cell = self.cell_of[unit[0]]
+        return self.counts[cell] < max(1, round(self.goals[cell]))
+
+
+class Dealer:
+    """Moves units from training to validation and test. Every domain and every class keeps a training image."""
+
+    def __init__(self, rows: list[Row], sides: list[str], free: list[Unit]) -> None:
+        self.rows = rows
+        self.sides = sides
+        self.free = free
+        self.given = {(row.domain, row.split) for row, side in zip(rows, sides, strict=True) if side != "target"}
+        self.domains = [row.domain for row in rows]
+        self.classes = [row.label for row in rows]
+        self.pairs = list(zip(self.domains, self.classes, strict=True))
+        self.stocks = [Stock(self.domains, free), Stock(self.classes, free)]
+        self.pair_stock = Stock(self.pairs, free)
+
+    def as_a_benchmark(self, rules: Rules) -> None:
+        """Each domain, or each pair, gives its first images by rank."""
+        shares = [("test", rules.test), ("validation", rules.validation)]
+        if rules.by_pair:  # a tiny pair serves validation first
+            shares.reverse()
+        for side, share in shares:
+            candidates = self._candidates(side, share)
+            quota = Quota(self.pairs if rules.by_pair else self.domains, candidates, share)
+            self._move(candidates, side, [quota], quota.is_short, keep_pairs=rules.by_pair)
+
+    def by_class(self, validation: float, test: float) -> None:
+        """Each class gives its share. Where that is less than a unit, validation still gets one, and test less."""
+        self._fill("validation", validation)
+        self._fill("test", test, excess_of=validation)
+
+    def _fill(self, side: str, share: float, excess_of: float = 0.0) -> None:
+        candidates = self._candidates(side, share)
+        total = Quota([None] * len(self.rows), candidates, share)
+        classes = Quota(self.classes, candidates, share)
+        pairs = Quota(self.pairs, candidates, share)
+        quotas = [total, classes, pairs]
+        for quota in total, classes:
+            validated = quota.of([i for unit in candidates for i in unit if self.sides[i] == "validation"])
+            for cell, goal in quota.goals.items():
+                quota.goals[cell] -= max(0.0, validated[cell] - goal * excess_of / share)
+
+        def has_room(unit: Unit) -> bool:
+            return classes.gets_nearer(unit) and total.gets_nearer(unit)
+
+        def may_add_a_class(unit: Unit) -> bool:
+            return side == "validation" or total.gets_nearer(unit)
+
+        def move(order: list[Unit], *conditions: Callable[[Unit], bool], keep_pairs: bool = True) -> None:
+            self._move(order, side, quotas, lambda unit: all(holds(unit) for holds in conditions), keep_pairs)
+
+        smallest_first = sorted(candidates, key=len)
+        # Every class, at the least cost
+        move(smallest_first, classes.lacks_all, may_add_a_class)
+        move(smallest_first, classes.lacks_any, may_add_a_class)
+        move(smallest_first, classes.lacks_any, may_add_a_class, keep_pairs=False)
+        # As many of its sites as there is room for
+        move(smallest_first, pairs.lacks_all, has_room)
+        move(smallest_first, pairs.lacks_any, has_room)
+        # Each site's share, and then whatever completes the class's
+        move(candidates, pairs.gets_nearer, has_room)
+        move(candidates, has_room)
+        move(candidates, has_room, keep_pairs=False)
+
+    def _candidates(self, side: str, share: float) -> list[Unit]:
+        """The units that may move to this side, as far as the data's own split leaves that open."""
+        has_validation = any(given == "validation" for _, given in self.given)
+
+        def may_move(row: Row) -> bool:
+            if row.split == "train":  # it stays there, unless a checkpoint could not be selected otherwise
+                return side == "validation" and not has_validation
+            return (row.domain, side) not in self.given
+
+        return [unit for unit in self.free if share > 0 and all(may_move(self.rows[i]) for i in unit)]
+
+    def _move(
+        self, order: list[Unit], side: str, quotas: list[Quota], wants: Callable[[Unit], bool], keep_pairs: bool = True
+    ) -> None:
+        """Moves each unit that the side wants. With `keep_pairs`, every pair keeps a training image too."""
+        all_stocks = [*self.stocks, self.pair_stock]
+        kept = all_stocks if keep_pairs else self.stocks
+        for unit in order:
+            if self.sides[unit[0]] == "train" and wants(unit) and all(stock.can_spare(unit) for stock in kept):
+                for stock in all_stocks:
+                    stock.counts.subtract(stock.of(unit))
+                for quota in quotas:
+                    quota.counts.update(quota.of(unit))
+                for i in unit:
+                    self.sides[i] = side
+
+
+def describe(rows: Sequence[Row]) -> str:
+    """How a user's own data is split."""
+    given = "the given split is kept, and elsewhere " if any(row.split for row in rows) else ""
+    if all(row.group for row in rows):
+        return f"split: {given}each group stays on one side, and so do copies"
+    groups = "groups, " if any(row.group for row in rows) else ""
+    return (
+        f"split: {given}{groups}copies and blocks of images with neighbouring names stay on one side. To keep each "
+        "patient, object or video together exactly, name it in a column `group`, or in --layout"
+    )
 
 
 def shift_priors(rows: list[Row], sides: list[str], p: float, seed: int) -> list[str]:
     """--prior-shift p: each class has a home among the sources, and elsewhere a share p of its images is dropped."""
     rng = np.random.default_rng([seed, 5])
     cells = defaultdict(list)
-    for i in sorted(range(len(rows)), key=lambda i: _rank(rows[i])):
+    for i in sorted(range(len(rows)), key=lambda i: units.rank(rows[i])):
         if sides[i] in ALWAYS_KEPT:
             cells[rows[i].domain, rows[i].label, sides[i]].append(i)
     home_of = _homes({(domain, label) for domain, label, side in cells if side == "train"}, rng)

@@ -43,7 +43,7 @@ class Row(NamedTuple):
     content: str = ""  # a hash of the pixels
     extent: Extent | None = None  # of its values, if they have more than 8 bits
     look: str = ""  # see copies.py
-    photo: str = ""  # the same for all copies of one photo
+    photo: str = ""  # the same for the images that look alike
 
 
 def group_hash(group: str) -> str:
@@ -104,8 +104,8 @@ class Decoded:
                 found[row.domain].append(row.extent)
         return found
 
-    def find_copies(self) -> None:
-        """Gives one `photo` to the images that look the same, and names those whose labels differ."""
+    def find_look_alikes(self) -> None:
+        """Gives one `photo` to the images that look alike, and names those whose labels differ."""
         original_of = copies.originals({row.content: row.look for row in self.rows})
         self.rows = [row._replace(photo=original_of[row.content]) for row in self.rows]
         by_photo: dict[str, dict[str, str]] = defaultdict(dict)
@@ -114,7 +114,7 @@ class Decoded:
                 by_photo[row.photo].setdefault(row.label, f"{row.path} ({row.label})")
         clashes = [" and ".join(by_label.values()) for by_label in by_photo.values() if len(by_label) > 1]
         if clashes:
-            console.say(f"{len(clashes):,} photos have copies with different labels: {console.join(clashes, 5)}")
+            console.say(f"{len(clashes):,} sets of look-alikes have different labels: {console.join(clashes, 5)}")
 
 
 def decode(table: Table, size: int, cache_folder: Path, scaling: Scaling = "each") -> Decoded:

@@ -46,11 +46,6 @@ class Split:
     def __len__(self) -> int:
         return len(self.rows)
 
-    @property
-    def pairs(self) -> Index:
-        """For each image, a number for its pair of domain and class."""
-        return self.y * len(self.arrays) + self.array_of
-
     def batches(self, indices: Iterable[Index], device: torch.device, transform: Transform | None) -> Iterator[Batch]:
         """One batch for each array of indices."""
         room = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else RESIDENT_BYTES
@@ -116,18 +111,21 @@ class Splits:
     unlabelled: Split | None = None  # what an adaptation method may see of the target
     sizes: list[tuple[str, str, list[int]]] = field(default_factory=list)  # each domain, its role and its three parts
     assignments: list[tuple[table.Row, str]] = field(default_factory=list)  # each file, and its side of the split
+    trials: Index | None = None  # for a user's own data, a number for each of those files; see units.trials
+    how_split: str = ""
     bad_rows: list[table.Row] = field(default_factory=list)  # those that --skip-bad-rows has left out
     pixel_range: pixel_ranges.Range | None = None
 
     @property
     def counts(self) -> Tensor:
         """(source domains, classes): the number of training images."""
-        return self.count(np.arange(len(self.train)))
+        return self.count(np.ones(len(self.train)))
 
-    def count(self, rows: Index) -> Tensor:
-        counts = np.zeros((len(self.domains), len(self.classes)), np.int64)
-        np.add.at(counts, (self.train.d[rows], self.train.y[rows]), 1)
-        return torch.from_numpy(counts)
+    def count(self, repeats: NDArray[np.float64]) -> Tensor:
+        """The same, with each image repeated. It is rounded, but never down to 0."""
+        counts = np.zeros((len(self.domains), len(self.classes)))
+        np.add.at(counts, (self.train.d, self.train.y), repeats)
+        return torch.from_numpy(np.maximum(counts.round(), counts > 0)).long()
 
 
 def to_images(pixels: Tensor, size: int, transform: Transform | None = None) -> Tensor:

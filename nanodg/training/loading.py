@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from nanodg import Error, console, data, settings
-from nanodg.sources import benchmarks, catalogue, names, own, pixel_ranges, splitting, table
+from nanodg.sources import benchmarks, catalogue, look_alikes, names, own, pixel_ranges, splitting, table, units
 from nanodg.sources.table import NO_CLASS, TEST, TRAIN, VALIDATION, Domain
 from nanodg.training.batches import Index, Split, Splits
 
@@ -95,7 +95,11 @@ class Dataset:
             benchmarks.report_differences(s.dataset, self.images.rows, len(self.images.classes))
 
     def _decode(self, scaling: pixel_ranges.Scaling) -> table.Decoded:
-        return table.decode(self.listed, self.settings.image_size, settings.cache_folder(self.settings), scaling)
+        s = self.settings
+        images = table.decode(self.listed, s.image_size, settings.cache_folder(s), scaling)
+        if s.own_data:  # a benchmark keeps its near copies, as published results do
+            images.find_look_alikes()
+        return images
 
     def split(self, target: str | None, saved_sides: Mapping[str, str] | None = None) -> Splits:
         """`saved_sides` has the side of each path in a finished run. It is used if the paths are still the same."""
@@ -113,6 +117,9 @@ class Dataset:
         domains = image_domains(images, sides)
         splits = self._splits(domains, target, images.classes, images.fingerprint())
         splits.assignments = list(zip(images.rows, sides, strict=True))
+        if s.own_data:
+            splits.trials = units.trials(images.rows, by_looks=s.look_alikes != "keep")
+            splits.how_split = splitting.describe(images.rows)
         splits.bad_rows = self.listed.bad_rows
         splits.pixel_range = pixel_range
         if target is not None:
@@ -143,10 +150,12 @@ class Dataset:
 
     def _sides(self, images: table.Decoded, target: str | None) -> list[str]:
         s = self.settings
-        if s.own_data:  # a benchmark keeps its near copies, as published results do
-            images.find_copies()
-        by_pair = s.balance_classes or s.balance_domains
-        rules = splitting.Rules(s.validation, s.test, by_pair, s.own_data, s.shared_groups)
+        sources = [row for row in images.rows if row.domain != target]
+        in_target = [row for row in images.rows if row.domain == target]
+        if s.look_alikes == "ask" and look_alikes.are_many(sources, in_target):
+            what = f"source images look like images of the target {target}"
+            raise look_alikes.question(sources, in_target, self.listed.root, what, settings.cache_folder(s))
+        rules = splitting.Rules(s.validation, s.test, s.own_data, s.balances, s.shared_groups, s.look_alikes == "keep")
         sides = splitting.split(images.rows, target, rules)
         if s.prior_shift:
             sides = splitting.shift_priors(images.rows, sides, s.prior_shift, s.seed)

@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nanodg import settings
@@ -13,72 +14,101 @@ from nanodg.training import augment, distributed
 from nanodg.training.batches import Batch, Index, Split
 
 MAX_PAIR_REPEATS = 30  # --balance-domains draws an image at most this many times as often as its class alone would
+Floats = NDArray[np.float64]
 
 
-def epoch_of(split: Split, s: settings.Shared) -> Index:
-    """The indices of one epoch's images, before shuffling. Balancing repeats some of them."""
-    repeats = np.ones(len(split), np.int64)
+def repeats_of(split: Split, s: settings.Shared) -> Floats:
+    """How often an epoch draws each image, on average. Balancing serves the classes first, and their sites second."""
+    repeats = np.ones(len(split))
     is_labelled = split.y.min() >= 0  # unlabelled images have the class -1
-    if s.balance_classes and is_labelled:
-        repeats = class_repeats(split.y)
-    if s.balance_domains and is_labelled:
-        repeats = np.minimum(pair_repeats(split.pairs), MAX_PAIR_REPEATS * repeats)
-    return np.repeat(np.arange(len(split)), repeats)
+    if not s.balances or not is_labelled:
+        return repeats
+    classes, sizes = np.unique(split.y, return_counts=True)
+    per_class = min(sizes.max(), 2 * sizes.mean())  # the second keeps an epoch short beside one huge class
+    for j in classes:
+        members = np.flatnonzero(split.y == j)
+        _, site_of, site_sizes = np.unique(split.d[members], return_inverse=True, return_counts=True)
+        shares = site_shares(site_sizes) if s.balance_domains else site_sizes / len(members)
+        repeats[members] = per_class * (shares / site_sizes)[site_of]
+    return repeats
 
 
-def class_repeats(y: Index) -> Index:
-    """A class is repeated up to the size of the largest, but not past twice the mean size, which keeps epochs short."""
-    sizes = np.bincount(y)
-    goal = min(sizes.max(), 2 * sizes[sizes > 0].mean())
-    return np.maximum(1, np.round(goal / sizes[y])).astype(np.int64)
+def site_shares(sizes: Index) -> Floats:
+    """Each site's share of one class. They are equal, except that a tiny site stops at the limit on repeats."""
+    limits = MAX_PAIR_REPEATS * sizes / sizes.sum()
+    shares = np.zeros(len(sizes))
+    for served, m in enumerate(np.argsort(sizes)):
+        equal_share = (1 - shares.sum()) / (len(sizes) - served)
+        shares[m] = min(equal_share, limits[m])
+    return shares
 
 
-def pair_repeats(pairs: Index) -> Index:
-    """Each pair of domain and class is repeated up to the size of the largest. Then the domain tells no class."""
-    sizes = np.bincount(pairs)
-    return np.round(sizes.max() / sizes[pairs]).astype(np.int64)
+class Pool:
+    """Some images of a split. Training runs through them in one shuffled epoch after another."""
+
+    def __init__(self, split: Split, images: Index, repeats: Floats, seed: int, stream: int = 0) -> None:
+        self.images = images[np.lexsort((split.d[images], split.y[images]))]
+        self.ends = np.cumsum(repeats[self.images])
+        self.size = max(1, round(self.ends[-1]))  # of an epoch
+        self.seed = seed
+        self.stream = stream
+        self.shuffled = lru_cache(2)(self._shuffled)
+
+    def epoch(self, number: int) -> Index:
+        """An image with 2.3 repeats is in some epochs twice, and in others three times.
+
+        The images lie end to end, each as long as its repeats, and are picked at equal steps from a random start.
+        """
+        start = np.random.default_rng([self.seed, 6, self.stream, number]).random()
+        picks = (start + np.arange(self.size)) * (self.ends[-1] / self.size)
+        return np.sort(self.images[np.searchsorted(self.ends, picks)])
+
+    def _shuffled(self, number: int) -> Index:
+        return self.epoch(number)[_permutation(self.size, self.seed, 0, self.stream, number)]
+
+    def draw(self, draws: Index) -> Index:
+        """The images that training gets in its draws of these numbers."""
+        epochs = draws // self.size
+        places = draws % self.size
+        index = np.empty_like(draws)
+        for number in np.unique(epochs).tolist():
+            index[epochs == number] = self.shuffled(number)[places[epochs == number]]
+        return index
 
 
-@lru_cache(64)
-def _shuffled(n: int, seed: int, *stream: int) -> Index:
+def pool_of(split: Split, s: settings.Shared) -> Pool:
+    return Pool(split, np.arange(len(split)), repeats_of(split, s), s.seed)
+
+
+def _permutation(n: int, seed: int, *stream: int) -> Index:
     return np.random.default_rng([seed, 2, *stream]).permutation(n)
 
 
-def _draw(pool: Index, draws: Index, seed: int, stream: int) -> Index:
-    """Training runs through the pool in one shuffled epoch after another. These are its draws of these numbers."""
-    epochs = draws // len(pool)
-    places = draws % len(pool)
-    index = np.empty_like(draws)
-    for epoch in np.unique(epochs).tolist():
-        shuffled = _shuffled(len(pool), seed, 0, stream, epoch)
-        index[epochs == epoch] = pool[shuffled[places[epochs == epoch]]]
-    return index
-
-
-def pooled_batch(pool: Index, s: settings.Shared, step: int) -> Index:
+def pooled_batch(pool: Pool, s: settings.Shared, step: int) -> Index:
     """The indices of a step's images."""
     if s.fixed_batches:  # every epoch repeats the batches of the first, in another order
-        per_epoch = math.ceil(len(pool) / s.batch_size)
-        step = _shuffled(per_epoch, s.seed, 1, step // per_epoch)[step % per_epoch]
-    return _draw(pool, step * s.batch_size + np.arange(s.batch_size), s.seed, 0)
+        per_epoch = math.ceil(pool.size / s.batch_size)
+        step = _permutation(per_epoch, s.seed, 1, step // per_epoch)[step % per_epoch]
+    return pool.draw(step * s.batch_size + np.arange(s.batch_size))
 
 
-def balanced_batch(pools: list[Index], s: settings.Shared, step: int) -> Index:
+def balanced_batch(pools: list[Pool], s: settings.Shared, step: int) -> Index:
     """It takes an image from each domain's pool in turn. Each domain has its own epochs."""
     draws = step * s.batch_size + np.arange(s.batch_size)
     index = np.empty_like(draws)
     for m, pool in enumerate(pools):
         its_turn = draws % len(pools) == m
-        index[its_turn] = _draw(pool, draws[its_turn] // len(pools), s.seed, m)
+        index[its_turn] = pool.draw(draws[its_turn] // len(pools))
     return index
 
 
 def order(split: Split, s: settings.Shared, balanced: bool = False) -> Callable[[int], Index]:
     """Returns a function from a step to its batch's indices."""
-    pool = epoch_of(split, s)
-    if balanced:
-        return partial(balanced_batch, [pool[split.d[pool] == m] for m in np.unique(split.d)], s)
-    return partial(pooled_batch, pool, s)
+    if not balanced:
+        return partial(pooled_batch, pool_of(split, s), s)
+    repeats = repeats_of(split, s)
+    by_domain = [np.flatnonzero(split.d == m) for m in np.unique(split.d)]
+    return partial(balanced_batch, [Pool(split, own, repeats, s.seed, m) for m, own in enumerate(by_domain)], s)
 
 
 def for_training(

@@ -1,0 +1,94 @@
+"""From the runs of one method to a table's cell: its accuracy on one held-out site, or its mean over several."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nanodg import evaluate
+from nanodg.reports import estimates, grouping, tables
+from nanodg.reports.estimates import Rate
+from nanodg.reports.grouping import Result
+from nanodg.runs import opening
+
+BySeed = dict[int, float]
+ALL = ""  # stands for all classes together
+
+
+class Measured(NamedTuple):
+    by_seed: BySeed
+    trials: float = 1.0  # how many independent images one seed's figure is worth
+    chance: float | None = None
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.by_seed.values())
+
+    def interval(self) -> tuple[float, float]:
+        """For more images like these. The seeds share their images, so more seeds do not narrow it."""
+        return Rate(self.mean, self.trials).interval()
+
+    def cell(self, with_images: bool = False) -> tables.Cell | None:
+        """Its interval covers the seeds. `with_images` widens it by the luck of the images."""
+        if not self.by_seed:
+            return None
+        mean, half_width = evaluate.interval(list(self.by_seed.values()))
+        if with_images:
+            low, high = self.interval()
+            half_width = math.hypot(half_width or 0, max(mean - low, high - mean))
+        return tables.Cell(mean, half_width, len(self.by_seed))
+
+
+def target_accuracy(run: Result, rule: str) -> float | None:
+    """A finished run's accuracy on its target, at the checkpoint that the rule picks."""
+    if rule == "validation-accuracy":
+        return run["target_accuracy"]
+    if rule == "oracle":  # there is none after --no-oracle
+        return run["oracle_target_accuracy"]
+    with opening.reading(run["folder"] / "log.jsonl"):
+        return evaluate.select(opening.read_log(run["folder"]), rule)["target_accuracy"]
+
+
+def _rates(run: Result, side: str, measure: str, rule: str) -> dict[str, Rate]:
+    """One run's accuracy on the side "target" or "in_domain", by class if the measure is balanced."""
+    estimate = run.get(f"{side}_estimate") or {}
+    if measure == "balanced accuracy" and "by_class" in estimate:
+        return {name: Rate(*values) for name, values in estimate["by_class"].items()}
+    if measure == "balanced accuracy":
+        accuracy = run.get(f"balanced_{side}_accuracy")
+    else:
+        accuracy = target_accuracy(run, rule) if side == "target" else run["in_domain_accuracy"]
+    trials = estimate.get("trials") or estimate.get("images") or run.get("n_target") or 1
+    return {} if accuracy is None else {ALL: Rate(accuracy, trials)}
+
+
+def over(runs: Sequence[Result], side: str, measure: str, rule: str = "validation-accuracy") -> Measured:
+    """The mean over these runs' targets. There is none unless every target has the same seeds."""
+    sites = len({run["target"] for run in runs})
+    by_seed = {}
+    classes: set[str] = set()
+    for same_seed in grouping.group(runs, lambda run: run["seed"]):
+        rates = [_rates(run, side, measure, rule) for run in same_seed]
+        if len(rates) < sites or not all(rates):
+            return Measured({})
+        by_seed[same_seed[0]["seed"]] = estimates.classes_first(rates)
+        classes.update(*rates)
+    if not by_seed:
+        return Measured({})
+    trials = min(rate.trials for rate in by_seed.values())
+    if side == "in_domain":  # the runs of several targets score the same sources again
+        trials /= sites
+    chance = _chance(runs, side, measure) if ALL in classes else 100 / len(classes)
+    return Measured({seed: rate.accuracy for seed, rate in by_seed.items()}, trials, chance)
+
+
+def _chance(runs: Sequence[Result], side: str, measure: str) -> float | None:
+    """What a model scores if it always names one class. Only runs on a user's own data record it."""
+    key = "chance" if measure == "accuracy" else "balanced_chance"
+    values = [(run.get(f"{side}_estimate") or {}).get(key) for run in runs]
+    return None if None in values else statistics.fmean(value or 0 for value in values)
+
+
+def paired_difference(a: BySeed, b: BySeed) -> BySeed:
+    """a - b, for each seed that both have. Runs with one seed share their data and batches, so pairs vary less."""
+    return {seed: a[seed] - b[seed] for seed in a if seed in b}
