@@ -81,13 +81,13 @@ def write_photos(root: Path, wanted: list[Cell], rng: np.random.Generator) -> No
             shutil.copy(paths[site, label][k], root / site / label)
 
 
-def measure(kind: str, name: str, seed: int) -> Record:
+def measure(kind: str, name: str, seed: int, cache: str) -> Record:
     rng = np.random.default_rng(seed)
     record: Record = {"data": f"{kind}, {name}", "seed": seed}
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch, "images")
         flags: dict[str, Any] = dict(dataset=root, target="new", seed=seed, precision="float32")
-        flags |= dict(out=Path(scratch, "runs"), cache_dir=Path(scratch, "cache"))
+        flags |= dict(out=Path(scratch, "runs"), cache_dir=cache)
         if kind == "digits":
             write_digits(root, DIGITS[name], rng)
             flags |= dict(backbone="digits-small", image_size=28)
@@ -117,12 +117,14 @@ def main() -> None:
     parser = console.parser(__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--record", type=Path, metavar="FILE", help="write every run's accuracy as JSON")
+    parser.add_argument("--cache-dir", help="a cache that may hold PACS's features (default: a temporary one)")
     args = parser.parse_args()
     datasets = [("digits", name) for name in DIGITS] + [("photos", name) for name in PHOTOS]
     records = []
-    for (kind, name), seed in product(datasets, args.seeds):
-        records.append(measure(kind, name, seed))
-        console.say(json.dumps(records[-1]))
+    with tempfile.TemporaryDirectory() as cache:
+        for (kind, name), seed in product(datasets, args.seeds):
+            records.append(measure(kind, name, seed, args.cache_dir or cache))
+            console.say(json.dumps(records[-1]))
     if args.record:
         files.write_json(args.record, records)
     print(tables.grid(summary(records)))

@@ -150,7 +150,7 @@ class Run(Generic[S]):
         self._trunk = features.TrunkSpec(
             backbone, s.image_size, source, checksum, self.dtype, code_hash.of_trunk(backbone)
         )
-        features.use_cached(model, self.splits, self._trunk, self.device)
+        features.use_cached(model, self.splits, self._trunk, settings.cache_folder(s), self.device)
         name = str(path.absolute()) if path == Path(source).expanduser() else source
         self._weights_record = {"name": name, "backbone": backbone, "sha256": checksum}
 

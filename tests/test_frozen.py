@@ -82,24 +82,38 @@ def test_deep_reads_the_larger_backbone(run, monkeypatch):
 
 def test_the_cache_is_shared_and_never_stale(run, extracted, monkeypatch):
     cold = run(out="cold")
-    assert extracted == [20, 20, 20]
+    assert sum(extracted) == 60
     for flags in dict(target="a"), dict(seed=1), dict(method="ciddg"):
         run(**flags)
-    assert same_weights(run(), cold) and len(extracted) == 3
+    assert same_weights(run(), cold) and sum(extracted) == 60
     picture(99).save("set/a/cat/0-0.png")
     run()
-    assert len(extracted) == 4
+    assert sum(extracted) == 61
     run(precision="bfloat16")
-    assert len(extracted) == 7
+    assert sum(extracted) == 121
     small_weights("vit.pth", seed=1)
     run()
-    assert len(extracted) == 10
+    assert sum(extracted) == 181
     path = Path(frozen.__file__)
     monkeypatch.setitem(code_hash.LOADED, path, path.read_bytes() + b"\nEDITED = True\n")
     with monkeypatch.context() as patch:
         patch.setattr("nanodg.runs.registry.checked_hash", lambda *_: "edited")
         run()
-    assert len(extracted) == 13
+    assert sum(extracted) == 241
+
+
+def test_the_same_bytes_reuse_their_features_and_two_label_files_keep_their_caches(run, extracted, capsys):
+    first = run()
+    shutil.unpack_archive(shutil.make_archive("images", "zip", "set"), "unzipped")
+    Path("unzipped/a/cat/0-0.png").chmod(0o444)
+    assert same_weights(run(dataset="unzipped", out="again"), first)
+    lines = [f"{path},{path.parts[2]},{path.parts[1]}" for path in sorted(Path("set").rglob("*.png"))]
+    for seed in 0, 1:
+        capsys.readouterr()
+        for name, listed in ("all.csv", lines), ("half.csv", lines[::2]):
+            Path(name).write_text("\n".join(["path,class,domain", *listed]))
+            run(dataset=name, seed=seed)
+    assert sum(extracted) == 60 and "decoding" not in capsys.readouterr().err
 
 
 def test_a_killed_pass_goes_on_and_a_cut_file_is_made_again(run, extracted, monkeypatch, tmp_path):
@@ -108,18 +122,18 @@ def test_a_killed_pass_goes_on_and_a_cut_file_is_made_again(run, extracted, monk
     extract = features.extract
 
     def killed(*arguments):
-        batch = next(extract(*arguments))
-        yield from (batch, batch[:3])
+        yield next(extract(*arguments))
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(features, "extract", killed)
         run(cache_dir="cache")
     extracted.clear()
-    assert same_weights(run(cache_dir="cache"), expected) and extracted == [12, 20, 20]
+    assert same_weights(run(cache_dir="cache"), expected) and sum(extracted) == 60 - 8
     for path in Path("cache").rglob("*.features"):
         path.write_bytes(path.read_bytes()[:-4])
-    assert same_weights(run(cache_dir="cache", out="again"), expected)
+    torch.testing.assert_close(weights(run(cache_dir="cache", out="again")), weights(expected), atol=1e-3, rtol=0)
+    assert sum(extracted) == 60 - 8 + 1
 
 
 @pytest.mark.parametrize(

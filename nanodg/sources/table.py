@@ -29,6 +29,7 @@ class Domain(NamedTuple):
     images: NDArray[Any]  # (N, H, W, C): bytes, or floats in [0, 1]
     labels: NDArray[np.int64]
     parts: NDArray[np.int64]  # TRAIN, VALIDATION or TEST for each image, or -1 to leave it out
+    contents: NDArray[Any] | None = None  # for image files, a hash of each one's pixels
 
 
 class Row(NamedTuple):
@@ -125,7 +126,7 @@ def decode(table: Table, size: int, cache_folder: Path, scaling: Scaling = "each
     caches = {}
     for domain, rows in by_domain.items():
         paths = [os.path.join(table.root, row.path) for row in rows]
-        caches[domain] = Cached(table.root.resolve() / domain, paths, size, scaling, cache_folder)
+        caches[domain] = Cached(table.source.resolve() / domain, paths, size, scaling, cache_folder)
     _announce(sum(cache.missing_bytes() for cache in caches.values()), cache_folder)
 
     readable = []

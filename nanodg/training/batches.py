@@ -41,6 +41,10 @@ class Split:
         self.array_of = np.repeat(np.arange(len(rows)), [len(chosen) for chosen in rows])
         self.y = np.concatenate([domain.labels[chosen] for domain, chosen in zip(domains, rows, strict=True)])
         self.d = np.array(numbers, np.int64)[self.array_of]
+        hashes = [
+            domain.contents[own] for domain, own in zip(domains, rows, strict=True) if domain.contents is not None
+        ]
+        self.contents = np.concatenate(hashes) if hashes else np.zeros(0)  # generated images have none
         self.resident: Tensor | None = None
 
     def __len__(self) -> int:

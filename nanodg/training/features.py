@@ -1,6 +1,7 @@
 """Splits whose images are replaced by a fixed network's features, which are stored as images of one pixel.
 
-Under --preset frozen, each domain's features are cached beside its decoded images, and are deleted with them.
+Under --preset frozen, features are cached by the pixels that they were made from. So an image is passed through a trunk
+only once, whatever its file is called, and whichever dataset lists it.
 """
 
 import copy
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,11 +20,11 @@ from torch import Tensor, nn
 
 from nanodg import Error, console, files, networks
 from nanodg.backbones import frozen, weights
-from nanodg.sources.table import Domain
 from nanodg.training import batches, devices
 
 Features = NDArray[np.float32]  # (N, 1, 1, channels)
 Embed = Callable[[Tensor], Tensor]
+HASH = np.dtype("S24")  # of an image's pixels, as the table has it
 STANDARDISE_ON = 10_000  # training images at most
 
 
@@ -71,59 +72,88 @@ def extract(embed: Embed, split: batches.Split, rows: batches.Index, device: tor
 def in_memory(embed: Embed, split: batches.Split, device: torch.device) -> batches.Split:
     """The split, with features in place of its images."""
     features = np.concatenate(list(extract(embed, split, np.arange(len(split)), device)))
-    result = _with_arrays(split, [features] * len(split.arrays))
-    result.rows = np.arange(len(split))
-    return result
+    return _with_features(split, features, np.arange(len(split)))
 
 
-def use_cached(model: nn.Module, splits: batches.Splits, spec: TrunkSpec, device: torch.device) -> None:
+def use_cached(
+    model: nn.Module, splits: batches.Splits, spec: TrunkSpec, cache_folder: Path, device: torch.device
+) -> None:
     """Replaces the images of every split by the trunk's output, and fits the model's standardisation to it."""
     readers = frozen.readers(model)
     channels = readers[0].trunk.features + readers[0].trunk.style
+    cache = Cache(cache_folder, spec, channels)
     for name in "train", "validation", "test", "target", "unlabelled":
         split = getattr(splits, name)
         if split is not None:
-            arrays = [_cached(pixels, channels, spec, device) for pixels in split.arrays]
-            setattr(splits, name, _with_arrays(split, arrays))
+            rows = cache.rows_of(split, device)
+            setattr(splits, name, _with_features(split, cache.features(), rows))
     sample = np.random.default_rng(0).permutation(len(splits.train))[:STANDARDISE_ON]
     x = batches.to_images(splits.train.read(sample), size=1)
     for reader in readers:
         reader.fit(x)
 
 
-def _with_arrays(split: batches.Split, arrays: list[Features]) -> batches.Split:
+def _with_features(split: batches.Split, features: Features, rows: batches.Index) -> batches.Split:
     result = copy.copy(split)
-    result.arrays = arrays
+    result.arrays = [features] * len(split.arrays)
+    result.rows = rows
     result.size = 1
     result.resident = None
     return result
 
 
-def _cached(pixels: Any, channels: int, spec: TrunkSpec, device: torch.device) -> Features:
-    """The features of all of one domain's images. `pixels` maps a file whose name changes when an image does."""
-    decoded = Path(pixels.filename)
-    path = decoded.with_name(f"{decoded.stem}-{spec.key()}.features")
-    image_bytes = 4 * channels
-    if path.exists() and path.stat().st_size != len(pixels) * image_bytes:
-        path.unlink(missing_ok=True)
-    files.make_once(path, lambda part: _complete(part, pixels, image_bytes, spec, device))
-    return np.memmap(path, np.float32, "r", shape=(len(pixels), 1, 1, channels))
+class Cache:
+    """One trunk's features in one file, and the hashes of their images in another. Both only ever grow."""
 
+    def __init__(self, cache_folder: Path, spec: TrunkSpec, channels: int) -> None:
+        self.spec = spec
+        self.channels = channels
+        self.features_file = files.cache_part(cache_folder, "features") / f"{spec.key()}.features"
+        self.hashes_file = self.features_file.with_suffix(".hashes")
 
-def _complete(part: Path, pixels: Any, image_bytes: int, spec: TrunkSpec, device: torch.device) -> Path:
-    """Writes the features that the file lacks. So a pass that was killed goes on after its last whole batch."""
-    everyone = np.arange(len(pixels))
-    split = batches.Split([Domain(pixels, everyone, everyone)], [everyone], spec.image_size, numbers=[-1])
-    batch_size = batches.scoring_batch_size(spec.image_size, device)
-    files.need_space(part.parent, len(pixels) * image_bytes, "caching the features")
-    trunk = shared_trunk(spec, device)
-    with part.open("ab") as file:
-        done = file.tell() // (batch_size * image_bytes) * batch_size
-        file.truncate(done * image_bytes)
-        for features in extract(trunk, split, everyone[done:], device):
-            if not np.isfinite(features).all():
-                raise Error(f"{spec.backbone}'s features are not finite; check --weights, or give --precision float32")
-            file.write(features.tobytes())
-        file.flush()
-        os.fsync(file.fileno())
-    return part
+    def _count(self) -> int:
+        """The images that both files hold whole. So a pass that was killed goes on after its last batch."""
+        if not self.features_file.exists() or not self.hashes_file.exists():
+            return 0
+        with_features = self.features_file.stat().st_size // (4 * self.channels)
+        return min(with_features, self.hashes_file.stat().st_size // HASH.itemsize)
+
+    def _row_of_each_hash(self) -> dict[bytes, int]:
+        count = self._count()
+        hashes = np.fromfile(self.hashes_file, HASH, count).tolist() if count else []
+        return {content: row for row, content in enumerate(hashes)}
+
+    def features(self) -> Features:
+        return np.memmap(self.features_file, np.float32, "r", shape=(self._count(), 1, 1, self.channels))
+
+    def rows_of(self, split: batches.Split, device: torch.device) -> batches.Index:
+        """Where the features of the split's images are. Those that are missing are made first."""
+        wanted = split.contents.astype(HASH).tolist()
+        row_of = self._row_of_each_hash()
+        if any(content not in row_of for content in wanted):
+            with files.lock(self.features_file):
+                row_of = self._row_of_each_hash()  # another job may have added some meanwhile
+                missing = {content: i for i, content in enumerate(wanted) if content not in row_of}
+                self._add(split, np.array(list(missing.values()), np.int64), device)
+                row_of = self._row_of_each_hash()
+        return np.array([row_of[content] for content in wanted], np.int64)
+
+    def _add(self, split: batches.Split, rows: batches.Index, device: torch.device) -> None:
+        files.need_space(self.features_file.parent, len(rows) * 4 * self.channels, "caching the features")
+        trunk = shared_trunk(self.spec, device)
+        count = self._count()
+        with self.features_file.open("ab") as features_file, self.hashes_file.open("ab") as hashes_file:
+            features_file.truncate(count * 4 * self.channels)
+            hashes_file.truncate(count * HASH.itemsize)
+            done = 0
+            for features in extract(trunk, split, rows, device):
+                if not np.isfinite(features).all():
+                    remedy = "check --weights, or give --precision float32"
+                    raise Error(f"{self.spec.backbone}'s features are not finite; {remedy}")
+                features_file.write(features.tobytes())
+                features_file.flush()
+                os.fsync(features_file.fileno())  # a hash must never reach the disk before its features
+                batch = rows[done : done + len(features)]
+                hashes_file.write(split.contents[batch].astype(HASH).tobytes())
+                hashes_file.flush()
+                done += len(features)

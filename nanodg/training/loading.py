@@ -35,11 +35,14 @@ def image_domains(images: table.Decoded, sides: list[str]) -> dict[str, Domain]:
     """`sides` has each row's side of the split. A target's images are its test part."""
     part_of = {"train": TRAIN, "validation": VALIDATION, "test": TEST, "target": TEST, "dropped": -1}
     number_of = {name: j for j, name in enumerate(images.classes)} | {NO_CLASS: -1}
-    result = {name: Domain(x, np.full(len(x), -1), np.full(len(x), -1)) for name, x in images.pixels.items()}
+    labels = {name: np.full(len(x), -1) for name, x in images.pixels.items()}
+    parts = {name: np.full(len(x), -1) for name, x in images.pixels.items()}
+    contents = {name: np.full(len(x), "", object) for name, x in images.pixels.items()}
     for row, place, side in zip(images.rows, images.places, sides, strict=True):
-        result[row.domain].labels[place] = number_of[row.label]
-        result[row.domain].parts[place] = part_of[side]
-    return result
+        labels[row.domain][place] = number_of[row.label]
+        parts[row.domain][place] = part_of[side]
+        contents[row.domain][place] = row.content
+    return {name: Domain(x, labels[name], parts[name], contents[name]) for name, x in images.pixels.items()}
 
 
 def domain_names(s: settings.Shared) -> list[str]:
