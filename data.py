@@ -1,7 +1,7 @@
 """The datasets: what their domains are, and how they are split.
 
 The two papers' digit sets are built here, from MNIST or from the small digits that scikit-learn bundles.
-Images on disk are read and split by nanodg/sources.
+Images on disk are read and split by nanodg/datasets.
 
 As a script, it shows what a run would read, and saves a sheet of sample images. It also fetches the dataset and the
 pretrained weights, for machines without internet:
@@ -21,8 +21,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nanodg import console, files
-from nanodg.sources import benchmarks
-from nanodg.sources.table import TEST, TRAIN, VALIDATION, Domain
+from nanodg.datasets import benchmarks
+from nanodg.datasets.table import TEST, TRAIN, VALIDATION, Domain
 
 Index = NDArray[np.int64]
 COLOURS = [

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from nanodg import Error, console, files, networks, settings
+from nanodg.datasets import decoding, inputs, label_file, names, pixel_ranges
+from nanodg.datasets.pixel_ranges import Scaling
 from nanodg.reports import grouping, tables
 from nanodg.runs import opening, registry
-from nanodg.sources import decoding, inputs, label_file, names, pixel_ranges
-from nanodg.sources.pixel_ranges import Scaling
 from nanodg.training import batches, contexts, devices
 
 READING_FLAGS = ("columns", "pixel_range", "skip", "skip_bad_rows")

@@ -19,9 +19,9 @@ import numpy as np
 from PIL import Image
 
 from nanodg import console, evaluate, files, runner, settings
+from nanodg.datasets import benchmarks
 from nanodg.reports import tables
 from nanodg.runs import opening
-from nanodg.sources import benchmarks
 
 Cell = tuple[str, str, int]  # a site, a class, and its number of images
 Record = dict[str, Any]

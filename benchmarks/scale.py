@@ -15,8 +15,8 @@ import numpy as np
 from PIL import Image
 
 from nanodg import console
+from nanodg.datasets import catalogue
 from nanodg.reports import tables
-from nanodg.sources import catalogue
 from nanodg.training import devices
 
 

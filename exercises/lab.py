@@ -16,9 +16,9 @@ import numpy as np
 from IPython.display import Image, display
 
 from nanodg import Error, settings
+from nanodg.datasets import benchmarks
 from nanodg.reports import overview, plots
 from nanodg.runs import opening
-from nanodg.sources import benchmarks
 from nanodg.training import loading
 
 # The exercises that each method needs

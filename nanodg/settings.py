@@ -18,7 +18,7 @@ import platformdirs
 
 from nanodg import Error, console, data, files, recipes
 from nanodg.backbones import choosing
-from nanodg.sources import benchmarks, catalogue
+from nanodg.datasets import benchmarks, catalogue
 
 DATASETS = (*data.DIGIT_SETS, *catalogue.BENCHMARKS)
 PRESETS = ("quick", "frozen", "best", "paper")

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from nanodg import evaluate, settings
+from nanodg.datasets import splitting, units
+from nanodg.datasets.table import Domain, Row
 from nanodg.reports import estimates, measures
-from nanodg.sources import splitting, units
-from nanodg.sources.table import Domain, Row
 from nanodg.training import batches, sampling
 
 SEEDS = range(300)

@@ -13,7 +13,7 @@ import pytest
 from helpers import REAL, load
 
 from nanodg import Error
-from nanodg.sources import catalogue
+from nanodg.datasets import catalogue
 
 LISTS = REAL / "lists" if REAL and (REAL / "lists").is_dir() else None
 VLCS = {"Caltech101": "CALTECH", "LabelMe": "LABELME", "SUN09": "SUN", "VOC2007": "PASCAL"}

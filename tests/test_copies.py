@@ -13,8 +13,8 @@ from helpers import load, own, picture, result, tree
 from PIL import Image
 
 from nanodg import Error, console, evaluate, predict
-from nanodg.sources import copies, decoding, look_alikes
-from nanodg.sources.table import Row
+from nanodg.datasets import copies, decoding, look_alikes
+from nanodg.datasets.table import Row
 
 
 def sides_by(splits, key):

@@ -8,7 +8,7 @@ from helpers import load, resolve, tree
 from scipy import ndimage
 
 from nanodg import Error, data, settings
-from nanodg.sources import benchmarks
+from nanodg.datasets import benchmarks
 from nanodg.training import augment, batches, loading, sampling
 
 CPU = torch.device("cpu")

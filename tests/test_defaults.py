@@ -16,8 +16,8 @@ from PIL import Image, ImageDraw
 
 from nanodg import Error, analyze, console, evaluate, networks, predict, runner, settings, supervisor
 from nanodg.backbones import weights
+from nanodg.datasets import decoding, pixel_cache
 from nanodg.runs import opening
-from nanodg.sources import decoding, pixel_cache
 from nanodg.training import distributed, loading
 
 SITES = ("day", "dusk", "night")

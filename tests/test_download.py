@@ -19,7 +19,7 @@ from helpers import load, tree
 from pyarrow import parquet
 
 from nanodg import Error, data, download, files
-from nanodg.sources import archives, catalogue
+from nanodg.datasets import archives, catalogue
 
 CONTENT = b"PK" + np.random.default_rng(0).bytes(50_000)
 MD5 = "md5:" + hashlib.md5(CONTENT).hexdigest()

@@ -105,7 +105,7 @@ EDITS = [  # a file, an edit to it, and the method files whose runs it renames
     ("nanodg/backbones/digit_nets.py", "dropout=0.3", "dropout=0.2", "all"),
     ("nanodg/networks.py", "\nMAX_PARAMETERS =", "\ntorch.nn.ReLU = torch.nn.GELU\nMAX_PARAMETERS =", "all"),
     ("nanodg/training/augment.py", "0.7, 1)", "0.6, 1)", "all"),
-    ("nanodg/sources/decoding.py", "Resampling.BILINEAR", "Resampling.NEAREST", "all"),
+    ("nanodg/datasets/decoding.py", "Resampling.BILINEAR", "Resampling.NEAREST", "all"),
     ("nanodg/runner.py", "The number of batches finished.", "Other words.", ""),
     ("nanodg/reports/plots.py", '"Losses"', '"Loss"', ""),
     ("nanodg/reports/tables.py", ".2f", ".1f", ""),

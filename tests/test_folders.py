@@ -12,8 +12,8 @@ from helpers import load, own, picture, result, same_weights, tree
 from PIL import Image
 
 from nanodg import Error, files, runner
+from nanodg.datasets import decoding, images, pixel_ranges
 from nanodg.reports import overview
-from nanodg.sources import decoding, images, pixel_ranges
 
 RAMP = np.linspace(0, 255, 48).astype(np.uint8)
 COLOUR = Image.fromarray(np.stack(np.broadcast_arrays(RAMP[:32, None], RAMP, RAMP[::-1] // 2), 2))  # 48 wide, 32 high

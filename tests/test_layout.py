@@ -14,7 +14,7 @@ from nanodg import baselines, ciddg, conditional, film
 
 LAYERS = [  # a module may import from its own layer and from those before it
     {"nanodg", "console", "files", "download"},
-    {"sources", "backbones", "film"},
+    {"datasets", "backbones", "film"},
     {"data", "recipes"},
     {"settings"},
     {"networks"},
@@ -78,7 +78,7 @@ def test_the_root_holds_the_scripts_and_nothing_else():
 
 def test_the_package_has_five_folders_and_few_loose_modules():
     folders = {path.parent.name for path in ROOT.glob("nanodg/*/__init__.py")}
-    assert folders == {"sources", "backbones", "training", "runs", "reports"}
+    assert folders == {"datasets", "backbones", "training", "runs", "reports"}
     assert len(list(ROOT.glob("nanodg/*.py"))) <= 10
     assert len(MODULES) == len([*ROOT.glob("*.py"), *ROOT.glob("nanodg/**/[a-z]*.py")])  # no two share a name
 

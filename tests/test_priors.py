@@ -11,10 +11,10 @@ import pytest
 from helpers import ADAPTING, load, own, resolve, result, tree
 
 from nanodg import Error, analyze, evaluate, predict, runner, sweep
+from nanodg.datasets import splitting
+from nanodg.datasets.table import Row
 from nanodg.reports import closing, estimates, overview
 from nanodg.runs import opening
-from nanodg.sources import splitting
-from nanodg.sources.table import Row
 from nanodg.training import sampling
 
 

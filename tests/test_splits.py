@@ -13,10 +13,10 @@ import torch
 from helpers import load, own, picture, resolve, result, tree
 
 from nanodg import Error, analyze, evaluate, predict, settings
+from nanodg.datasets import splitting
+from nanodg.datasets.table import Row
 from nanodg.reports import closing, comparison, grouping, overview
 from nanodg.runs import opening
-from nanodg.sources import splitting
-from nanodg.sources.table import Row
 from nanodg.training import sampling
 
 

@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 
 from nanodg import Error, console, evaluate, files, networks, settings
+from nanodg.datasets import names, pixel_ranges, table, units
 from nanodg.reports import estimates, tables
 from nanodg.runs import opening, seen
-from nanodg.sources import names, pixel_ranges, table, units
 from nanodg.training import batches, contexts, devices, loading
 
 THRESHOLDS = (0.0, 0.5, 0.7, 0.9, 0.99)

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from nanodg import Error, console, files, settings
 from nanodg.backbones import frozen, weights
+from nanodg.datasets import pixel_ranges
 from nanodg.runs import code_hash, registry
-from nanodg.sources import pixel_ranges
 from nanodg.training import devices, features
 
 FORMAT = 1

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nanodg import Error, console, files, settings
+from nanodg.datasets import columns, copies, look_alikes, table
 from nanodg.runs import opening
-from nanodg.sources import columns, copies, look_alikes, table
 from nanodg.training import loading
 
 

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from nanodg import console, networks
-from nanodg.sources import pixel_ranges, table
-from nanodg.sources.table import Domain
+from nanodg.datasets import pixel_ranges, table
+from nanodg.datasets.table import Domain
 from nanodg.training import contexts, devices
 
 Index = NDArray[np.int64]

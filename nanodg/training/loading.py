@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from nanodg import Error, console, data, settings
-from nanodg.sources import benchmarks, catalogue, look_alikes, names, own, pixel_ranges, splitting, table, units
-from nanodg.sources.table import NO_CLASS, TEST, TRAIN, VALIDATION, Domain
+from nanodg.datasets import benchmarks, catalogue, look_alikes, names, own, pixel_ranges, splitting, table, units
+from nanodg.datasets.table import NO_CLASS, TEST, TRAIN, VALIDATION, Domain
 from nanodg.training.batches import Index, Split, Splits
 
 MAX_VALIDATION = 5000  # about this many images are scored at each evaluation

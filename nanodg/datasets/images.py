@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nanodg import Error, console, files
-from nanodg.sources import archives, decoding
+from nanodg.datasets import archives, decoding
 
 # What systems and tools leave in folders. Nothing in these is worth a note.
 JUNK = {"__macosx", "thumbs.db", "@eadir", "$recycle.bin", "system volume information", ".ipynb_checkpoints", ".git"}

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from nanodg import Error, console
 from nanodg.console import Ask, Offer
-from nanodg.sources import images, names
-from nanodg.sources.table import NO_DOMAIN, Row, Table
+from nanodg.datasets import images, names
+from nanodg.datasets.table import NO_DOMAIN, Row, Table
 
 ROLES = ("domain", "class", "split", "group", "skip")
 Parts = tuple[str, ...]  # a folder's path below the dataset's

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nanodg import Error, console, files
-from nanodg.sources import copies, names
-from nanodg.sources.pixel_cache import Cached
-from nanodg.sources.pixel_ranges import Extent, Scaling
+from nanodg.datasets import copies, names
+from nanodg.datasets.pixel_cache import Cached
+from nanodg.datasets.pixel_ranges import Extent, Scaling
 
 NO_DOMAIN = "all"  # the one domain of data that has none
 NO_CLASS = ""  # the label of an image in an unlabelled domain

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from nanodg import Error, console
 from nanodg.console import Ask, Offer
-from nanodg.sources import columns, folders, images, label_file, names, skipping, spreadsheet
-from nanodg.sources.table import Table
+from nanodg.datasets import columns, folders, images, label_file, names, skipping, spreadsheet
+from nanodg.datasets.table import Table
 
 TABLE_SUFFIXES = (*spreadsheet.SUFFIXES, ".json", ".jsonl", ".xlsx", ".xls", ".ods", ".parquet")
 PROSE = re.compile("readme|licen[cs]e|copying|citation|notes", re.IGNORECASE)  # a .txt file that is no table

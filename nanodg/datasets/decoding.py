@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from nanodg import Error, console
-from nanodg.sources import copies, pixel_ranges
-from nanodg.sources.pixel_ranges import Extent, Scaling
+from nanodg.datasets import copies, pixel_ranges
+from nanodg.datasets.pixel_ranges import Extent, Scaling
 
 MAX_PIXELS = 178_956_970  # Pillow's own limit
 MAX_BYTES = 2**31

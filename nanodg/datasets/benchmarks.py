@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nanodg import Error, console, download
-from nanodg.sources import archives, catalogue, images, names
-from nanodg.sources.table import Row, Table
+from nanodg.datasets import archives, catalogue, images, names
+from nanodg.datasets.table import Row, Table
 
 FETCH_DOMAINNET = "python data.py --dataset domainnet"
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from nanodg import Error, console
 from nanodg.console import Ask, Offer
-from nanodg.sources import decoding, names
+from nanodg.datasets import decoding, names
 
 MASK_WORD = re.compile(
     r"(^|[ _.-]|no|un|(?<=\d))(mask|seg|segmentation|gt|ground[ _-]?truth|label|annotation|trimap)(s|ed)?(?![a-z])"

@@ -10,7 +10,7 @@ import posixpath
 from collections import defaultdict
 from pathlib import Path
 
-from nanodg.sources import images, names
+from nanodg.datasets import images, names
 
 Parts = tuple[str, ...]
 

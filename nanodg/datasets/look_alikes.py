@@ -13,8 +13,8 @@ from PIL import Image, ImageDraw
 
 from nanodg import files
 from nanodg.console import Ask, Offer
-from nanodg.sources import copies, decoding
-from nanodg.sources.table import Row
+from nanodg.datasets import copies, decoding
+from nanodg.datasets.table import Row
 
 A_FEW = 2  # images
 SHARE_OF_A_SIDE = 0.03

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nanodg import Error, console, files
-from nanodg.sources import copies, decoding, pixel_ranges
-from nanodg.sources.pixel_ranges import Extent, Scaling
+from nanodg.datasets import copies, decoding, pixel_ranges
+from nanodg.datasets.pixel_ranges import Extent, Scaling
 
 DECODER = b"".join(Path(str(module.__file__)).read_bytes() for module in (decoding, pixel_ranges, copies))
 

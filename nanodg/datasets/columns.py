@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from nanodg import Error, console
 from nanodg.console import Ask, Offer
-from nanodg.sources import decoding, names, skipping, spreadsheet
-from nanodg.sources.finder import Finder
-from nanodg.sources.spreadsheet import Sheet
+from nanodg.datasets import decoding, names, skipping, spreadsheet
+from nanodg.datasets.finder import Finder
+from nanodg.datasets.spreadsheet import Sheet
 
 # The names for each role, without case or punctuation. If two columns fit, the earlier name is suggested first.
 NAMES = {

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from nanodg import Error
-from nanodg.sources import decoding, images, label_file, names, skipping, spreadsheet
+from nanodg.datasets import decoding, images, label_file, names, skipping, spreadsheet
 
 
 class Input(NamedTuple):

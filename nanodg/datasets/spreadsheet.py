@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nanodg import Error, console
-from nanodg.sources import decoding, names
+from nanodg.datasets import decoding, names
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 SEPARATORS = ",;\t| "

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from nanodg import Error, console
 from nanodg.console import Ask, Offer
-from nanodg.sources import columns, names, skipping, spreadsheet
-from nanodg.sources.finder import Finder
-from nanodg.sources.table import NO_CLASS, NO_DOMAIN, Row, Table
+from nanodg.datasets import columns, names, skipping, spreadsheet
+from nanodg.datasets.finder import Finder
+from nanodg.datasets.table import NO_CLASS, NO_DOMAIN, Row, Table
 
 NO_VALUE = re.compile(r"|\?|#(N/A|NV|\w+[!?]|DIV/0!)|N/A|n/a|NaN|nan|<NA>|NULL|null")  # as spreadsheets and R write it
 NO_GROUP = {"-", "?", "na", "n/a", "#n/a", "nan", "none", "null", "unknown"}

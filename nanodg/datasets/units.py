@@ -12,8 +12,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from nanodg.sources import names
-from nanodg.sources.table import Row
+from nanodg.datasets import names
+from nanodg.datasets.table import Row
 
 Unit = list[int]  # positions in the table
 Counts = Counter[Hashable]

@@ -11,9 +11,9 @@ import numpy as np
 
 from nanodg import Error, console
 from nanodg.console import Ask, Offer
-from nanodg.sources import look_alikes, units
-from nanodg.sources.table import Row
-from nanodg.sources.units import Unit
+from nanodg.datasets import look_alikes, units
+from nanodg.datasets.table import Row
+from nanodg.datasets.units import Unit
 
 ALWAYS_KEPT = {"train": 2, "validation": 1, "test": 1}  # images of a class in each source, whatever the prior shift
 
