@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PY := .venv/bin/python
 
-.PHONY: run test test-quick
+.PHONY: run test test-quick test-oldest
 
 run: .venv/installed
 	@if $(PY) data.py --dataset mnist; then $(PY) results/crossover.py; \
@@ -18,4 +18,14 @@ test-quick: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(PY) -m pip install -e ".[dev]"
+	touch $@
+
+# The tests on the minimum of each dependency in pyproject.toml. TESTS="-m quick" runs only some.
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/python -m pytest $(TESTS)
+
+.venv-oldest/installed: pyproject.toml tools/minimums.py
+	$(PYTHON) -m venv .venv-oldest
+	$(PYTHON) tools/minimums.py > .venv-oldest/minimums.txt
+	.venv-oldest/bin/python -m pip install --constraint .venv-oldest/minimums.txt -e ".[dev]"
 	touch $@

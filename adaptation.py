@@ -34,33 +34,33 @@ class Model(nn.Module):
         super().__init__()
         self.task = networks.build(s, 0)
         width = networks.classifier_width(self.task)
-        different_heads = 1 if s.method == "dctn" else 2
+        different_classifiers = 1 if s.method == "dctn" else 2
         copies = 1 if s.method == "mcd" else domains
-        self.heads = nn.ModuleList()
-        for _ in range(different_heads):
-            # The sources' heads start alike. Otherwise G learns features for one source that the others cannot read.
-            head = networks.Classifier(width, classes)
-            self.heads.extend(deepcopy(head) for _ in range(copies))
+        self.heads = nn.ModuleList()  # the classifiers; saved runs have them under this name
+        for _ in range(different_classifiers):
+            # They start alike. Otherwise G learns features for one source that the others cannot read.
+            classifier = networks.Classifier(width, classes)
+            self.heads.extend(deepcopy(classifier) for _ in range(copies))
         self.vote = nn.Buffer(torch.full((len(self.heads),), 1 / len(self.heads)))
         if s.method == "dctn":
             self.critics = nn.ModuleList(ciddg.discriminator(self.task.width, 256, 1) for _ in range(domains))
             self.perplexity = nn.Buffer(torch.zeros(domains))  # each critic's loss, summed over this round
 
-    def head_logits(self, features: Tensor) -> Tensor:
-        """(B, heads, L). Each head has its own dropout."""
-        return torch.stack([head(self.task.classify(features)) for head in self.heads], 1).float()
+    def classifier_logits(self, features: Tensor) -> Tensor:
+        """(B, classifiers, L). Each classifier has its own dropout."""
+        return torch.stack([classifier(self.task.classify(features)) for classifier in self.heads], 1).float()
 
     def mix(self, logits: Tensor) -> Tensor:
-        """(B, L): the log of the heads' weighted mean probability."""
+        """(B, L): the log of the classifiers' weighted mean probability."""
         return (logits.log_softmax(2) + self.vote.log()[:, None]).logsumexp(1)
 
     def forward(self, x: Tensor, domain: Tensor | None = None) -> networks.Output:
         features = self.task.embed(x)
-        return networks.Output(self.mix(self.head_logits(features)), features)
+        return networks.Output(self.mix(self.classifier_logits(features)), features)
 
 
-def head_risks(logits: Tensor, y: Tensor, member: Tensor, smoothing: float) -> Tensor:
-    """(heads,): each head's cross-entropy on its own images. logits: (B, heads, L) and member: (B, heads)."""
+def classifier_risks(logits: Tensor, y: Tensor, member: Tensor, smoothing: float) -> Tensor:
+    """(K,): each of K classifiers' cross-entropy on its own images. logits: (B, K, L) and member: (B, K)."""
     labels = y[:, None].expand(member.shape)
     losses = F.cross_entropy(logits.transpose(1, 2), labels, reduction="none", label_smoothing=smoothing)
     return baselines.domain_means(losses, member)
@@ -71,7 +71,7 @@ def head_risks(logits: Tensor, y: Tensor, member: Tensor, smoothing: float) -> T
 
 
 def discrepancy(logits: Tensor) -> Tensor:
-    """mean |p_1 - p_2| over images, classes and pairs of heads. logits: (B, 2 pairs, L)."""
+    """mean |p_1 - p_2| over images, classes and pairs of classifiers. logits: (B, 2 pairs, L)."""
     first, second = logits.softmax(2).chunk(2, 1)
     return (first - second).abs().mean()
 
@@ -98,14 +98,14 @@ def moment_distance(features: Tensor, member: Tensor) -> Tensor:
 def train_mcd_or_m3sda(run: runner.Run[Settings], model: Model) -> None:
     s = run.settings
     g_optimiser = run.optimiser(model.task.parameters())
-    heads_optimiser = run.optimiser(model.heads.parameters())
+    c_optimiser = run.optimiser(model.heads.parameters())
     embed = run.compile(lambda x: model.task.embed(x).float())
 
     def source_loss(features: Tensor, y: Tensor, member: Tensor) -> Tensor:
-        """CE_1 + CE_2. In mcd both heads learn every source; in m3sda each pair learns its own."""
+        """CE_1 + CE_2. In mcd both classifiers learn every source; in m3sda each pair learns its own."""
         owners = member.new_ones(len(member), 2) if s.method == "mcd" else member.repeat(1, 2)
-        logits = run.whole(model.head_logits(features))
-        return 2 * head_risks(logits, y, owners, s.label_smoothing).mean()
+        logits = run.whole(model.classifier_logits(features))
+        return 2 * classifier_risks(logits, y, owners, s.label_smoothing).mean()
 
     for x, y, d in run:
         target = run.unlabelled()
@@ -115,21 +115,21 @@ def train_mcd_or_m3sda(run: runner.Run[Settings], model: Model) -> None:
         features = embed(x)
         task = source_loss(features, y, member)
         if s.method == "mcd":
-            run.step(task, g_optimiser, heads_optimiser, task=task)
+            run.step(task, g_optimiser, c_optimiser, task=task)
         else:
             all_features = torch.cat([run.whole(features), run.whole(embed(target))])
             all_members = torch.block_diag(member, member.new_ones(len(member), 1))  # the target is one more domain
             moments = moment_distance(all_features, all_members)
-            run.step(task + s.strength * moments, g_optimiser, heads_optimiser, task=task, moments=moments)
+            run.step(task + s.strength * moments, g_optimiser, c_optimiser, task=task, moments=moments)
         # Step B: the classifiers alone raise the discrepancy, while they stay right on the sources.
         with torch.no_grad():
             features = embed(x)
             target_features = embed(target)
-        gap = discrepancy(model.head_logits(target_features))
-        run.step(source_loss(features, y, member) - gap, heads_optimiser, raised=gap)
+        gap = discrepancy(model.classifier_logits(target_features))
+        run.step(source_loss(features, y, member) - gap, c_optimiser, raised=gap)
         # Step C: G alone lowers the discrepancy.
         for _ in range(s.generator_steps):
-            gap = discrepancy(model.head_logits(embed(target)))
+            gap = discrepancy(model.classifier_logits(embed(target)))
             run.step(gap, g_optimiser, lowered=gap)
 
 
@@ -160,27 +160,27 @@ def train_dctn(run: runner.Run[Settings], model: Model) -> None:
     s = run.settings
     g_optimiser = run.optimiser(model.task.parameters())
     critics_optimiser = run.optimiser(model.critics.parameters())
-    heads_optimiser = run.optimiser(model.heads.parameters())
+    c_optimiser = run.optimiser(model.heads.parameters())
     embed = run.compile(lambda x: model.task.embed(x).float())
 
     def criticise(features: Tensor) -> Tensor:
-        return run.whole(baselines.apply_heads(model.critics, features)[..., 0].sigmoid())
+        return run.whole(baselines.apply_each(model.critics, features)[..., 0].sigmoid())
 
     for x, y, d in run:
         target = run.unlabelled()
         y = run.whole(y)
         member = baselines.membership(run.whole(d), run.domains)
         features = embed(x)
-        task = head_risks(run.whole(model.head_logits(features)), y, member, s.label_smoothing).sum()
+        task = classifier_risks(run.whole(model.classifier_logits(features)), y, member, s.label_smoothing).sum()
         phase = dctn_phase(run.done, run.steps, s.rounds)
         if phase == "sources":
-            run.step(task, g_optimiser, heads_optimiser, task=task)
+            run.step(task, g_optimiser, c_optimiser, task=task)
         elif phase == "pseudo-labels":
-            logits = run.whole(model.head_logits(embed(target)))
+            logits = run.whole(model.classifier_logits(embed(target)))
             confidence, labels = model.mix(logits.detach()).exp().max(1)
             confident = (confidence >= s.confidence).float()[:, None].expand_as(member)
-            pseudo = head_risks(logits, labels, confident, s.label_smoothing).sum()
-            run.step(task + pseudo, g_optimiser, heads_optimiser, task=task, pseudo=pseudo)
+            pseudo = classifier_risks(logits, labels, confident, s.label_smoothing).sum()
+            run.step(task + pseudo, g_optimiser, c_optimiser, task=task, pseudo=pseudo)
         else:
             target_features = embed(target)
             losses = critic_losses(criticise(features.detach()), criticise(target_features.detach()), member)

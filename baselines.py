@@ -127,7 +127,7 @@ class WithAdversary(nn.Module):
         self.task = task
         self.width = width  # of the features
         self.normalises = s.discriminator_steps > 0
-        self.predicts_domain = s.method == "adversarial"  # Monteiro et al. report this head's accuracy (Table 2)
+        self.predicts_domain = s.method == "adversarial"  # Monteiro et al. report its accuracy (Table 2)
         self.domain: Any
         if s.method == "adversarial":
             self.domain = nn.Linear(width, domains)
@@ -154,20 +154,20 @@ def _adversary(run: runner.Run[Settings], model: WithAdversary) -> adversary.Adv
 
     def loss(features: Tensor, y: Tensor, d: Tensor) -> Tensor:
         if run.settings.method == "g2dm":
-            logits = apply_heads(model.domain, features)[..., 0]
+            logits = apply_each(model.domain, features)[..., 0]
             return F.binary_cross_entropy_with_logits(logits, membership(d, run.domains))
         return F.cross_entropy(model.domain(features), d)
 
     return adversary.Adversary(run, model.domain, model.width, loss)
 
 
-def apply_heads(heads: nn.ModuleList, features: Tensor) -> Tensor:
-    """(B, C, outputs): every domain's head on every image."""
-    return torch.stack([head(features) for head in heads], 1).float()
+def apply_each(parts: nn.ModuleList, features: Tensor) -> Tensor:
+    """(B, C, outputs): each domain's own network on every image."""
+    return torch.stack([part(features) for part in parts], 1).float()
 
 
-# adversarial: Monteiro et al. 2021, section 5. A linear head learns to name the domain from the features.
-# The network learns to leave that head undecided.
+# adversarial: Monteiro et al. 2021, section 5. A linear discriminator learns to name the domain from the features.
+# The network learns to leave that discriminator undecided.
 
 
 def confusion(logits: Tensor) -> Tensor:
@@ -179,15 +179,15 @@ def train_adversarial(run: runner.Run[Settings], model: WithAdversary) -> None:
     s = run.settings
     run.setup(model)
     network_optimiser = _optimiser(run, model.task)
-    head = _adversary(run, model)
+    discriminator = _adversary(run, model)
     forward = _forward(run, model.task)
     for x, y, d in run:
         task, features = forward(x, y)
-        features = head.catch_up(features, y, d)
+        features = discriminator.catch_up(features, y, d)
         if not s.alternate or run.done % 2 == 0:
             logits = model.domain(features.detach())
             domain = F.cross_entropy(logits, d)
-            run.step(domain, head.optimiser, domain=domain, **_discriminator_log(run, logits, d))
+            run.step(domain, discriminator.optimiser, domain=domain, **_discriminator_log(run, logits, d))
         if not s.alternate or run.done % 2 == 1:
             undecided = confusion(model.domain(features))
             run.step(task + s.strength * undecided, network_optimiser, task=task, confusion=undecided)
@@ -248,11 +248,11 @@ def train_g2dm(run: runner.Run[Settings], model: WithAdversary) -> None:
         d = run.whole(d)
         member = membership(d, run.domains)
         # The discriminators learn the true labels.
-        logits = run.whole(apply_heads(model.domain, features.detach())[..., 0])
+        logits = run.whole(apply_each(model.domain, features.detach())[..., 0])
         domain = F.binary_cross_entropy_with_logits(logits, member)
         run.step(domain, discriminators.optimiser, domain=domain, **_discriminator_log(run, logits, d))
         # The network learns to make them give the flipped labels.
-        logits = run.whole(apply_heads(model.domain, features)[..., 0])
+        logits = run.whole(apply_each(model.domain, features)[..., 0])
         flipped = F.binary_cross_entropy_with_logits(logits, 1 - member, reduction="none").mean(0)
         loss = (1 - s.strength) * task + s.strength * hypervolume(flipped)
         run.step(loss, network_optimiser, task=task, flipped=flipped.mean())
@@ -263,7 +263,7 @@ def train_g2dm(run: runner.Run[Settings], model: WithAdversary) -> None:
 # that no domain has cues of its own. They help the other (the stabiliser) to be right on the other domains.
 
 
-# The published weights, on the gradient that reaches the features. Below 0, the features work against that head.
+# The published weights, on the gradient that reaches the features. Below 0, the features work against it.
 ENTROPY_WEIGHTS = {"domain": -0.1, "probes": -0.001, "stabilisers": +0.05}
 
 
@@ -273,14 +273,14 @@ def weigh_gradient(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def class_balanced_loss(logits: Tensor, y: Tensor, member: Tensor) -> Tensor:
-    """Each head's cross-entropy on its own images, with equal weight for each class; then the mean over heads.
+    """Each classifier's cross-entropy on its own images, with equal weight for each class; then the mean over them.
 
-    logits: (B, C, L), y: (B,) and member: (B, C), 1 where an image belongs to a head.
+    logits: (B, C, L), y: (B,) and member: (B, C), 1 where an image belongs to a classifier.
     """
     labels = y[:, None, None].expand(-1, logits.shape[1], 1)
     losses = -logits.log_softmax(2).gather(2, labels)[..., 0]
     same_class = (y[:, None] == y).float()
-    class_sizes = same_class @ member  # (B, C): how many of the head's images have this image's class
+    class_sizes = same_class @ member  # (B, C): how many of the classifier's images have this image's class
     return domain_means(losses, member / class_sizes.clamp(min=1)).mean()
 
 
@@ -298,14 +298,14 @@ def train_entropy(run: runner.Run[Settings], model: WithAdversary) -> None:
         d = run.whole(d)
         member = membership(d, run.domains)
         # Each stabiliser learns its own domain.
-        own = class_balanced_loss(apply_heads(model.stabilisers, features.detach()), y, member)
+        own = class_balanced_loss(apply_each(model.stabilisers, features.detach()), y, member)
         run.step(own, stabiliser_optimiser, stabilisers=own)
         warm_up = torch.where(run.progress < 0.1, 0.01, 1.0)  # the published weights start 100 times smaller
         read_by = {name: weigh_gradient(features, w * (s.strength * warm_up)) for name, w in ENTROPY_WEIGHTS.items()}
         domain_logits = model.domain(read_by["domain"])
         domain = F.cross_entropy(domain_logits, d)
-        probes = class_balanced_loss(apply_heads(model.probes, read_by["probes"]), y, member)
-        stabiliser_logits = apply_heads(model.stabilisers, read_by["stabilisers"])
+        probes = class_balanced_loss(apply_each(model.probes, read_by["probes"]), y, member)
+        stabiliser_logits = apply_each(model.stabilisers, read_by["stabilisers"])
         others = class_balanced_loss(stabiliser_logits, y, 1 - member)
         loss = task + domain + probes + others
         run.step(loss, main_optimiser, discriminator.optimiser, task=task, domain=domain, probes=probes, others=others)
@@ -386,7 +386,7 @@ class Settings(settings.Shared):
     strength: float = settings.option(0.0, "weight of the method's own term (default: from the preset)")
     head_width: int = settings.option(256, "width of the discriminators' hidden layers", low=1, high=2**14)
     discriminator_steps: int = settings.option(0, adversary.HELP, high=100)
-    alternate: bool = settings.option(False, "adversarial: the head and the network take turns, a batch each")
+    alternate: bool = settings.option(False, "adversarial: the discriminator and the network take turns, a batch each")
     anneal: float = settings.option(0.1, "irm and rex: share of training with a penalty weight of 1 at most", high=1)
     film: bool = settings.option(False, "use the conditional model's architecture, without its domain loss")
     film_domain_net: str = settings.option("full", "--film: conditional.py's --domain-net", ("full", "small", "shared"))
@@ -404,7 +404,7 @@ SHORT_RUNS: dict[str, dict[str, Any]] = {
     "g2dm": dict(discriminator_steps=2),
     "entropy": dict(discriminator_steps=2),
 }
-NOTEBOOK = {"adversarial": dict(alternate=True, epochs=20.0)}  # `paper` on MNIST: half of the batches train the head
+NOTEBOOK = {"adversarial": dict(alternate=True, epochs=20.0)}  # `paper` on MNIST: each side gets half of the batches
 SECTION_6 = {"adversarial": dict(film=True), "irm": dict(film=True)}  # `paper` elsewhere: Monteiro et al., 6.3.1
 
 

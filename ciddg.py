@@ -73,10 +73,9 @@ def marginal_loss(logits: Tensor, y: Tensor, d: Tensor, counts: Tensor, betas: T
 def total_loss(l_cla: Tensor, l_con: Tensor, l_norm: Tensor, lam: float) -> Tensor:
     """Eq. 15 with the domain terms negated: L_cla + lambda (l_con + l_norm). All are scalars.
 
-    The paper's R is L_cla + lambda (sum_j L_con + L_norm), where L_con and L_norm are log-likelihoods, which the
-    discriminators raise and the features lower (Eq. 16). Here l_con = -sum_j L_con and l_norm = -L_norm, so this
-    value is not R. But if they are computed on `reverse(features)`, one step down it on all the weights is Eq. 17.
-    `train_together` takes that step. The default, `train_in_turns`, takes it for the network's weights alone.
+    The paper's L_con and L_norm are log-likelihoods, and l_con and l_norm are cross-entropies, so this is not its R.
+    A step down it makes the discriminators better. The features lie before `reverse`, so they make them worse.
+    That step is Eq. 17.
     """
     return l_cla + lam * (l_con + l_norm)
 
@@ -122,7 +121,7 @@ def discriminator(features: int, width: int, outputs: int) -> nn.Sequential:
 class Heads(nn.Module):
     """The discriminators F_d^j of Figure 1: one fully connected network for each class, with stacked weights.
 
-    widths: of the input, of each hidden layer, and of the output.
+    heads: how many there are. widths: of the input, of each hidden layer, and of the output.
     """
 
     def __init__(self, heads: int, widths: tuple[int, ...]) -> None:
@@ -135,128 +134,94 @@ class Heads(nn.Module):
             self.biases.append(torch.empty(heads, 1, widths[k + 1]).uniform_(-bound, bound))
 
     def forward(self, x: Tensor, which: Tensor) -> Tensor:
-        """Sends image i through head which[i]. x: (B, widths[0]) and which: (B,). Returns (B, widths[-1])."""
-        # Every head reads every image. That is more arithmetic than copying a head for each image, but far less memory.
+        """Sends image i through network which[i]. x: (B, widths[0]) and which: (B,). Returns (B, widths[-1])."""
+        # Each network reads all images. That is more arithmetic than copying one for each image, but far less memory.
         h = x.expand(len(self.weights[0]), -1, -1)  # (heads, B, width)
         for k in range(len(self.weights)):
             if k > 0:
                 h = h.relu()
-            h = torch.baddbmm(self.biases[k], h, self.weights[k])  # bias + h @ weight, for each head
+            h = torch.baddbmm(self.biases[k], h, self.weights[k])  # bias + h @ weight, for all of them at once
         images = torch.arange(len(x), device=x.device)
         return h[which, images]
 
 
 class Model(nn.Module):
-    """Figure 1: the features F_f and classifier F_c, a discriminator F_d^j for each class, and F_p for all classes."""
+    """The networks of Figure 1. An ablation lacks one kind of discriminator, or both."""
 
     def __init__(self, s: Settings, classes: int, domains: int) -> None:
         super().__init__()
-        self.task = networks.build(s, classes)
-        self.conditional: Heads | None = None
-        self.marginal: nn.Sequential | None = None
-        width = head_width_for(s, classes)
-        if s.method in WITH_CONDITIONAL_LOSS:
-            size_of_one = width * (self.task.width + width + domains)
-            networks.check_size(classes * size_of_one, "lower --head-width")
-            self.conditional = Heads(classes, (self.task.width, width, width, domains))
-        if s.method in WITH_MARGINAL_LOSS:
-            self.marginal = discriminator(self.task.width, width, domains)
+        self.task = networks.build(s, classes)  # the features F_f, and the classifier F_c
+        self.conditional = _conditional_discriminators(s, self.task.width, classes, domains)  # F_d^j for each class j
+        self.marginal = _marginal_discriminator(s, self.task.width, classes, domains)  # F_p
 
     def forward(self, x: Tensor, domain: Tensor | None = None) -> networks.Output:
-        return self.task(x)
-
-
-def build(s: Settings, classes: int, domains: int) -> Model:
-    return Model(s, classes, domains)
-
-
-def domain_losses(
-    model: Model, features: Tensor, y: Tensor, d: Tensor, counts: Tensor, s: Settings
-) -> tuple[Tensor, Tensor, dict[str, meter.Term]]:
-    """Runs the discriminators. Returns -sum_j L_con, -L_norm, and what to log. A loss that is not used is 0."""
-    l_con = features.new_zeros(())
-    l_norm = features.new_zeros(())
-    log: dict[str, meter.Term] = {}
-    if model.conditional is not None:
-        logits = model.conditional(features, y)
-        l_con, weights = conditional_loss(logits, y, d, counts)
-        log["conditional"] = (l_con, weights.sum())
-        in_class = y[:, None] == torch.arange(counts.shape[1], device=y.device)
-        log |= meter.discriminator_terms("conditional", logits, d, weights[:, None] * in_class, (counts > 0).float())
-    if model.marginal is not None:
-        logits = model.marginal(features)
-        betas = torch.ones_like(counts) if s.method == "deep-domain" else beta(counts)
-        l_norm, weights = marginal_loss(logits, y, d, counts, betas)
-        log["marginal"] = (l_norm, weights.sum())
-        mass = (betas * counts).sum(1, keepdim=True) / counts.sum(1, keepdim=True)
-        log |= meter.discriminator_terms("marginal", logits, d, weights[:, None], mass)
-    return l_con, l_norm, log
+        """The top of Figure 1, which is all that prediction needs. The rest needs the labels, and follows below."""
+        features = self.task.embed(x)  # T(x) = F_f(x)
+        logits = self.task.classify(features)  # F_c(T(x))
+        return networks.Output(logits, features)
 
 
 def adversarial_loss(
     model: Model, out: networks.Output, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
-) -> tuple[Tensor, dict[str, meter.Term]]:
-    """Computes the terms of Eq. 15 from a batch's logits and features. Returns the total, and what to log."""
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Figure 1 and Eq. 15, for out = model(x). Returns the total, and its parts by name."""
     l_cla = F.cross_entropy(out.logits, y, label_smoothing=s.label_smoothing)
     features = reverse(out.features, ramp(progress) if s.ramp else 1.0)
-    l_con, l_norm, log = domain_losses(model, features, y, d, counts, s)
-    return total_loss(l_cla, l_con, l_norm, lambda_for(s, counts)), {"task": l_cla, **log}
-
-
-def full_weight_loss(
-    model: Model, out: networks.Output, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
-) -> tuple[Tensor, dict[str, meter.Term]]:
-    """--full-weight: the game as Ganin et al. play it, whose discriminators Li et al. take over.
-
-    lambda scales the reversed gradient alone. So the network gets the gradient of Eq. 17, and the discriminators get
-    one that is 1 / lambda times as large.
-    """
-    l_cla = F.cross_entropy(out.logits, y, label_smoothing=s.label_smoothing)
-    factor = ramp(progress) if s.ramp else 1.0
-    features = reverse(out.features, lambda_for(s, counts) * factor)
-    l_con, l_norm, log = domain_losses(model, features, y, d, counts, s)
-    return total_loss(l_cla, l_con, l_norm, lam=1.0), {"task": l_cla, **log}
+    parts = {"task": l_cla}
+    l_con = l_norm = torch.zeros_like(l_cla)
+    if model.conditional is not None:  # each image meets the discriminator of its own class
+        parts["conditional"] = model.conditional(features, y)
+        l_con, _ = conditional_loss(parts["conditional"], y, d, counts)
+    if model.marginal is not None:  # all images meet this one, weighted by beta
+        parts["marginal"] = model.marginal(features)
+        l_norm, _ = marginal_loss(parts["marginal"], y, d, counts, betas_for(s, counts))
+    return total_loss(l_cla, l_con, l_norm, lambda_for(s, counts)), parts
 
 
 def objective(
     model: Model, x: Tensor, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
 ) -> tuple[Tensor, dict[str, meter.Term]]:
-    """Runs the model on the images x. Returns its loss, and what to log."""
-    loss = full_weight_loss if s.full_weight else adversarial_loss
-    return loss(model, model(x), y, d, counts, progress, s)
+    """All of Figure 1, from the images x. Returns Eq. 15, and what to log."""
+    loss, parts = adversarial_loss(model, model(x), y, d, counts, progress, s)
+    return loss, _to_log(parts, y, d, counts, s)
 
 
 def train_together(run: runner.Run[Settings], model: Model) -> None:
     """The paper's update, Eq. 17: one step for the features, the classifier and the discriminators at once."""
     optimiser = run.optimiser(model.parameters())
-    forward = run.compile(objective)
-    for x, y, d in run:
+    forward = run.compile(objective)  # in the run's precision
+    for x, y, d in run:  # batches of images, classes and domains
         loss, log = forward(model, x, y, d, run.counts, run.progress, run.settings)
-        run.step(loss, optimiser, **log)
+        run.step(loss, optimiser, **log)  # backward, optimiser.step and zero_grad
 
 
 def train_in_turns(run: runner.Run[Settings], model: Model) -> None:
-    """The default update, which is not the paper's: the discriminators and the network take turns.
+    """Our update, which every preset but `paper` takes: the discriminators and the network take turns.
 
     With Eq. 17's single step the discriminators lag behind, and the features evade them without losing the domain.
     Here they read normalised features, and first take steps of their own on recent batches, without lambda.
     """
     s = run.settings
+    counts = run.counts
 
     def discriminators_loss(features: Tensor, y: Tensor, d: Tensor) -> Tensor:
-        l_con, l_norm, _ = domain_losses(model, features, y, d, run.counts, s)
-        return (l_con + l_norm) / _number_of_terms(s, run.counts)
+        loss = features.new_zeros(())
+        if model.conditional is not None:
+            loss = loss + conditional_loss(model.conditional(features, y), y, d, counts)[0]
+        if model.marginal is not None:
+            loss = loss + marginal_loss(model.marginal(features), y, d, counts, betas_for(s, counts))[0]
+        return loss / _number_of_terms(s, counts)
 
     optimiser = run.optimiser(model.task.parameters())
-    heads = nn.ModuleList(head for head in (model.conditional, model.marginal) if head is not None)
-    discriminators = adversary.Adversary(run, heads, model.task.width, discriminators_loss)
+    both = nn.ModuleList(part for part in (model.conditional, model.marginal) if part is not None)
+    discriminators = adversary.Adversary(run, both, model.task.width, discriminators_loss)
     forward = run.compile(model)
     for x, y, d in run:
         out = forward(x)
-        features = discriminators.catch_up(out.features, y, d)  # it returns them normalised
-        out = networks.Output(out.logits.float(), features)
-        loss, log = adversarial_loss(model, out, y, d, run.counts, run.progress, s)
-        run.step(loss, optimiser, **log)
+        normalised = discriminators.catch_up(out.features, y, d)  # their turn: some steps down discriminators_loss
+        out = networks.Output(out.logits.float(), normalised)
+        loss, parts = adversarial_loss(model, out, y, d, counts, run.progress, s)
+        run.step(loss, optimiser, **_to_log(parts, y, d, counts, s))  # the network's turn
 
 
 def train(run: runner.Run[Settings]) -> None:
@@ -270,6 +235,53 @@ def train(run: runner.Run[Settings]) -> None:
         train_together(run, model)
 
 
+# The parts of the model, and the log
+
+
+def build(s: Settings, classes: int, domains: int) -> Model:
+    return Model(s, classes, domains)
+
+
+def _conditional_discriminators(s: Settings, features: int, classes: int, domains: int) -> Heads | None:
+    if s.method not in WITH_CONDITIONAL_LOSS:
+        return None
+    width = _discriminator_width(s, classes)
+    networks.check_size(classes * width * (features + width + domains), "lower --head-width")
+    return Heads(classes, (features, width, width, domains))
+
+
+def _marginal_discriminator(s: Settings, features: int, classes: int, domains: int) -> nn.Sequential | None:
+    if s.method not in WITH_MARGINAL_LOSS:
+        return None
+    return discriminator(features, _discriminator_width(s, classes), domains)
+
+
+def _discriminator_width(s: Settings, classes: int) -> int:
+    """There is one for each class, and 345 of the paper's size would have 1.8 billion weights."""
+    if not s.narrow_heads:
+        return s.head_width
+    fair_share = 11 * 1024 // classes  # so up to 11 classes keep the paper's width
+    return min(s.head_width, max(fair_share, 32))
+
+
+@torch.no_grad()
+def _to_log(parts: dict[str, Tensor], y: Tensor, d: Tensor, counts: Tensor, s: Settings) -> dict[str, meter.Term]:
+    """For curves.png alone: each discriminator's loss and accuracy under its own weights, beside chance."""
+    log: dict[str, meter.Term] = {"task": parts["task"]} if "task" in parts else {}
+    if "conditional" in parts:
+        l_con, weights = conditional_loss(parts["conditional"], y, d, counts)
+        log["conditional"] = (l_con, weights.sum())
+        by_class = weights[:, None] * (y[:, None] == torch.arange(counts.shape[1], device=y.device))
+        log |= meter.discriminator_terms("conditional", parts["conditional"], d, by_class, (counts > 0).float())
+    if "marginal" in parts:
+        betas = betas_for(s, counts)
+        l_norm, weights = marginal_loss(parts["marginal"], y, d, counts, betas)
+        log["marginal"] = (l_norm, weights.sum())
+        mass = (betas * counts).sum(1, keepdim=True) / counts.sum(1, keepdim=True)
+        log |= meter.discriminator_terms("marginal", parts["marginal"], d, weights[:, None], mass)
+    return log
+
+
 # Settings
 
 
@@ -278,9 +290,6 @@ class Settings(settings.Shared):
     lam: float | None = settings.option(None, "lambda of Eq. 15 (default: from --strength)")
     strength: float = settings.option(1.0, "total weight of the domain losses: lambda times their number of terms")
     ramp: bool = settings.option(True, "raise the reversed gradient from 0 to 1 over training, as DANN does")
-    full_weight: bool = settings.option(
-        False, "leave lambda out of the discriminators' gradient, as their own steps do"
-    )
     head_width: int = settings.option(128, "width of a discriminator's hidden layers", low=1, cancels=("narrow_heads",))
     narrow_heads: bool = settings.option(False, "make the discriminators narrower if there are many classes")
     discriminator_steps: int = settings.option(0, adversary.HELP, high=100)
@@ -290,12 +299,8 @@ def lambda_for(s: Settings, counts: Tensor) -> float:
     return s.strength / _number_of_terms(s, counts) if s.lam is None else s.lam
 
 
-def head_width_for(s: Settings, classes: int) -> int:
-    """There is a head for each class, and 345 of the paper's size would have 1.8 billion weights."""
-    if not s.narrow_heads:
-        return s.head_width
-    fair_share = 11 * 1024 // classes  # so up to 11 classes keep the paper's width
-    return min(s.head_width, max(fair_share, 32))
+def betas_for(s: Settings, counts: Tensor) -> Tensor:
+    return torch.ones_like(counts) if s.method == "deep-domain" else beta(counts)
 
 
 def _number_of_terms(s: Settings, counts: Tensor) -> int:

@@ -20,7 +20,6 @@ authors' notebook; docs/monteiro.md lists the choices that those leave open.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +34,6 @@ from nanodg.training import distributed
 # The paper's model, then its ablations: without the domain loss, without FiLM's scale, without FiLM's offset,
 # and with z looked up by the true domain. `context` goes beyond the paper.
 METHODS = ("conditional", "self-modulated", "no-scale", "no-offset", "embedding", "context")
-NEEDS: dict[str, networks.Needs] = {"embedding": "domain", "context": "context"}  # to predict, besides the image
 
 
 def total_loss(task_loss: Tensor, domain_loss: Tensor, omega: Tensor, lam: float, gamma: float) -> Tensor:
@@ -45,15 +43,6 @@ def total_loss(task_loss: Tensor, domain_loss: Tensor, omega: Tensor, lam: float
     and Omega is the FiLM penalty of Eq. 7.
     """
     return (1 - lam) * task_loss + lam * domain_loss + gamma * omega
-
-
-def context(z: Tensor, d: Tensor) -> Tensor:
-    """Beyond the paper: each image's z becomes the mean z of its domain. z: (B, width) and d: (B,).
-
-    One image often cannot tell its domain, but a set of images can (Zhang et al. 2021, adaptive risk minimisation).
-    """
-    same_domain = (d[:, None] == d).to(z.dtype)
-    return same_domain @ z / same_domain.sum(1, keepdim=True)
 
 
 class Model(nn.Module):
@@ -67,52 +56,25 @@ class Model(nn.Module):
         self.task = networks.build(s, classes)
         self.domain, z_width = _domain_model(s, self.task, domains)
         self.films = _film_layers(s, self.task, z_width)
-        self.needs = NEEDS.get(s.method, "image")
+        self.stages = self.task.stages()
         self.predicts_domain = s.method not in ("self-modulated", "embedding")
         if s.per_element and s.backbone == "digits-monteiro":  # the authors' FiLM does not start as the identity
             digit_nets.init_truncated_normal(self.domain)
             digit_nets.init_truncated_normal(self.films)
 
     def forward(self, x: Tensor, domain: Tensor | None = None, z: Tensor | None = None) -> networks.Output:
-        """Algorithm 1: y'_D, z = M_domain(x), then y' = M_task(x, z). x: (B, 3, H, W).
-
-        If `z` is given, it is used in place of M_domain's.
-        """
+        """Algorithm 1. x: (B, 3, H, W). It never reads the true `domain`. A given `z` takes the place of M_domain's."""
         if z is None:
-            z = self.infer_z(x, domain)  # it is not detached, so the task loss trains M_domain too
-        pairs = []
-        for stage, film_layer in zip(self.stages(), self.films, strict=True):
+            z = self.domain.embed(x)  # z = M_domain(x). It is not detached, so the task loss trains M_domain too.
+        pairs = []  # each FiLM layer's input and output, for Eq. 7
+        for stage, film_layer in zip(self.stages, self.films, strict=True):
             before = stage(x)
-            x = film_layer(before, z)  # Eq. 4
+            x = film_layer(before, z)  # Eq. 4: scale(z) * before + offset(z)
             pairs.append((before, x))
         features = self.task.pool(x)
-        logits = self.task.classify(features)
-        domain_logits = self.domain.classify(z) if self.predicts_domain else None
+        logits = self.task.classify(features)  # y' = M_task(x, z)
+        domain_logits = self.domain.classify(z) if self.predicts_domain else None  # y'_D
         return networks.Output(logits, features, z, domain_logits, pairs)
-
-    def stages(self) -> Sequence[Callable[[Tensor], Tensor]]:
-        return self.task.stages()
-
-    def own_z(self, x: Tensor) -> Tensor:
-        """The paper's z: M_domain's last hidden layer, for each image by itself."""
-        if isinstance(self.domain, StyleStatistics):
-            x = self.task.stages()[0](x)
-        return self.domain.embed(x)
-
-    def infer_z(self, x: Tensor, domain: Tensor | None) -> Tensor:
-        """`own_z`, except in the variants `embedding` and `context`."""
-        if self.needs != "domain":
-            return self.in_context(self.own_z(x), domain)
-        if domain is None:
-            raise Error("an embedding model must be told each image's source domain; give --domain")
-        return self.domain(domain)
-
-    def in_context(self, z: Tensor, domain: Tensor | None) -> Tensor:
-        if self.needs != "context":
-            return z
-        if domain is None:  # the images are then taken to come from one domain
-            domain = z.new_zeros(len(z))
-        return distributed.on_whole_batch(context, z, domain) if self.training else context(z, domain)
 
 
 def objective(out: networks.Output, y: Tensor, d: Tensor, s: Settings) -> tuple[Tensor, dict[str, Tensor]]:
@@ -133,18 +95,18 @@ def objective(out: networks.Output, y: Tensor, d: Tensor, s: Settings) -> tuple[
 
 
 def train(run: runner.Run[Settings]) -> None:
-    """Algorithm 1."""
+    """Algorithm 1's loop."""
     s = run.settings
     if s.method != "self-modulated":
         run.need_domains()
     model = run.setup(build(s, run.classes, run.domains), balanced=s.method == "context")
     optimiser = run.optimiser(parameter_groups(model, s.lr * s.film_lr))
 
-    @run.compile
+    @run.compile  # in the run's precision
     def forward(x: Tensor, y: Tensor, d: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         return objective(model(x, d), y, d, s)
 
-    for x, y, d in run:
+    for x, y, d in run:  # batches of images, classes and domains
         loss, terms = forward(x, y, d)
         run.step(loss, optimiser, **terms)  # backward, optimiser.step and zero_grad; the terms are logged
 
@@ -165,7 +127,11 @@ def parameter_groups(model: nn.Module, film_lr: float) -> list[dict[str, Any]]:
 
 
 def build(s: Settings, classes: int, domains: int) -> Model:
-    if s.domain_net == "shared" and s.method != "embedding":
+    if s.method == "embedding":
+        return Embedding(s, classes, domains)
+    if s.method == "context":
+        return Context(s, classes, domains)
+    if s.domain_net == "shared":
         return SharedFirstStage(s, classes, domains)
     return Model(s, classes, domains)
 
@@ -195,6 +161,47 @@ def _domain_model(s: Settings, task: networks.Network, domains: int) -> tuple[An
     return network, network.width
 
 
+# The variants. Each gets its z in another way, and then runs Algorithm 1.
+
+
+class Embedding(Model):
+    """Section 5: z is looked up by the true domain, so it cannot read an image of any other."""
+
+    needs = "domain"
+
+    def forward(self, x: Tensor, domain: Tensor | None = None, z: Tensor | None = None) -> networks.Output:
+        if z is None and domain is None:
+            raise Error("an embedding model must be told each image's source domain; give --domain")
+        if z is None:
+            z = self.domain(domain)  # M_domain is a table here
+        return super().forward(x, z=z)
+
+
+def context(z: Tensor, d: Tensor) -> Tensor:
+    """Each image's z becomes the mean z of its domain. z: (B, width) and d: (B,)."""
+    same_domain = (d[:, None] == d).to(z.dtype)
+    return same_domain @ z / same_domain.sum(1, keepdim=True)
+
+
+class Context(Model):
+    """Beyond the paper. One image often cannot tell its domain, but a set of images can (Zhang et al. 2021)."""
+
+    needs = "context"
+
+    def own_z(self, x: Tensor) -> Tensor:
+        """The paper's z, for each image by itself."""
+        if isinstance(self.domain, StyleStatistics):
+            x = self.stages[0](x)
+        return self.domain.embed(x)
+
+    def forward(self, x: Tensor, domain: Tensor | None = None, z: Tensor | None = None) -> networks.Output:
+        if z is None:
+            own = self.own_z(x)
+            d = own.new_zeros(len(own)) if domain is None else domain  # with none, the images are of one domain
+            z = distributed.on_whole_batch(context, own, d) if self.training else context(own, d)
+        return super().forward(x, z=z)
+
+
 class StyleStatistics(nn.Module):
     """Beyond the paper: an M_domain that costs almost nothing (--domain-net shared).
 
@@ -221,14 +228,13 @@ class StyleStatistics(nn.Module):
 class SharedFirstStage(Model):
     """--domain-net shared. Both networks read the output of M_task's first stage, so it runs only once."""
 
+    def __init__(self, s: Settings, classes: int, domains: int) -> None:
+        super().__init__(s, classes, domains)
+        self.stages = [nn.Identity(), *self.stages[1:]]
+
     def forward(self, x: Tensor, domain: Tensor | None = None, z: Tensor | None = None) -> networks.Output:
         first_map = self.task.stages()[0](x)
-        if z is None:
-            z = self.in_context(self.domain.embed(first_map), domain)
-        return super().forward(first_map, domain, z)
-
-    def stages(self) -> Sequence[Callable[[Tensor], Tensor]]:
-        return [nn.Identity(), *self.task.stages()[1:]]
+        return super().forward(first_map, z=z)
 
 
 # Settings

@@ -223,7 +223,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from nanodg.runs import registry
     from nanodg.training import loading
 
-    parser = settings.parser(settings.Shared, list(registry.methods()), __doc__)
+    parser = settings.parser([settings.Shared], list(registry.methods()), __doc__)
     flags = {"method": "conditional", **settings.parse(parser, settings.Shared, argv)}
     module, _ = registry.find(flags["method"])  # the method's preset names the weights
     s = settings.resolve(module, flags)

@@ -101,7 +101,7 @@ def select(rows: Sequence[dict[str, Any]], rule: str = "validation-accuracy") ->
     """The row of a log that a rule picks: Monteiro et al.'s section 6.4, and Tables 5 and 6.
 
     Only the oracle looks at the target. Ties go to the later row, and a run without validation data takes its last.
-    During training, `selected` in nanodg/supervisor.py applies validation-accuracy, and only those weights are kept.
+    Training keeps the weights that validation-accuracy picks. Settings are chosen here too, with a row for each.
     """
     key, sign = RULES[rule]
     if f"balanced_{key}" in rows[0]:  # it is logged if the run balances its classes, as on a user's own data

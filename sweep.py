@@ -62,7 +62,8 @@ class Job(NamedTuple):
 def plan(args: argparse.Namespace, other_flags: Sequence[str]) -> list[Job]:
     methods = {name: registry.find(name) for name in args.methods}
     modules = [module for module, _ in methods.values()]
-    parser = _parser_for_all(modules)
+    parser = settings.parser([module.Settings for module in modules], methods=())
+    parser.usage = "see sweep.py --help"
     given = vars(parser.parse_args(other_flags))
     axes = [_grid_axis(item, modules, parser) for item in args.grid]
 
@@ -102,12 +103,6 @@ def _targets(s: settings.Shared, given: list[str | None]) -> list[str]:
 
 def _setting_names(modules: list[ModuleType]) -> set[str]:
     return {f.name for module in modules for f in fields(module.Settings)}
-
-
-def _parser_for_all(modules: list[ModuleType]) -> argparse.ArgumentParser:
-    """A parser that knows the flags of all these method files."""
-    parents = [settings.parser(module.Settings, module.METHODS) for module in dict.fromkeys(modules)]
-    return console.parser(None, usage="see sweep.py --help", parents=parents, conflict_handler="resolve")
 
 
 def _grid_axis(item: str, modules: list[ModuleType], parser: argparse.ArgumentParser) -> list[Flags]:

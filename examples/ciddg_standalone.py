@@ -3,11 +3,14 @@
     python examples/ciddg_standalone.py
 
 Each source paints the ten classes in its own ten colours, so colour gives the class there, and misleads on the target.
-Discriminators learn to name the domain from the features, class by class, and the features learn to defeat them.
-It trains a plain classifier too, and scores the last weights of both on the target.
+The sources also have different class priors. Discriminators learn to name the domain from the features, which
+learn to defeat them. It trains three models, and scores their last weights on the target:
+- plain has no discriminator, and reads the colour.
+- marginal has one, without beta. Here the class gives the domain away, so it asks the features to lose the class too.
+- CIDDG has one for each class, and one more whose images are weighted to cancel the priors.
 
-One departure: the paper takes one step for all (Eq. 17). The discriminators then lag behind, so here they read
-normalised features, and first take steps of their own on recent batches.
+Two departures. The paper takes one step for all (Eq. 17). The discriminators then lag behind, so here they read
+normalised features, and first take steps of their own on recent batches. And the reversed gradient rises along a ramp.
 
 There are C domains and L classes. counts[m, j] is N_j^m, the number of images of class j in domain m, of N in all.
 """
@@ -27,8 +30,8 @@ COLOURS = [(2, 0, 0), (0, 2, 0), (0, 0, 2), (2, 2, 0), (2, 0, 2), (0, 2, 2), (2,
 STEPS = 1000
 BATCH_SIZE = 96
 LEARNING_RATE = 3e-3
-# Eq. 15 adds a mean cross-entropy for each class and domain, and one more for each domain. Together they weigh 0.5.
-LAMBDA = 0.5 / (L * C + C)
+PRIOR_SHIFT = 0.9  # this share of each class goes to one source, and the rest to any
+STRENGTH = 0.5  # lambda times the number of mean cross-entropies in Eq. 15
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -39,6 +42,7 @@ def make_data(root: str) -> tuple[tuple[Tensor, Tensor, Tensor], tuple[Tensor, T
     train = datasets.MNIST(root, train=True, download=True)
     test = datasets.MNIST(root, train=False, download=True)
     d = torch.randint(C, (len(train),))  # each image goes to one source
+    d = torch.where(torch.rand(len(d)) < PRIOR_SHIFT, train.targets % C, d)
     x = train.data[:, None] / 255 * palettes[d, train.targets, :, None, None]  # (N, 1, 28, 28) times (N, 3, 1, 1)
     target_x = test.data[:, None] / 255 * palettes[C, test.targets, :, None, None]
     return (x.to(DEVICE), train.targets.to(DEVICE), d.to(DEVICE)), (target_x.to(DEVICE), test.targets.to(DEVICE))
@@ -57,10 +61,10 @@ def conditional_loss(logits: Tensor, y: Tensor, d: Tensor, counts: Tensor) -> Te
     return (weights * F.cross_entropy(logits, d, reduction="none")).sum()
 
 
-def marginal_loss(logits: Tensor, y: Tensor, d: Tensor, counts: Tensor) -> Tensor:
+def marginal_loss(logits: Tensor, y: Tensor, d: Tensor, counts: Tensor, betas: Tensor) -> Tensor:
     """Eq. 14, negated. logits: (B, C), from the one discriminator for all classes."""
     scale = counts.sum() / len(y)
-    weights = scale * beta(counts)[d, y] / counts.sum(1)[d]
+    weights = scale * betas[d, y] / counts.sum(1)[d]
     return (weights * F.cross_entropy(logits, d, reduction="none")).sum()
 
 
@@ -98,8 +102,9 @@ def discriminator() -> nn.Sequential:
 class Discriminators(nn.Module):
     """Figure 1: a discriminator F_d^j for each class, and F_p for all classes."""
 
-    def __init__(self) -> None:
+    def __init__(self, method: str) -> None:
         super().__init__()
+        self.method = method
         self.by_class = nn.ModuleList(discriminator() for _ in range(L))
         self.marginal = discriminator()
 
@@ -107,15 +112,20 @@ class Discriminators(nn.Module):
         """Returns the conditional loss and the marginal loss."""
         # Otherwise the features could raise the losses just by growing. With eps = 1, small ones are not magnified.
         features = F.layer_norm(features, (128,), eps=1.0)
-        all_logits = torch.stack([head(features) for head in self.by_class])  # (L, B, C)
+        if self.method == "marginal":  # an ordinary adversary
+            return features.new_zeros(()), marginal_loss(self.marginal(features), y, d, counts, torch.ones_like(counts))
+        all_logits = torch.stack([network(features) for network in self.by_class])  # (L, B, C)
         own_logits = all_logits[y, torch.arange(len(y), device=y.device)]
-        return conditional_loss(own_logits, y, d, counts), marginal_loss(self.marginal(features), y, d, counts)
+        l_con = conditional_loss(own_logits, y, d, counts)
+        l_norm = marginal_loss(self.marginal(features), y, d, counts, beta(counts))
+        return l_con, l_norm
 
 
-def train(sources: tuple[Tensor, Tensor, Tensor], steps: int, seed: int, adversarial: bool) -> Model:
-    torch.manual_seed(seed)  # so both models start alike, and get the same batches
-    model = Model().to(DEVICE)
-    discriminators = Discriminators().to(DEVICE)
+def train(sources: tuple[Tensor, Tensor, Tensor], steps: int, seed: int, method: str) -> Model:
+    torch.manual_seed(seed)  # so all models start alike, and get the same batches
+    model = Model().to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]  # that order is faster
+    discriminators = Discriminators(method).to(DEVICE)
+    terms = C if method == "marginal" else L * C + C  # one for each domain, and one for each class and domain
     optimiser = torch.optim.Adam(model.parameters())
     # The rate rises and then falls; Adam's momentum is left alone.
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, LEARNING_RATE, steps, cycle_momentum=False)
@@ -129,7 +139,7 @@ def train(sources: tuple[Tensor, Tensor, Tensor], steps: int, seed: int, adversa
         x, y, d = (tensor[rows] for tensor in sources)
         features = model.embed(x)
         loss = F.cross_entropy(model.classify(features), y)
-        if adversarial:
+        if method != "plain":
             # The discriminators lower the domain losses, on the last four batches.
             recent.append((features.detach(), y, d))
             joined = [torch.cat(parts) for parts in zip(*recent, strict=True)]  # the features, classes and domains
@@ -140,7 +150,7 @@ def train(sources: tuple[Tensor, Tensor, Tensor], steps: int, seed: int, adversa
                 their_optimiser.step()
             # The features get their gradient reversed, and so raise them.
             l_con, l_norm = discriminators(reverse(features, ramp(step / steps)), y, d, counts)
-            loss = total_loss(loss, l_con, l_norm, LAMBDA)
+            loss = total_loss(loss, l_con, l_norm, lam=STRENGTH / terms)
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
@@ -162,9 +172,9 @@ def main() -> None:
     args = parser.parse_args()
     torch.manual_seed(args.seed)
     sources, target = make_data(args.data_root)
-    plain = accuracy(train(sources, args.steps, args.seed, adversarial=False), *target)
-    ours = accuracy(train(sources, args.steps, args.seed, adversarial=True), *target)
-    print(f"accuracy on the unseen palette: plain {plain:.2f}%, CIDDG {ours:.2f}%")
+    for method in "plain", "marginal", "CIDDG":
+        model = train(sources, args.steps, args.seed, method)
+        print(f"accuracy on the unseen palette, {method}: {accuracy(model, *target):.2f}%", flush=True)
 
 
 if __name__ == "__main__":

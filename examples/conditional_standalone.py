@@ -21,7 +21,8 @@ STEPS = 1000
 BATCH_SIZE = 96
 LEARNING_RATE = 3e-3
 LAMBDA = 0.5  # Eq. 8: the domain loss's share
-GAMMA = 0.0  # Eq. 8: the weight of the FiLM penalty
+# Eq. 8: the weight of Omega. It is off because the authors' MNIST code has none, and their PACS run has only 1e-10.
+GAMMA = 0.0
 Z_WIDTH = 64
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -28,13 +28,16 @@ class Exercise(NamedTuple):
     statement: str
     hint: str
     check: Callable[[Any], None]
+    blank: str  # the function's body until it is solved
 
 
 EXERCISES: list[Exercise] = []
 
 
-def exercise(file: str, function: str, statement: str, hint: str) -> Callable[[Callable[[Any], None]], None]:
-    return lambda check: EXERCISES.append(Exercise(file, function, statement, hint, check))
+def exercise(
+    file: str, function: str, statement: str, hint: str, blank: str = "raise NotImplementedError"
+) -> Callable[[Callable[[Any], None]], None]:
+    return lambda check: EXERCISES.append(Exercise(file, function, statement, hint, check, blank))
 
 
 # Comparing an answer with a check's own
@@ -216,6 +219,7 @@ def _objective(conditional: Any) -> None:
     "Monteiro's section 6.4. Return the row of the log that a rule picks. A row is a dict, whose values may be None. "
     "RULES gives each rule's key in it, and a sign.",
     "Python's max keeps the first of equals.",
+    blank="return rows[-1]  # every run calls this function, and until you write it, keeps its last weights",
 )
 def _select(evaluate: Any) -> None:
     rules: dict[str, str] = {
@@ -375,10 +379,11 @@ def _reverse(ciddg: Any) -> None:
 @exercise(
     "ciddg",
     "adversarial_loss",
-    "Li's Eq. 15 to 17. Return a loss whose gradient gives all four updates, and a dict to log, which may be empty. "
+    "Li's Eq. 15 to 17. Return a loss whose gradient gives all four updates, and a dict of parts, which may be empty. "
     "Smooth the task's labels by s.label_smoothing. lambda_for(s, counts) is lambda, and the reversal's factor is "
-    "ramp(progress) if s.ramp, and otherwise 1.",
-    "out has .logits and .features. Reverse the features once. domain_losses and total_loss do the rest.",
+    "ramp(progress) if s.ramp, and otherwise 1. In an ablation, model.conditional or model.marginal is None.",
+    "out has .logits and .features. Reverse the features once. model.conditional(features, y) and "
+    "model.marginal(features) give the logits for your two losses, and betas_for(s, counts) the betas.",
 )
 def _game(ciddg: Any) -> None:
     ciddg.beta = class_weights
@@ -386,20 +391,29 @@ def _game(ciddg: Any) -> None:
     ciddg.marginal_loss = over_all_classes
     ciddg.Heads.forward = through_own_head
     ciddg.GradientReversal.apply = reversed_gradient
-    for (counts, y, d, _), ramp in product(batches(), (True, False)):
+    variants = [("ciddg", True), ("ciddg", False), ("deep-conditional", True), ("deep-domain", True)]
+    for (counts, y, d, _), (method, ramp) in product(batches(), variants):
         domains, classes = counts.shape
         weight = {"strength": random.uniform(5, 20)} if domains % 2 else {"lam": random.uniform(0.2, 2)}
-        small = dict(method="ciddg", backbone="digits-small", image_size=8, head_width=8)
+        small = dict(method=method, backbone="digits-small", image_size=8, head_width=8)
         s = ciddg.Settings(ramp=ramp, label_smoothing=0.1 * (classes % 3), **weight, **small)
         progress = 0.05 + 0.2 * torch.rand(())
         model = ciddg.build(s, classes, domains)
         out = networks.Output(variable(len(y), classes), variable(len(y), model.task.width))
         features = reversed_gradient(out.features, (5 * progress).tanh() if ramp else 1.0)
-        of_classes, _ = class_by_class(through_own_head(model.conditional, features, y), y, d, counts)
-        of_all, _ = over_all_classes(model.marginal(features), y, d, counts, class_weights(counts))
-        lam = s.lam or s.strength / (classes * domains + domains)
-        expected = mean_cross_entropy(out.logits, y, s.label_smoothing) + lam * (of_classes + of_all)
+        domain_loss = torch.zeros(())
+        terms = 0
+        if model.conditional is not None:
+            domain_loss = (
+                domain_loss + class_by_class(through_own_head(model.conditional, features, y), y, d, counts)[0]
+            )
+            terms += classes * domains
+        if model.marginal is not None:
+            betas = class_weights(counts) if method == "ciddg" else torch.ones(counts.shape)
+            domain_loss = domain_loss + over_all_classes(model.marginal(features), y, d, counts, betas)[0]
+            terms += domains
+        expected = mean_cross_entropy(out.logits, y, s.label_smoothing) + (s.lam or s.strength / terms) * domain_loss
         loss, _ = pair(call(ciddg.adversarial_loss, model, out, y, d, counts, progress, s), dict, "a dict")
         inputs = {"out.logits": out.logits, "out.features": out.features, **dict(model.named_parameters("model"))}
-        case = f"with s.ramp {ramp}, progress {progress:.2f} and label_smoothing {s.label_smoothing:.1f}"
+        case = f"for {method}, with s.ramp {ramp}, progress {progress:.2f} and label_smoothing {s.label_smoothing:.1f}"
         agree(loss, expected, inputs, "the loss", case)

@@ -56,7 +56,7 @@ def blank(source: str, exercise: checks.Exercise) -> str:
     """The file, with the exercise's statement in place of its solution."""
     text = f"Exercise {checks.EXERCISES.index(exercise) + 1}. {exercise.statement}"
     comment = textwrap.fill(text, 105, initial_indent="# ", subsequent_indent="# ")
-    return with_body(source, exercise.function, f"{comment}\nraise NotImplementedError")
+    return with_body(source, exercise.function, f"{comment}\n{exercise.blank}")
 
 
 def make(folder: Path) -> None:

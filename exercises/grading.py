@@ -80,7 +80,8 @@ def check(exercise: checks.Exercise, source: str, path: str, on_load: Callable[[
         random.seed(0)
         exercise.check(module)
     except checks.Wrong as wrong:
-        return Outcome("wrong", str(wrong))
+        is_blank = exercise.blank.startswith("return") and exercise.blank in source
+        return Outcome("not started") if is_blank else Outcome("wrong", str(wrong))
     except NotImplementedError:
         return Outcome("not started")
     except (Exception, SystemExit) as error:

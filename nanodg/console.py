@@ -11,6 +11,7 @@ import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
@@ -96,7 +97,7 @@ def _this_command() -> list[str]:
 
 def parser(description: str | None, **options: Any) -> argparse.ArgumentParser:
     """A script's parser. Flags may not be abbreviated, since a new flag would break the abbreviation."""
-    formatter = argparse.RawDescriptionHelpFormatter
+    formatter = partial(argparse.RawDescriptionHelpFormatter, max_help_position=30)
     return argparse.ArgumentParser(description=description, formatter_class=formatter, allow_abbrev=False, **options)
 
 

@@ -33,7 +33,7 @@ def main(name: str, argv: Sequence[str] | None = None) -> None:
     """The command line of the method file whose `__name__` is given."""
     with console.command():
         module = registry.running(sys.modules[name])
-    parser = settings.parser(module.Settings, module.METHODS, module.__doc__)
+    parser = settings.parser([module.Settings], module.METHODS, module.__doc__ or "")
     help_text = "print each value and where it comes from, and run nothing"
     parser.add_argument("--print-settings", action="store_true", help=help_text)
     with console.command():

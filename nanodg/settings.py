@@ -31,6 +31,15 @@ MAX_BATCH_PIXELS = 2**30  # 21,000 images at 224 pixels
 LOCAL = ("data_root", "cache_dir", "out", "device", "compile", "fresh")  # how a run is carried out, not what it is
 READING = ("layout", "columns", "skip", "skip_bad_rows", "groups_per_domain")  # how a user's own data is read
 NOT_IN_IDENTITY = (*LOCAL, *READING, "dataset", "target", "seed")  # the fingerprint covers the data
+FLAG_GROUPS = {  # of --help
+    "the usual flags": "dataset target method preset backbone seed steps lr batch_size image_size device out",
+    "this method": "",
+    "your own images": "layout columns skip skip_bad_rows groups_per_domain shared_groups look_alikes pixel_range",
+    "the data": "exclude validation test balance_classes balance_domains augment prior_shift clockwise",
+    "training": "weights freeze epochs min_epochs optimiser beta1 beta2 head_lr warmup schedule l2 label_smoothing "
+    "clip average fixed_batches",
+    "scoring and running": "evaluations oracle precision compile data_root cache_dir fresh",
+}
 
 
 def option(
@@ -54,20 +63,20 @@ class Shared:
     """What every method takes. Old runs leave out the values that equal these defaults, so they never change."""
 
     method: str = option("", "the method")
-    dataset: str = option("mnist", f"{', '.join(DATASETS)}, a <domain>/<class>/<image> folder, or a CSV file")
+    dataset: str = option("mnist", f"a <domain>/<class>/<image> folder, a CSV file, or {', '.join(DATASETS)}")
     layout: str | None = option(None, "the levels of a folder, such as domain/split/class (default: inferred)")
     columns: tuple[str, ...] = option((), console.COLUMNS_HELP)
     skip: tuple[str, ...] = option((), console.SKIP_HELP)
     skip_bad_rows: bool = option(False, console.SKIP_BAD_ROWS_HELP)
     groups_per_domain: bool = option(False, console.GROUPS_PER_DOMAIN_HELP)
     shared_groups: bool = option(False, "train on the groups that the target has too, for objects that recur by design")
-    look_alikes: str = option("ask", "what to do if many images look like the target's, or the run's", LOOK_ALIKES)
+    look_alikes: str = option("ask", "if many images look like the target's, or a run's", LOOK_ALIKES)
     pixel_range: tuple[str, ...] = option((), console.PIXEL_RANGE_HELP)
     target: str | None = option(None, "the held-out domain, or 'none' (default: a digit set's own, else each in turn)")
     exclude: tuple[str, ...] = option((), "domains that are never loaded")
     preset: str = option("quick", "the recipe that the other flags start from", PRESETS)
     seed: int = option(0, "seeds the weights, the batches and the draw of the MNIST sets", high=2**32 - 1)
-    backbone: str = option("resnet18", f"a model's name in timm, FILE.py, or {', '.join(choosing.OWN_BACKBONES)}")
+    backbone: str = option("resnet18", "a model's name in timm, FILE.py, alexnet, or a digit net such as digits-small")
     weights: str | None = option(None, "pretrained weights: torchvision, a Hugging Face name, a file, or none")
     freeze: float = option(0.0, "share of the backbone's blocks, from the first on, that is not trained", high=1)
     image_size: int = option(28, "images are resized to this square", low=8, high=2048)
@@ -77,7 +86,9 @@ class Shared:
     prior_shift: float = option(0.0, "share of each class that is taken from all sources but one", high=1)
     clockwise: bool = option(False, "rotated and circle digits: rotate them clockwise")
     steps: int | None = option(None, "length of training, in batches", low=1, cancels=("epochs", "min_epochs"))
-    epochs: float | None = option(None, "or in passes over the sources", low=1e-9, cancels=("steps", "min_epochs"))
+    epochs: float | None = option(
+        None, "length of training, in passes over the sources", low=1e-9, cancels=("steps", "min_epochs")
+    )
     min_epochs: float = option(0.0, "lengthen the run until it makes this many passes over the sources")
     balance_classes: bool = option(False, "draw every class equally often, and select by balanced accuracy")
     balance_domains: bool = option(False, "do that, and within a class draw its domains equally often")
@@ -151,25 +162,34 @@ def _value_type(hint: Any) -> Any:
     return get_args(hint)[0] if get_args(hint) else hint
 
 
-def parser(cls: type[Shared], methods: Sequence[str], description: str | None = None) -> argparse.ArgumentParser:
-    """A parser with one flag for each field. Flags that are not given are left out of its result."""
-    result = console.parser(description)
-    hints = get_type_hints(cls)
-    for f in fields(cls):
-        _add_flag(result, f, hints[f.name], methods)
+def parser(classes: Sequence[type[Shared]], methods: Sequence[str], description: str = "") -> argparse.ArgumentParser:
+    """A parser with one flag for each field of these classes. Flags that are not given are left out of its result."""
+    introduction = "\n\n".join(description.split("\n\n")[:3])  # the rest of a file's docstring is for its readers
+    result = console.parser(introduction, usage="%(prog)s [--dataset NAME] [--target DOMAIN] [other flags]")
+    known = {}
+    for cls in classes:
+        hints = get_type_hints(cls)
+        known.update({f.name: (f, hints[f.name]) for f in fields(cls)})
+    grouped = {title: names.split() for title, names in FLAG_GROUPS.items()}
+    grouped["this method"] = [name for name in known if not hasattr(Shared, name)]
+    for title, names in grouped.items():
+        group = result.add_argument_group(title)
+        for name in names:
+            _add_flag(group, *known[name], methods)
     return result
 
 
-def _add_flag(parser: argparse.ArgumentParser, f: Field[Any], hint: Any, methods: Sequence[str]) -> None:
-    options: dict[str, Any] = {"help": _about(f)["help"], "default": argparse.SUPPRESS}
+def _add_flag(parser: Any, f: Field[Any], hint: Any, methods: Sequence[str]) -> None:
+    choices = methods if f.name == "method" else _about(f)["choices"]
+    help_text = _about(f)["help"] + (f": {', '.join(choices)}" if choices else "")
+    options: dict[str, Any] = {"help": help_text, "default": argparse.SUPPRESS}
     if _value_type(hint) is bool:
         options["action"] = argparse.BooleanOptionalAction
     else:
         options["type"] = _value_type(hint)
+        options["metavar"] = "N" if _value_type(hint) in (int, float) else "X"
     if f.name == "method":
         options["choices"] = methods
-    elif _about(f)["choices"]:
-        options["metavar"] = "{" + ",".join(_about(f)["choices"]) + "}"
     if get_origin(hint) is tuple:
         options["nargs"] = "+"
     parser.add_argument(flag(f.name), **options)

@@ -3,7 +3,7 @@
 import math
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -18,7 +18,6 @@ from nanodg.runs import opening, writing
 from nanodg.training import batches, checkpoint, contexts, devices, distributed, features, meter
 
 CHECKPOINT_SECONDS = 60.0
-LogRow = dict[str, Any]
 
 
 class Supervisor:
@@ -162,13 +161,14 @@ class Supervisor:
         validation = self._score(self.splits.validation, self.dtype)
         self._check_finite(validation)
         row = {"step": self.done, "validation_accuracy": validation.accuracy, "validation_loss": validation.loss}
+        row["target_accuracy"] = None
         row["site_balanced_accuracy"] = validation.site_balanced_accuracy  # it compares runs that balance with others
         if s.balances:  # then a model cannot win by naming each site's usual class
             row["balanced_validation_accuracy"] = validation.site_balanced_accuracy
-        is_selected = selected([*record.rows, row]) is row
+        is_selected = evaluate.select([*record.rows, row])["step"] == self.done
         # The target is logged for the oracle, and never selects. `finish` scores the final choice, so once is enough.
-        wants_target = s.oracle and not (is_selected and self.done == self.steps)
-        row["target_accuracy"] = self._score(self.splits.target, self.dtype).accuracy if wants_target else None
+        if s.oracle and not (is_selected and self.done == self.steps):
+            row["target_accuracy"] = self._score(self.splits.target, self.dtype).accuracy
         record.rows.append(row | meter.means(record.sums))
         record.sums = {}
         if is_selected and validation.accuracy is not None:
@@ -200,20 +200,56 @@ class Supervisor:
             target = self._score(self.splits.target, torch.float32)
         if not self.folder.writes:
             return
-        row = selected(self.state.record.rows)
-        row["target_accuracy"] = target.accuracy
-        has_context = target.accuracy is not None and networks.needs(self.state.model) == "context"
-        result = self.folder.result(self.state, row, in_domain, target, sees_target=adapts or has_context)
-        if self.settings.own_data:
-            result["in_domain_estimate"] = self._estimate(in_domain, self.splits.test, "test")
-            result["target_estimate"] = self._estimate(target, self.splits.target, "target")
+        result = self._result(in_domain, target, adapts)
         result["reference_logits"] = self._reference_logits(trunk)
         self.folder.finish(self.state, result, plots.curves(result, self.state.record.rows))
 
+    def _result(self, in_domain: evaluate.Score, target: evaluate.Score, adapts: bool) -> dict[str, Any]:
+        """result.json, which docs/reference.md describes. It also completes the selected row of the log."""
+        s = self.settings
+        record = self.state.record
+        step = evaluate.select(record.rows)["step"]
+        selected = next(row for row in record.rows if row["step"] == step)
+        selected["target_accuracy"] = target.accuracy
+        has_target = target.accuracy is not None
+        oracle = evaluate.select(record.rows, "oracle")["target_accuracy"] if s.oracle else None
+        is_timed = record.timed_steps and self.state.optimisers
+        speed = record.timed_steps * s.batch_size / record.timed_seconds if is_timed else None
+        backbones = frozen.backbone_names(self.state.model)
+        return {
+            "format": opening.FORMAT,
+            "dataset": self.splits.name,
+            "method": s.method,
+            "preset": s.preset,
+            "target": self.splits.held_out,
+            "seed": s.seed,
+            "selected_step": selected["step"],
+            "resumed_from_step": self.folder.resumed_from,
+            "validation_accuracy": selected["validation_accuracy"],
+            "in_domain_accuracy": in_domain.accuracy,
+            "target_accuracy": target.accuracy,
+            "balanced_validation_accuracy": selected["site_balanced_accuracy"],
+            "balanced_in_domain_accuracy": in_domain.balanced_accuracy,
+            "balanced_target_accuracy": target.balanced_accuracy,
+            "oracle_target_accuracy": oracle,
+            "domain_accuracy": in_domain.domain_accuracy,
+            "n_target": len(self.splits.target or []),
+            "in_domain_estimate": self._estimate(in_domain, self.splits.test, "test"),
+            "target_estimate": self._estimate(target, self.splits.target, "target"),
+            "seconds": round(time.monotonic() - self.folder.start_time, 2),
+            "train_images_per_second": speed,
+            "sees_target": adapts or (has_target and networks.needs(self.state.model) == "context"),
+            "own_data": s.own_data,
+            "backbone": backbones[0] if backbones else s.backbone,
+            "targets": self.splits.all_targets,
+            "fingerprint": self.splits.fingerprint,
+            "settings": settings.identity(s),
+            "code": self.folder.code,
+        }
+
     def _estimate(self, score: evaluate.Score, split: batches.Split | None, side: str) -> estimates.Estimate | None:
-        if not split or score.accuracy is None:
+        if not split or score.accuracy is None or self.splits.trials is None:
             return None
-        assert self.splits.trials is not None
         is_scored = [its_side == side for _, its_side in self.splits.assignments]
         return estimates.of(score.logits, split.y, self.splits.trials[is_scored], self.splits.classes)
 
@@ -222,15 +258,6 @@ class Supervisor:
         if trunk is not None:
             model = frozen.WithTrunk(features.shared_trunk(trunk._replace(dtype=torch.float32), self.device), model)
         return opening.reference_logits(model, self.settings.image_size, self.device).tolist()
-
-
-def selected(rows: Sequence[LogRow]) -> LogRow:
-    """The evaluation whose weights a run keeps: the best on source validation data, and of equals the last.
-
-    It is the default rule of `evaluate.select`. Training does not call that function, since it is an exercise.
-    """
-    key = "balanced_validation_accuracy" if "balanced_validation_accuracy" in rows[0] else "validation_accuracy"
-    return max(reversed(rows), key=lambda row: row[key] or 0)
 
 
 def schedule(step: int, steps: int, warmup: float, kind: str) -> float:

@@ -116,7 +116,8 @@ WRONG = {
         ("ramp(progress) if", "ramp(0.1) if"),
         ("reverse(out.features,", "reverse(out.features.detach(),"),
         ("reverse(out.features,", "reverse(reverse(out.features),"),
-        ("(model, features,", "(model, out.features,"),
+        ("model.marginal(features)", "model.marginal(out.features)"),
+        ("betas_for(s, counts)", "beta(counts)"),
         (", label_smoothing=s.label_smoothing", ""),
         ("lambda_for(s, counts)", "0.25"),
         ("lambda_for(s, counts)", "s.strength / (counts.numel() + len(counts))"),
@@ -181,8 +182,8 @@ return result""",
     "GradientReversal.backward": ["(factor,) = ctx.saved_tensors\nreturn gradient.neg() * factor.item(), None"],
     "adversarial_loss": [
         """features = GradientReversal.apply(out.features, ramp(progress) if s.ramp else torch.tensor(1.0))
-l_con, _ = conditional_loss(model.conditional(features, y), y, d, counts)
-l_norm, _ = marginal_loss(model.marginal(features), y, d, counts, beta(counts))
+l_con = conditional_loss(model.conditional(features, y), y, d, counts)[0] if model.conditional else 0
+l_norm = marginal_loss(model.marginal(features), y, d, counts, betas_for(s, counts))[0] if model.marginal else 0
 task = F.cross_entropy(out.logits, y, label_smoothing=s.label_smoothing)
 return task + lambda_for(s, counts) * (l_con + l_norm), {}"""
     ],

@@ -1,9 +1,11 @@
 """A test without real data gets an empty cache and data root, and can reach no machine but this one."""
 
+import multiprocessing
 import os
 import runpy
 import socket
 
+import forking
 import pytest
 import torch
 from helpers import REAL, ROOT
@@ -47,6 +49,11 @@ def isolated(request, tmp_path, shared, monkeypatch):
     monkeypatch.setattr(settings.platformdirs, "user_cache_path", lambda *a, **k: cache)
     # Many tests replace a part of nanoDG, which a run would refuse. test_live_code.py has processes of its own.
     monkeypatch.setattr(live_code, "differences", lambda *_: [])
+    # A sweep's workers and the grader start quickly too. Those of a script, in another process, are still spawned.
+    get_context = multiprocessing.get_context
+    monkeypatch.setattr(
+        multiprocessing, "get_context", lambda kind=None: forking.CONTEXT if kind == "spawn" else get_context(kind)
+    )
     if "real" not in request.fixturenames:
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
         lookup = socket.getaddrinfo
@@ -76,6 +83,9 @@ def train(monkeypatch):
     def train(method, **flags):
         small = dict(dataset="rotated-digits", target="90", backbone="digits-small", steps=6, batch_size=12)
         (folder,) = runner.train(method, **small | dict(evaluations=2, device="cpu", precision="float32") | flags)
+        open("/tmp/trains.log", "a").write(
+            f"{folder.parent.name}/{folder.name} {flags.get('out')} {os.environ['PYTEST_CURRENT_TEST']}\n"
+        )
         return folder
 
     return train

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forking
 import numpy as np
 import safetensors.torch
 import torch
@@ -47,8 +48,10 @@ def load(dataset, target, **flags):
     return loading.load(resolve(dataset=str(dataset), target=target, **{"image_size": 8} | flags))
 
 
-def python(*words, check=True, **options):
-    done = subprocess.run([sys.executable, *map(str, words)], capture_output=True, encoding="utf-8", **options)
+def python(*words, check=True, cold=False, **options):
+    """Runs a script, or -c or -m, in a new process. With `cold`, Python really starts from nothing."""
+    run = subprocess.run if cold or not forking.CAN_FORK else forking.run
+    done = run([sys.executable, *map(str, words)], capture_output=True, encoding="utf-8", **options)
     assert not check or done.returncode == 0, done.stderr
     return done
 

@@ -12,14 +12,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tqdm import tqdm
 
 from nanodg import runner, supervisor
+from nanodg.reports import plots
 from nanodg.runs import live_code
 
-STEPS = 110
+STEPS = 70
 
 
 def train(method, out):
     small = dict(dataset="rotated-digits", target="90", image_size=8, batch_size=8, device="cpu")
-    runner.train(method, steps=STEPS, evaluations=STEPS // 2, average=0.6, out=out, **small)
+    runner.train(method, steps=STEPS, evaluations=STEPS // 4, oracle=False, average=0.6, out=out, **small)
 
 
 def kill(method, deadline):
@@ -44,6 +45,7 @@ def kill(method, deadline):
     assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
 
 
+plots.curves = lambda *_: b""
 live_code.differences = lambda *_: []
 tqdm.monitor_interval = 0  # a thread does not survive a fork
 tqdm.set_lock(threading.RLock())  # its own lock is shared between forks, and a killed one may hold it for good

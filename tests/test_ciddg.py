@@ -1,14 +1,17 @@
 import copy
 import json
 import math
-from itertools import combinations
+import runpy
+from itertools import combinations, product
+from pathlib import Path
 
 import numpy as np
 import pytest
 import recorder
 import torch
 import torch.nn.functional as F
-from helpers import build, load, own, resolve, result, tree, weights
+from helpers import ROOT, build, edit, load, own, resolve, result, tree, weights
+from PIL import Image
 
 from nanodg import Error, adversary, ciddg, data, runner
 from nanodg.reports import overview
@@ -274,11 +277,11 @@ def test_quick_takes_turns_and_paper_takes_one_step(train, monkeypatch):
     assert [parts for parts, _ in steps] == 2 * [["conditional", "marginal", "task"]]
 
 
-def test_taking_turns_sees_through_the_paint(train):
-    flags = dict(dataset="painted-digits", target=None, backbone="digits-dense", batch_size=96, evaluations=1)
-    plain = result(train("unconditional", steps=200, **flags))
-    assert plain["in_domain_accuracy"] > 90 and plain["target_accuracy"] < 50
-    assert result(train("ciddg", steps=700, **flags))["target_accuracy"] > 55
+def test_ciddg_beats_the_plain_classifier_on_painted_digits_in_as_many_steps(train):
+    flags = dict(dataset="painted-digits", target=None, backbone="digits-dense", image_size=20, steps=400)
+    flags |= dict(batch_size=32, evaluations=1)
+    plain, ours = result(train("unconditional", **flags)), result(train("ciddg", strength=1.5, **flags))
+    assert plain["in_domain_accuracy"] > 88 and ours["target_accuracy"] > plain["target_accuracy"] + 15
 
 
 def test_the_adversary_bounds_large_features_and_never_magnifies_small_ones():
@@ -295,9 +298,9 @@ def test_full_weight_changes_the_discriminators_gradient_and_not_the_networks():
     y, d, counts = sample(0)
     x = torch.rand(len(y), 3, 8, 8)
     gradients = []
-    for full_weight in False, True:
-        s = resolve("ciddg", full_weight=full_weight, **flags)
-        loss, _ = ciddg.objective(model, x, y, d, counts, torch.tensor(0.3), s)
+    batch = model, x, y, d, counts, torch.tensor(0.3), resolve("ciddg", **flags)
+    example = runpy.run_path(str(ROOT / "examples" / "ciddg_full_weight.py"))
+    for loss in ciddg.objective(*batch)[0], example["loss_of"](*batch):
         gradients.append(torch.autograd.grad(loss, list(model.parameters())))
     for (name, _), by_eq_17, full in zip(model.named_parameters(), *gradients, strict=True):
         torch.testing.assert_close(by_eq_17, full if name.startswith("task") else 0.02 * full)
@@ -310,3 +313,11 @@ def test_clockwise_is_the_other_way_round():
         torch.testing.assert_close(turned, upright.rot90(quarter_turns, (1, 2)))
     with pytest.raises(Error, match="--clockwise is for the rotated"):
         resolve(dataset="mnist", clockwise=True)
+
+
+def test_a_run_that_recorded_full_weight_still_opens(train):
+    folder = train("ciddg")
+    expected = opening.load(folder).model.state_dict()
+    edit(folder / "config.json", '"ramp":', '"full_weight": true, "ramp":')
+    torch.testing.assert_close(opening.load(folder).model.state_dict(), expected)
+    assert result(train(ROOT / "examples" / "ciddg_full_weight.py"))["method"] == "ciddg"

@@ -1,10 +1,11 @@
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import build, load, own, resolve, result, tree, weights
+from helpers import build, load, own, picture, resolve, result, tree, weights
 
 from nanodg import Error, conditional, film, networks, predict
 from nanodg.training import batches
@@ -113,6 +114,25 @@ def test_ablations(train):
 def test_it_learns_digits_and_their_domains(train):
     figures = result(train("conditional", dataset="digits", target="clean", steps=150, batch_size=50))
     assert figures["in_domain_accuracy"] > 70 and figures["domain_accuracy"] > 80 and figures["target_accuracy"] > 50
+
+
+def test_conditioning_beats_the_plain_classifier_where_the_domain_tells_how_to_read(train):
+    """One site swaps the two classes' stripes, and only its tint shows that."""
+    for m, site in enumerate("ab"):
+        for j, name in enumerate(("cat", "dog")):
+            Path("set", site, name).mkdir(parents=True)
+            for k in range(60):
+                picture([m, j, k], j ^ m, m).save(f"set/{site}/{name}/{k}.png")
+    # The network is linear, so it cannot weigh the stripe by the tint unless FiLM does.
+    Path("linear.py").write_text("from torch import nn\ndef stages():\n    return nn.Sequential(nn.Conv2d(3, 8, 16))")
+    for j, name in enumerate(("cat", "dog")):  # the unseen site is like b, in a paler tint
+        Path("set", "c", name).mkdir(parents=True)
+        for k in range(20):
+            picture([2, j, k], j ^ 1, 1).point(lambda value: 0.9 * value + 10).save(f"set/c/{name}/{k}.png")
+    flags = own("set", backbone="linear.py", steps=200, lr=3e-3, augment="none", oracle=False)
+    plain = result(train("unconditional", **flags))["target_accuracy"]
+    ours = result(train("conditional", film_lr=1, lam=0.5, **flags))["target_accuracy"]
+    assert plain < 80 and ours > 95
 
 
 def test_context_is_the_mean_over_a_domains_images():

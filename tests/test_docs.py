@@ -59,7 +59,7 @@ def test_flags_exist(page):
     ]
     known = {flag for path in scripts for flag in re.findall(r'"(--[\w-]+)"', path.read_text("utf-8"))}
     for module in map(registry.module, registry.method_files()):
-        known |= set(settings.parser(module.Settings, module.METHODS)._option_string_actions)
+        known |= set(settings.parser([module.Settings], module.METHODS)._option_string_actions)
     assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", page.read_text("utf-8"))) <= known | FOREIGN
 
 

@@ -10,12 +10,14 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
 import pyarrow
 import pytest
 from helpers import load, tree
+from huggingface_hub import constants, file_download
 from pyarrow import parquet
 
 from nanodg import Error, data, download, files
@@ -54,6 +56,7 @@ def server(monkeypatch):
             fault = server.script.pop(0) if server.script else ""
             start = int(self.headers.get("Range", "bytes=0-")[6:-1])
             server.ranges.append(start)
+            assert "Authorization" not in self.headers
             content = b"\n<!DOCTYPE html><p>Quota" if fault == "html" else server.files.get(self.path[1:])
             start *= fault not in ("no ranges", "html")
             if content is None or fault == "503" or start >= len(content):
@@ -75,7 +78,9 @@ def server(monkeypatch):
     server.files, server.script, server.ranges = {"file": CONTENT}, [], []
     server.url = f"http://127.0.0.1:{server.server_port}/"
     server.hub, server.hub_requests = {}, []
-    monkeypatch.setattr(download, "PAUSE", 0)
+    monkeypatch.setattr(file_download, "time", SimpleNamespace(sleep=lambda _: None))
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1000)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     hub = huggingface_hub.HfApi(endpoint=server.url[:-1], token=False)
     monkeypatch.setattr(huggingface_hub, "list_repo_files", hub.list_repo_files)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
@@ -90,19 +95,19 @@ def server(monkeypatch):
     "script, ranges",
     [
         ([], [0]),
-        (["cut"] * 4, [0, 9_999, 19_998, 29_997, 39_996]),
-        (["cut", "no ranges"], [0, 9_999]),
-        (["cut", "503", "503"], [0, 9_999, 9_999, 9_999]),
-        (["stall"], [0, 9_999]),
+        (["cut"] * 4, [0, 10_000, 20_000, 30_000, 40_000]),
+        (["cut", "no ranges"], [0, 10_000]),
+        (["stall"], [0, 10_000]),
     ],
 )
 def test_a_broken_download_is_tried_again_from_where_it_stopped(server, script, ranges, monkeypatch):
-    monkeypatch.setattr(download, "TIMEOUT", 1.0 if "stall" in script else 30)
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 1.0 if "stall" in script else 30)
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")  # the server checks that it stays here
     server.script = list(script)
     assert download.fetch([server.url + "file"], Path("got"), MD5).read_bytes() == CONTENT and server.ranges == ranges
 
 
-@pytest.mark.parametrize("faults, resumed_at", [(["503"] * 3, 9_999), (["html"], 9_999), (["wrong"], 0)])
+@pytest.mark.parametrize("faults, resumed_at", [(["503"], 9_999), (["html"], 0), (["wrong"], 0)])
 def test_the_next_command_goes_on_after_the_last_try(server, faults, resumed_at):
     server.script = ["cut", *faults]
     with pytest.raises(Error, match=server.url):
@@ -284,14 +289,36 @@ def test_an_archives_links_are_not_followed(tmp_path):
     with tarfile.open("links.tar", "w") as file:
         file.addfile(link)
         file.addfile(tarfile.TarInfo("link/file"), io.BytesIO())
-    folder = archives.unpack([Path("links.tar")], tmp_path / "cache")
-    assert not (tmp_path / "file").exists() and not (folder / "link").is_symlink()
+    with pytest.raises(Error, match="cannot unpack links.tar"):
+        archives.unpack([Path("links.tar")], tmp_path / "cache")
+    assert not (tmp_path / "file").exists()
 
 
-def test_a_tar_file_unpacks_without_the_filters_of_later_pythons(tmp_path, monkeypatch):
+@pytest.mark.parametrize("form", ["tar", "gztar", "bztar", "xztar", "zip"])
+def test_a_damaged_archive_is_whole_or_stops(form, tmp_path):
+    sound = Path(shutil.make_archive("made", form, tree(Path("set"), n=3))).read_bytes()
+    expected = sorted(path.read_bytes() for path in Path("set").rglob("*.png"))
+    stops = 0
+    for k, place in enumerate(range(0, len(sound), 512 if form == "tar" else len(sound) // 20)):
+        flipped = sound[:place] + bytes([sound[place] ^ 255]) + sound[place + 1 :]
+        for kind, content in ("cut", sound[:place]), ("flipped", flipped):
+            archive = Path(f"{kind}{k}{''.join(next(Path().glob('made.*')).suffixes)}")
+            archive.write_bytes(content)
+            try:
+                found = sorted(path.read_bytes() for path in archives.unpack([archive], tmp_path / "c").rglob("*.png"))
+            except Error:
+                stops += 1
+                continue
+            has_checksum = (form, kind) != ("tar", "flipped")  # a plain tar file has none for its files' bytes
+            assert found == expected if has_checksum else len(found) == len(expected), (kind, place)
+    assert stops > 30
+
+
+def test_a_python_without_tars_filter_refuses_it(tmp_path, monkeypatch):
     shutil.make_archive("made", "gztar", tree(Path("set"), n=1))
-    monkeypatch.delattr(tarfile.TarFile, "extractall")
-    assert len(list(archives.unpack([Path("made.tar.gz")], tmp_path / "cache").glob("*/*/*.png"))) == 6
+    monkeypatch.delattr(tarfile, "data_filter")
+    with pytest.raises(Error, match="before 3.11.4.*unpack made.tar.gz yourself"):
+        archives.unpack([Path("made.tar.gz")], tmp_path / "cache")
 
 
 def test_a_zip_with_backslashes_keeps_its_folders(tmp_path):
@@ -301,12 +328,12 @@ def test_a_zip_with_backslashes_keeps_its_folders(tmp_path):
     assert (archives.unpack([Path("made.zip")], tmp_path / "cache") / "photo" / "dog" / "1.jpg").read_text() == "x"
 
 
-def test_space_is_checked_for_each_file_that_is_unpacked(tmp_path, monkeypatch):
+def test_space_is_checked_before_a_zip_is_unpacked(tmp_path, monkeypatch):
     with zipfile.ZipFile("made.zip", "w", zipfile.ZIP_DEFLATED) as file:
         file.writestr("large.bmp", bytes(100_000))
     usage = shutil.disk_usage(tmp_path)._replace(free=10_000)
     monkeypatch.setattr(files.shutil, "disk_usage", lambda _: usage)
-    with pytest.raises(Error, match="large.bmp in made.zip needs"):
+    with pytest.raises(Error, match="unpacking made.zip needs"):
         archives.unpack([Path("made.zip")], tmp_path / "cache")
 
 

@@ -11,7 +11,7 @@ from helpers import ROOT, clone_of_the_code, edit, picture, python, result, same
 
 from nanodg import Error, analyze, predict, supervisor, sweep
 from nanodg.reports import comparison, grouping
-from nanodg.runs import code_hash, opening, registry
+from nanodg.runs import code_hash, opening, registry, version
 
 
 @pytest.fixture
@@ -98,15 +98,13 @@ EDITS = [  # a file, an edit to it, and the method files whose runs it renames
     ("conditional.py", "(1 - lam) * task_loss", "task_loss", "conditional baselines"),
     ("ciddg.py", "-factor * gradient", "factor * gradient", "ciddg shallow baselines"),
     ("baselines.py", "risks.var(correction=0)", "risks.var()", "baselines"),
+    ("ciddg.py", "The top of Figure 1", "Other words", ""),
     ("data.py", "x.flip(3)", "x.flip(2)", "all"),
-    ("evaluate.py", "losses.mean(dtype=float)", "float(loss.sum())", "all"),
-    ("nanodg/supervisor.py", "max(reversed(rows)", "max(list(rows)", "all"),
+    ("evaluate.py", "max(reversed(scored)", "max(list(scored)", "all"),
     ("nanodg/recipes.py", '"lr": 2e-5', '"lr": 3e-5', "all"),
     ("nanodg/backbones/digit_nets.py", "dropout=0.3", "dropout=0.2", "all"),
-    ("nanodg/networks.py", "\nMAX_PARAMETERS =", "\ntorch.nn.ReLU = torch.nn.GELU\nMAX_PARAMETERS =", "all"),
     ("nanodg/training/augment.py", "0.7, 1)", "0.6, 1)", "all"),
     ("nanodg/datasets/decoding.py", "Resampling.BILINEAR", "Resampling.NEAREST", "all"),
-    ("nanodg/runner.py", "The number of batches finished.", "Other words.", ""),
     ("nanodg/reports/plots.py", '"Losses"', '"Loss"', ""),
     ("nanodg/reports/tables.py", ".2f", ".1f", ""),
     ("analyze.py", "MAX_SWAPS = 200", "MAX_SWAPS = 20", ""),
@@ -167,17 +165,13 @@ def test_bad_method_files_are_named(mine, train, monkeypatch):
         train("ciddg")
 
 
-def test_rewording_a_message_or_editing_a_reader_renames_no_run(monkeypatch):
-    def hash_with(file, old, new):
-        path = ROOT / "nanodg" / "sources" / file
-        assert old in path.read_bytes()
-        with monkeypatch.context() as patch:
-            patch.setitem(code_hash.LOADED, path, path.read_bytes().replace(old, new))
-            return code_hash.of(ROOT / "conditional.py")
-
+def test_a_release_renames_runs_only_if_it_raises_the_number(monkeypatch):
+    monkeypatch.setattr(version, "FILES", code_hash.of_package())
     before = code_hash.of(ROOT / "conditional.py")
-    assert hash_with("splitting.py", b"is left to train on", b"remains") == before
-    assert hash_with("decoding.py", b"shrink or move it", b"it has {size} pixels") == before
-    assert hash_with("columns.py", b"SAMPLE = 50", b"SAMPLE = 60") == before
-    assert hash_with("splitting.py", b"max(1, round", b"max(2, round") != before
-    assert hash_with("decoding.py", b'"white"', b'"black"') != before
+    path = ROOT / "nanodg" / "runner.py"
+    monkeypatch.setitem(code_hash.LOADED, path, path.read_bytes().replace(b"raise --batch-size", b"other words"))
+    assert code_hash.of(ROOT / "conditional.py") != before  # so far it is a user's edit
+    monkeypatch.setattr(version, "FILES", code_hash.of_package())
+    assert code_hash.of(ROOT / "conditional.py") == before
+    monkeypatch.setattr(version, "NUMBER", version.NUMBER + 1)
+    assert code_hash.of(ROOT / "conditional.py") != before

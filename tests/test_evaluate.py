@@ -1,5 +1,6 @@
 import csv
 import io
+import itertools
 import json
 import shutil
 import subprocess
@@ -186,3 +187,10 @@ def test_latex_is_booktabs_with_the_best_in_bold(capsys):
         subprocess.run(
             ["pdflatex", "-halt-on-error", "t.tex"], check=True, capture_output=True, stdin=subprocess.DEVNULL
         )
+
+
+def test_a_tie_between_settings_ends_alike_in_any_order():
+    folders = [write(accuracy=50 + k, settings={"lr": lr}) for k, lr in enumerate([0.1, 0.3, 0.2])]
+    for order in itertools.permutations(folders):
+        (table,) = comparison.make_tables(grouping.read(order), choose=True)
+        assert table.rows["erm"][0].mean == 51

@@ -31,7 +31,8 @@ def test_a_standalone_file_runs_by_itself(example, name, monkeypatch, capsys):
     write_mnist(Path("mine/MNIST/raw"))
     monkeypatch.setattr(sys, "argv", [name, "--data-root", "mine", "--steps", "5", "--seed", "1"])
     example(name).main()
-    assert re.fullmatch(r"accuracy on the unseen \w+: plain [\d.]+%, \w+ [\d.]+%\n", capsys.readouterr().out)
+    methods = re.findall(r"(\w+):? [\d.]+%", capsys.readouterr().out)
+    assert methods == (["plain", "marginal", "CIDDG"] if "ciddg" in name else ["plain", "conditional"])
 
 
 def test_monteiros_equations_are_those_of_the_main_files(example):
@@ -56,7 +57,7 @@ def test_lis_equations_are_those_of_the_main_file(example):
     assert_close(alone.beta(counts - 1), ciddg.beta(counts - 1))
     assert_close(alone.conditional_loss(logits, y, d, counts), ciddg.conditional_loss(logits, y, d, counts)[0])
     expected, _ = ciddg.marginal_loss(logits, y, d, counts, ciddg.beta(counts))
-    assert_close(alone.marginal_loss(logits, y, d, counts), expected)
+    assert_close(alone.marginal_loss(logits, y, d, counts, alone.beta(counts)), expected)
     terms = *torch.rand(3), 0.3
     assert_close(alone.total_loss(*terms), ciddg.total_loss(*terms))
     assert alone.ramp(0.2) == pytest.approx(ciddg.ramp(0.2).item())
@@ -141,9 +142,17 @@ def test_the_standalone_loop_trains_the_features_against_the_discriminators(exam
     alone = example("ciddg_standalone")
     sources = torch.rand(60, 3, 28, 28), torch.arange(60) % alone.L, torch.arange(60) % alone.C
 
-    def features_after(adversarial=True):
-        return torch.cat([p.flatten() for p in alone.train(sources, 4, 0, adversarial).embed.parameters()])
+    def features_after(method="CIDDG"):
+        return torch.cat([p.flatten() for p in alone.train(sources, 4, 0, method).embed.parameters()])
 
-    plain, against = features_after(adversarial=False), features_after()
+    plain, against = features_after("plain"), features_after()
+    assert not any(torch.equal(features_after("marginal"), other) for other in (plain, against))
     monkeypatch.setattr(alone, "reverse", lambda x, factor: x.detach())
     assert torch.equal(features_after(), plain) and not torch.equal(against, plain)
+
+
+def test_the_standalone_sources_have_different_priors(example):
+    alone = example("ciddg_standalone")
+    write_mnist(Path("mine/MNIST/raw"))
+    (_, y, d), _ = alone.make_data("mine")
+    assert (d == y % alone.C).float().mean() > 0.8

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 import answers
+import forking
 import nbclient
 import nbformat
 import pytest
@@ -54,7 +55,7 @@ def outcome(exercise, body):
 
 @pytest.mark.parametrize("exercise", checks.EXERCISES, ids=lambda e: e.function)
 def test_right_answers_pass_whatever_else_is_blank(exercise):
-    assert outcome(exercise, "raise NotImplementedError").status == "not started"
+    assert outcome(exercise, exercise.blank).status == "not started"
     for body in solution(exercise), *answers.RIGHT[exercise.function]:
         assert outcome(exercise, body) == ("passed", ""), body
 
@@ -116,7 +117,7 @@ def test_grading_uses_the_instructors_checks_and_survives_any_answer(capfd, monk
     solve("student", range(1, 11))
     edit("student/film.py", "import torch\n", "import torch\nprint('debugging')\n")
     assert graded("student", capfd) == (0, ["passed"] * 10)
-    monkeypatch.setattr(grading, "SECONDS", 6)
+    monkeypatch.setattr(grading, "SECONDS", 4)
     Path("student/exercises/checks.py").write_text("EXERCISES = []")
     edit("student/film.py", "(errors).mean()", "(errors).sum()")
     edit("student/conditional.py", "    zero = out", "    raise SystemExit(0)\n    zero = out")
@@ -134,7 +135,7 @@ def test_grading_uses_the_instructors_checks_and_survives_any_answer(capfd, monk
 
 
 def test_a_class_is_graded_into_one_file_and_a_loop_at_the_top_runs_once(monkeypatch):
-    monkeypatch.setattr(grading, "SECONDS", 6)
+    monkeypatch.setattr(grading, "SECONDS", 4)
     for folder in "class/=ada", "class/bo/unzipped":
         Path(folder).mkdir(parents=True)
         for name in run.FILES:
@@ -169,6 +170,10 @@ def execute(notebook, folder):
     """Returns what it prints, and how many figures it shows."""
     first = next(cell for cell in notebook.cells if cell.cell_type == "code")
     first.source = first.source.replace("DIGITS = None", "DIGITS = 'digits'").replace("STEPS = None", "STEPS = 2")
+    if forking.CAN_FORK:
+        first.source += (
+            f"\nsys.path.append({str(ROOT / 'tests')!r}); import forking; sys.modules['lab'].subprocess = forking"
+        )
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": folder}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     figures = sum("image/png" in output.get("data", {}) for output in outputs)

@@ -161,9 +161,11 @@ def test_another_code_page_is_never_assumed_in_silence(encoding, classes, capsys
     try:
         assert not any("\ufffd" in name for name in classes_read(classes, encoding))
         message = capsys.readouterr().err
-    except Error as error:  # cp932 has bytes that Windows-1252 lacks; if chardet is installed, it names another
+    except Error as error:  # cp932 has bytes that Windows-1252 lacks
         message = str(error)
-    assert re.search(r"is not Unicode, (so it is read as \S+|nor Windows-1252); .*--columns encoding=NAME", message)
+    assert re.search(
+        r"is not Unicode, (so it is read as windows-1252|nor Windows-1252); .*--columns encoding=NAME", message
+    )
     assert classes_read(classes, encoding, f"encoding={encoding}") == set(classes)
     for wrong in "ascii", "klingon":
         with pytest.raises(Error, match=f"cannot read labels.csv as {wrong}"):

@@ -20,24 +20,36 @@ OFFLINE = "--no-deps", "--no-build-isolation", "--no-index"
 def test_installed_beside_another_evaluate(way):
     clone = clone_of_the_code()
     if way == "wheel":
-        python(*PIP, "wheel", *OFFLINE, clone)
+        python(*PIP, "wheel", *OFFLINE, clone, cold=True)
         (source,) = Path().glob("*.whl")
         names = {name for name in zipfile.ZipFile(source).namelist() if ".dist-info/" not in name}
         package = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("nanodg/**/*.py")}
         package.add("nanodg/reports/published.csv")
         assert names == package | {f"nanodg/{path.name}" for path in ROOT.glob("*.py")}
     elif way == "sdist":
-        python("-c", "from setuptools import build_meta; build_meta.build_sdist('..')", cwd=clone)
+        python("-c", "from setuptools import build_meta; build_meta.build_sdist('..')", cwd=clone, cold=True)
         (source,) = Path().glob("*.tar.gz")
     else:
         for words in "init -q", "add .", "-c user.name=test -c user.email=test@example.org commit -qm test":
             subprocess.run(["git", *words.split()], cwd=clone, check=True)
         source = f"git+{clone.as_uri()}"
-    python(*PIP, "install", *OFFLINE, "--target", "site", source)
+    python(*PIP, "install", *OFFLINE, "--target", "site", source, cold=True)
     for name in "evaluate", "data":
         Path("site", f"{name}.py").write_text("raise ImportError('another library')")
     command = ["nanodg.sweep", "--methods", "conditional"] if way == "git" else ["nanodg.conditional"]
-    python("-m", *command, "--dataset", "digits", "--steps", 2, env=os.environ | {"PYTHONPATH": "site"})
+    python(
+        "-m",
+        *command,
+        "--dataset",
+        "digits",
+        "--steps",
+        2,
+        "--image-size",
+        8,
+        "--evaluations",
+        1,
+        env=os.environ | {"PYTHONPATH": "site"},
+    )
     config = json.loads((opening.finished("runs")[0] / "config.json").read_text())
     assert config["module"] == "conditional" and config["commit"] is None  # so it was not the checkout that ran
 

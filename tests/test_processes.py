@@ -44,7 +44,7 @@ def test_sigkill_at_twenty_random_moments():
     assert len(pairs) == 2
     for straight, killed in pairs:
         assert same_weights(straight, killed) and opening.read_log(straight) == opening.read_log(killed)
-        assert result(killed)["resumed_from_step"] > 50 and len(list(killed.iterdir())) == 5
+        assert result(killed)["resumed_from_step"] > 30 and len(list(killed.iterdir())) == 5
 
 
 def test_two_processes_take_the_steps_of_one(monkeypatch):

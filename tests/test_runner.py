@@ -21,7 +21,18 @@ KEYS += " oracle_target_accuracy n_target seconds train_images_per_second domain
 
 
 def test_the_main_command(tmp_path):
-    done = python(ROOT / "conditional.py", "--dataset", "rotated-digits", "--steps", 10, "--backbone", "digits-small")
+    done = python(
+        ROOT / "conditional.py",
+        "--dataset",
+        "rotated-digits",
+        "--steps",
+        10,
+        "--backbone",
+        "digits-small",
+        "--image-size",
+        12,
+        cold=True,
+    )
     folders = opening.finished("runs")
     assert [result(folder)["target"] for folder in folders] == ["0", "30", "60", "90"]
     for folder in folders:
@@ -329,7 +340,7 @@ def test_importing_changes_nothing():
     code += (
         f"print(before == {state}, [m for m in ('sklearn', 'matplotlib', 'torchvision', 'scipy') if m in sys.modules])"
     )
-    assert python("-c", code, cwd=ROOT).stdout.strip() == "True []"
+    assert python("-c", code, cwd=ROOT, cold=True).stdout.strip() == "True []"
 
 
 @pytest.mark.parametrize("flags", [dict(lr=1000), dict(lr=1000, validation=0), dict(lr=1000, steps=1), dict(lr=10)])
@@ -350,7 +361,7 @@ def test_python_arguments_mean_what_flags_do(train):
     assert resolve(**loose, epochs=None) == resolve(**typed) and resolve(**loose).augment == ("colour", "grey")
     assert train("conditional", **loose) == train("conditional", **typed)
     assert resolve(exclude=30, augment="crop") == resolve(exclude=np.array([30]), augment=("crop",))
-    assert settings.parser(settings.Shared, ["x"]).parse_args(["--augment", "color"]).augment == ["color"]
+    assert settings.parser([settings.Shared], ["x"]).parse_args(["--augment", "color"]).augment == ["color"]
     assert resolve(augment=["color"]).augment == ("colour",)
 
 

@@ -62,5 +62,16 @@ def test_a_digit_set_without_a_recipe_is_refused(monkeypatch):
         resolve(dataset="odd-digits")
 
 
+@pytest.mark.parametrize("file", registry.method_files())
+def test_help_has_every_flag_and_fits_two_screens(file, monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "120")
+    with pytest.raises(SystemExit):
+        runner.main(registry.module(file).__name__, ["--help"])
+    printed = capsys.readouterr().out
+    flags = re.findall(r"^  (--[\w-]+)", printed, re.M)
+    assert set(flags) == {"--print-settings", *map(settings.flag, vars(registry.module(file).Settings()))}
+    assert flags[1:5] == ["--dataset", "--target", "--method", "--preset"] and len(printed.splitlines()) < 120
+
+
 if __name__ == "__main__":
     PINNED.write_text("".join(f"{line}\n" for line in resolved()), "utf-8")

@@ -1,5 +1,6 @@
 """Unpacking zip, tar and parquet files into the cache. The folder appears only when it is complete."""
 
+import errno
 import json
 import re
 import shutil
@@ -7,14 +8,12 @@ import tarfile
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
-from typing import IO, Any
+from typing import Any
 
 from nanodg import Error, console, files
 
 SUFFIX = re.compile(r"\.(zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz|parquet)$", re.IGNORECASE)
-Member = tuple[str, int, IO[bytes]]  # a file's name, size and content
 
 
 def unpack(parts: list[Path], cache: Path) -> Path:
@@ -34,7 +33,9 @@ def unpack(parts: list[Path], cache: Path) -> Path:
                 shutil.rmtree(temporary, ignore_errors=True)
                 if isinstance(error, Error):
                     raise
-                raise Error(f"cannot unpack {archive} ({console.reason(error)}); get another copy") from error
+                is_full = getattr(error, "errno", None) == errno.ENOSPC
+                remedy = "make room, or move --cache-dir" if is_full else "get another copy"
+                raise Error(f"cannot unpack {archive} ({console.reason(error)}); {remedy}") from error
         return temporary
 
     return files.make_once(files.cache_part(cache, "unpacked") / f"{parts[0].name}-{key:08x}", extract_all)
@@ -53,15 +54,29 @@ def _extract(archive: Path, folder: Path) -> None:
     console.say(f"unpacking {archive}")
     if archive.suffix.lower() == ".parquet":
         _extract_parquet(archive, folder)
-        return
-    # The files are written here, because `extractall` is unsafe before Python 3.11.4 and ignores backslashes.
-    members = _tar_members(archive) if tarfile.is_tarfile(archive) else _zip_members(archive)
-    with console.progress(f"unpacking {archive.name}", None, unit="file") as bar:
-        for name, size, content in members:
-            files.need_space(folder, size, f"{name} in {archive}")
-            with _place_for(name, folder).open("wb") as file:
-                shutil.copyfileobj(content, file)
-            bar.update()
+    elif archive.suffix.lower() == ".zip":
+        _extract_zip(archive, folder)
+    else:
+        _extract_tar(archive, folder)
+
+
+def _extract_zip(archive: Path, folder: Path) -> None:
+    with zipfile.ZipFile(archive) as zipped:
+        files.need_space(folder, sum(info.file_size for info in zipped.infolist()), f"unpacking {archive}")
+        for info in zipped.infolist():
+            info.filename = info.filename.replace("\\", "/")  # as some Windows programs write it
+        zipped.extractall(folder, zipped.infolist())
+
+
+def _extract_tar(archive: Path, folder: Path) -> None:
+    if not hasattr(tarfile, "data_filter"):
+        raise Error(f"Python before 3.11.4 cannot unpack a tar file safely; upgrade it, or unpack {archive} yourself")
+    with tarfile.open(archive) as tar:
+        tar.extractall(folder, filter="data")
+        # tarfile takes a damaged header for the end. The true end is zeros, and reading it tests gzip's checksum too.
+        ending = tar.fileobj.read(2**24)
+    if not ending or any(ending):
+        raise ValueError("it is damaged, or cut short")
 
 
 def _place_for(name: str, folder: Path) -> Path:
@@ -73,23 +88,6 @@ def _place_for(name: str, folder: Path) -> Path:
     path = folder.joinpath(*inside.parts)
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
-
-
-def _tar_members(archive: Path) -> Iterator[Member]:
-    with tarfile.open(archive) as tar:
-        for member in tar:
-            if member.isfile() or member.islnk():  # symbolic links and devices are skipped
-                content = tar.extractfile(member)
-                assert content is not None
-                yield member.name, member.size, content
-
-
-def _zip_members(archive: Path) -> Iterator[Member]:
-    with zipfile.ZipFile(archive) as zipped:
-        for info in zipped.infolist():
-            if not info.filename.endswith(("/", "\\")):  # a folder
-                with zipped.open(info) as content:
-                    yield info.filename, info.file_size, content
 
 
 def _extract_parquet(archive: Path, folder: Path) -> None:

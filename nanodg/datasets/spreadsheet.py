@@ -62,7 +62,7 @@ def read(file: Path, encoding: str | None, known_names: Collection[str]) -> Shee
 
 
 def _text(file: Path, encoding: str | None) -> str:
-    from bs4 import UnicodeDammit
+    import ftfy
 
     if file.suffix.lower() not in SUFFIXES:
         raise Error(f"{file} is not a folder or a CSV file; save a spreadsheet as CSV, and unpack an archive")
@@ -73,16 +73,14 @@ def _text(file: Path, encoding: str | None) -> str:
             return file.read_bytes().decode(encoding).removeprefix("\ufeff")
         except (LookupError, UnicodeError) as error:
             raise Error(f"cannot read {file} as {encoding}: {error}; give another encoding=NAME") from error
-    decoded = UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "windows-1252"])
-    if not decoded.unicode_markup:  # the library reports an empty file as one that lost letters
-        return ""
-    remedy = "give --columns encoding=NAME, such as cp1250, gbk or shift_jis"
-    if decoded.contains_replacement_characters:  # letters were lost, so two classes might get one name
-        raise Error(f"{file} is not Unicode, nor Windows-1252; {remedy}")
-    encoding = str(decoded.original_encoding)
+    text, encoding = ftfy.guess_bytes(file.read_bytes())  # Unicode, or else a Western code page; it uses no statistics
     if not encoding.startswith("utf"):
-        console.say(f"{file} is not Unicode, so it is read as {encoding}; if names look wrong, {remedy}")
-    return decoded.unicode_markup
+        remedy = "give --columns encoding=NAME, such as cp1250, gbk or shift_jis"
+        if re.search("[\x80-\x9f]", text):  # these bytes mean nothing there
+            raise Error(f"{file} is not Unicode, nor Windows-1252; {remedy}")
+        name = encoding.removeprefix("sloppy-")
+        console.say(f"{file} is not Unicode, so it is read as {name}; if names look wrong, {remedy}")
+    return text.removeprefix("\ufeff")
 
 
 def _headers(file: Path, text: str, known_names: Collection[str]) -> Iterator[Header]:

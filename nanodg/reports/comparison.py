@@ -1,9 +1,12 @@
 """Compares methods from their finished runs, in tables of methods by targets."""
 
 import os
+import statistics
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from nanodg import Error, console
+from nanodg import Error, console, evaluate
 from nanodg.reports import grouping, measures, tables
 from nanodg.reports.grouping import Result
 from nanodg.reports.measures import Measured
@@ -16,20 +19,30 @@ def choose_settings(found: list[Result]) -> list[Result]:
     """For each method and target, keeps the runs of the settings with the best source validation accuracy."""
     chosen = []
     for rivals in grouping.group(found, lambda run: (grouping.version(run), run["target"])):
-        candidates = grouping.group(rivals, grouping.recipe)
-        if len(candidates) == 1:
-            chosen += rivals
-            continue
-        # Only the seeds that all candidates have are compared.
-        seeds = set.intersection(*({run["seed"] for run in candidate} for candidate in candidates))
-        if not seeds or any(run["validation_accuracy"] is None for run in rivals):
-            raise Error(f"to choose for {rivals[0]['method']}, its runs need a common seed and --validation")
         is_balanced = any(run.get("own_data") or grouping.balances(run) for run in rivals)
         has_figure = all(run.get("balanced_validation_accuracy") is not None for run in rivals)
         key = "balanced_validation_accuracy" if is_balanced and has_figure else "validation_accuracy"
-        totals = [sum(run[key] for run in group if run["seed"] in seeds) for group in candidates]
-        chosen += candidates[totals.index(max(totals))]
+        chosen += best_settings(rivals, partial(_mean, key), "validation-accuracy")
     return chosen
+
+
+def _mean(key: str, runs: list[Result]) -> float:
+    if any(run[key] is None for run in runs):
+        raise Error(f"to choose for {runs[0]['method']}, its runs need --validation")
+    return statistics.fmean(run[key] for run in runs)
+
+
+def best_settings(rivals: list[Result], score: Callable[[list[Result]], float], rule: str) -> list[Result]:
+    """The runs of the settings that `evaluate.select` picks. Only the seeds that all of them have are compared."""
+    candidates = grouping.group(sorted(rivals, key=grouping.recipe), grouping.recipe)  # so ties end alike in any order
+    if len(candidates) == 1:
+        return rivals
+    seeds = set.intersection(*({run["seed"] for run in runs} for runs in candidates))
+    if not seeds:
+        raise Error(f"to choose for {rivals[0]['method']}, its runs need a common seed")
+    key, _ = evaluate.RULES[rule]
+    rows = [{key: score([run for run in runs if run["seed"] in seeds]), "runs": runs} for runs in candidates]
+    return evaluate.select(rows, rule)["runs"]
 
 
 # Tables of methods by targets

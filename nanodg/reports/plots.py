@@ -86,10 +86,10 @@ def curves(result: dict[str, Any], rows: Rows) -> bytes:
 
 
 def _series(rows: Rows, name: str) -> np.ma.MaskedArray[Any, Any]:
-    """(rows, heads): a term's values, masked where it has none."""
+    """(rows, discriminators): a term's values, masked where it has none."""
     values = [np.array(row.get(name), float) for row in rows]  # None becomes NaN
-    heads = max(value.size for value in values)
-    return np.ma.masked_invalid([np.broadcast_to(value, heads) for value in values])
+    count = max(value.size for value in values)
+    return np.ma.masked_invalid([np.broadcast_to(value, count) for value in values])
 
 
 def _line(axes: Any, rows: Rows, name: str, k: int, label: str) -> None:
@@ -102,11 +102,11 @@ def _line(axes: Any, rows: Rows, name: str, k: int, label: str) -> None:
 def _discriminator_lines(axes: Any, rows: Rows, name: str, k: int) -> None:
     steps = [row["step"] for row in rows]
     accuracy = _series(rows, f"{name}_accuracy")
-    heads = accuracy.shape[1]
+    count = accuracy.shape[1]
     label = name
-    if heads > 1:
-        axes.plot(steps, accuracy, color=colour(k), linewidth=0.5, alpha=min(0.4, 10 / heads))
-        label += " (thin: each head)"
+    if count > 1:
+        axes.plot(steps, accuracy, color=colour(k), linewidth=0.5, alpha=min(0.4, 10 / count))
+        label += " (thin: each class)"
     _line(axes, rows, f"{name}_accuracy", k, label)
     chance = _series(rows, f"{name}_chance").mean(1)
     axes.plot(steps, chance, color=colour(k), linestyle=(3 * k, (3, 3)), label=f"{name}: chance")

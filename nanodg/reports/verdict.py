@@ -37,8 +37,8 @@ def of(found: list[Result]) -> tuple[list[str], Result | None]:
 
     choice, sentence = _against_plain(best, scores, chance)
     # For a model of all sites, every held-out site was one of its sources, so they may choose its settings.
-    points = grouping.group([run for run in found if run["method"] == choice], grouping.recipe)
-    take = max(points, key=lambda runs: measures.over(runs, "target", measure).mean)
+    its_runs = [run for run in found if run["method"] == choice]
+    take = comparison.best_settings(its_runs, lambda runs: measures.over(runs, "target", measure).mean, "oracle")
     return [*lines, sentence], take[0]
 
 

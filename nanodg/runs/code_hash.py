@@ -1,55 +1,64 @@
 """A hash of the code that trains a run. It is part of the run's name, so edited code starts a new run.
 
-It covers whole files: the method's, the scripts and the user's own modules that it imports, and the parts of nanoDG
-that can change a result. Comments, docstrings, formatting and installed libraries do not count.
+It covers the method's file, and the scripts and the user's own modules that it imports. Their comments, docstrings and
+formatting do not count, and neither do installed libraries. The package counts by its number in version.py.
 """
 
 import ast
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 from nanodg import PACKAGE, SCRIPTS, Error
+from nanodg.runs import version
 
-ALWAYS = {SCRIPTS / "data.py", SCRIPTS / "evaluate.py"}
-ALWAYS |= {PACKAGE / f"{name}.py" for name in ("runner", "supervisor", "settings", "recipes", "networks", "adversary")}
-ALWAYS |= {path for folder in ("backbones", "training") for path in PACKAGE.glob(f"{folder}/*.py")}
-# The data's fingerprint covers what the readers produce. It does not cover the pixels or the split, which these decide.
-AFTER_READING = ("table", "names", "decoding", "pixel_ranges", "pixel_cache", "copies", "splitting", "units")
-ALWAYS |= {PACKAGE / "sources" / f"{name}.py" for name in AFTER_READING}
+PACKAGE_FILES = {SCRIPTS / "data.py", SCRIPTS / "evaluate.py"}
+PACKAGE_FILES |= {
+    PACKAGE / f"{name}.py" for name in ("runner", "supervisor", "settings", "recipes", "networks", "adversary")
+}
+PACKAGE_FILES |= {path for part in ("datasets", "backbones", "training") for path in PACKAGE.glob(f"{part}/*.py")}
 
 # Each file as it was when this process loaded it. That is the code that runs, whatever is on disk by now.
-LOADED = {path: path.read_bytes() for path in [*SCRIPTS.glob("*.py"), *ALWAYS]}
+LOADED = {path: path.read_bytes() for path in [*SCRIPTS.glob("*.py"), *PACKAGE_FILES]}
 
 
 def of(*files: Path) -> str:
-    return _hash(files_of(*files))
+    edit = "" if of_package() == version.FILES else of_package()
+    return _hash([str(version.NUMBER), edit, *(_canonical_file(LOADED[path], path) for path in files_of(*files))])
+
+
+def of_package() -> str:
+    return _hash(ascii(LOADED[path].splitlines()) for path in PACKAGE_FILES)  # git may change the ends of lines
 
 
 def of_trunk(backbone: str) -> str:
-    """The code between an image's cached pixels and its frozen features."""
-    paths = {*PACKAGE.glob("backbones/*.py"), PACKAGE / "networks.py"}
-    paths |= {PACKAGE / "training" / f"{name}.py" for name in ("features", "batches", "devices")}
+    """The code between an image's pixels and its frozen features."""
+    paths = set(PACKAGE.glob("backbones/*.py"))
     if backbone.endswith(".py"):
-        paths |= files_of(Path(backbone).expanduser().resolve()) - ALWAYS
-    return _hash(paths)
+        paths |= files_of(Path(backbone).expanduser().resolve())
+    return _hash([str(version.NUMBER), *(_canonical_file(LOADED[path], path) for path in paths)])
 
 
-def _hash(paths: set[Path]) -> str:
-    texts = sorted(canonical_text(path, LOADED[path]) for path in paths)
-    return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:8]
+def _hash(texts: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(sorted(texts)).encode()).hexdigest()[:8]
+
+
+def is_as_loaded(path: Path) -> bool:
+    now = path.read_bytes()
+    return now == LOADED[path] or _canonical_file(now, path) == _canonical_file(LOADED[path], path)
 
 
 def files_of(*files: Path) -> set[Path]:
-    found = set(ALWAYS)
+    """These files, and those that they import, apart from the package's."""
+    found = set()
     todo = list(files)
     while todo:
         path = todo.pop()
-        if path not in found:
+        if path not in found and path not in PACKAGE_FILES:
             found.add(path)
             for name in _imports(parse(LOADED.setdefault(path, path.read_bytes()), path)):
                 todo += _files_on_the_way(name, path)
@@ -64,14 +73,17 @@ def parse(text: bytes, path: Path) -> ast.Module:
         raise Error(f"{path} has a syntax error on line {error.lineno}; correct it") from error
 
 
-def _imports(tree: ast.Module) -> Iterator[str]:
+@cache
+def _imports(tree: ast.Module) -> list[str]:
     """The dotted names that a file imports, such as nanodg.film or .helpers.WEIGHT."""
+    names = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += [alias.name for alias in node.names]
         if isinstance(node, ast.ImportFrom):
             prefix = "." * node.level + (f"{node.module}." if node.module else "")
-            yield from (prefix + alias.name for alias in node.names)
+            names += [prefix + alias.name for alias in node.names]
+    return names
 
 
 def _files_on_the_way(dotted: str, importer: Path) -> Iterator[Path]:
@@ -99,22 +111,8 @@ def _files_on_the_way(dotted: str, importer: Path) -> Iterator[Path]:
 
 
 @cache
-def canonical_text(path: Path, text: bytes) -> str:
-    tree = parse(text, path)
-    if path.parent == PACKAGE / "sources":
-        tree = _WithoutMessages().visit(ast.parse(text))
-    return _canonical(tree)
-
-
-class _WithoutMessages(ast.NodeTransformer):
-    """In sources/, a string with several words is a message, and its wording changes no run."""
-
-    def visit_Constant(self, node: ast.Constant) -> ast.Constant:
-        return ast.Constant("") if isinstance(node.value, str) and len(node.value.split()) > 1 else node
-
-    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
-        literal = "".join(str(part.value) for part in node.values if isinstance(part, ast.Constant))
-        return ast.Constant("") if " " in literal else node
+def _canonical_file(text: bytes, path: Path) -> str:
+    return _canonical(parse(text, path))
 
 
 def _canonical(node: object) -> str:

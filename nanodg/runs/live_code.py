@@ -1,7 +1,7 @@
 """Finds where a module in memory differs from its file, as after `ciddg.ramp = ...` in a notebook.
 
 A run is named after files, so it must not start then. The file is run again in an empty namespace, and everything
-that it defines is compared with what the module has now.
+that it defines is compared with what the module has now. A snapshot would miss a patch made before nanoDG's import.
 """
 
 import ast
@@ -26,27 +26,28 @@ Values = dict[Place, Any]
 
 def differences(module: ModuleType, path: Path) -> list[str]:
     """The names whose values are not those that the file gives them."""
-    fresh, varying = _from_file(module, path, code_hash.LOADED[path])
+    fresh = _from_file(module, path, code_hash.LOADED[path])
     names = {str(place[0]) for place in fresh}
     live = _values({name: vars(module).get(name) for name in names}, module.__name__)
-    places = [place for place in {**fresh, **live} if place not in varying]
-    changed = [place for place in places if not _equal(live.get(place, ABSENT), fresh.get(place, ABSENT))]
-    return [".".join(str(part) for part in place[:2] if not str(part).startswith("__")) for place in changed]
+    changed = _differing(live, fresh)
+    if changed:  # a value that differs whenever the file is run, such as the time, is no patch
+        changed -= _differing(_from_file.__wrapped__(module, path, code_hash.LOADED[path]), fresh)
+    return sorted(".".join(str(part) for part in place[:2] if not str(part).startswith("__")) for place in changed)
+
+
+def _differing(a: Values, b: Values) -> set[Place]:
+    return {place for place in {**a, **b} if not _equal(a.get(place, ABSENT), b.get(place, ABSENT))}
 
 
 @cache
-def _from_file(module: ModuleType, path: Path, text: bytes) -> tuple[Values, set[Place]]:
-    """What the file defines, and the places that differ whenever it is run, such as the time. Those are no patch."""
-    statements = [node for node in ast.walk(code_hash.parse(text, path)) if isinstance(node, ast.Global)]
-    variables = {name for statement in statements for name in statement.names}
-    runs = []
-    for _ in range(2):
-        namespace = {name: vars(module)[name] for name in MODULE_FACTS if name in vars(module)}
-        exec(compile(text, path, "exec", dont_inherit=True), namespace)
-        fixed = {name: value for name, value in namespace.items() if name not in variables and _is_fixed(name, value)}
-        runs.append(_values(fixed, module.__name__))
-    first, second = runs
-    return first, {place for place in first if not _equal(first[place], second.get(place, ABSENT))}
+def _from_file(module: ModuleType, path: Path, text: bytes) -> Values:
+    """What the file defines, apart from the variables that its functions declare as global."""
+    statements = ast.walk(code_hash.parse(text, path)) if b"global" in text else ()
+    variables = {name for node in statements if isinstance(node, ast.Global) for name in node.names}
+    namespace = {name: vars(module)[name] for name in MODULE_FACTS if name in vars(module)}
+    exec(compile(text, path, "exec", dont_inherit=True), namespace)
+    fixed = {name: value for name, value in namespace.items() if name not in variables and _is_fixed(name, value)}
+    return _values(fixed, module.__name__)
 
 
 def _is_fixed(name: str, value: object) -> bool:

@@ -4,6 +4,7 @@ import csv
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -107,7 +108,10 @@ def load(path: str | Path, method_file: File = None, backbone: File = None, weig
     values = _saved_settings(folder, config, backbone)
     is_same_code = config.get("code") == code_hash.of(*registry.code_of(module, str(values.get("backbone"))))
     try:
-        s = settings.from_dict(module.Settings, values)
+        known = {
+            f.name for f in fields(module.Settings)
+        }  # a setting may be gone; the checks below still hold the model
+        s = settings.from_dict(module.Settings, {name: value for name, value in values.items() if name in known})
         model = _build(module, s, config, tensors)
     except Error as error:  # any other is a fault in `build`, and keeps its traceback
         if is_same_code:

@@ -141,9 +141,9 @@ def script(module: ModuleType) -> list[str]:
 def checked_hash(method: ModuleType, backbone: str) -> str:
     """The hash of a run's code. It stops if the code in memory is another."""
     starts = code_of(method, backbone)
-    paths = code_hash.files_of(*starts)
+    paths = code_hash.files_of(*starts) | code_hash.PACKAGE_FILES
     for path in paths:
-        if code_hash.canonical_text(path, path.read_bytes()) != code_hash.canonical_text(path, code_hash.LOADED[path]):
+        if not code_hash.is_as_loaded(path):
             raise Error(f"{path} was edited after Python imported it; restart Python to use the edit")
     for path, module in _imported().items():
         has_just_run = module.__name__ == "__main__" or module.__name__.startswith(FILE_MODULE)

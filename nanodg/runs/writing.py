@@ -17,12 +17,10 @@ from typing import Any
 
 import safetensors.torch
 
-from nanodg import SCRIPTS, Error, __version__, console, evaluate, files, settings
-from nanodg.backbones import frozen
+from nanodg import SCRIPTS, Error, __version__, console, files, settings
 from nanodg.runs import opening, registry, seen
 from nanodg.training import batches, checkpoint, distributed
 
-Score = evaluate.Score
 LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow")
 CHECKPOINTS = [checkpoint.LATEST, checkpoint.PREVIOUS]
 ANALYSES = ["probes.json", "probes.png", "samples.png", "confusion.png", "grad-cam.png", "swap.png", "table.png"]
@@ -204,43 +202,3 @@ class RunFolder:
                 files.replace(self.staging / name, self.path / name)
         _delete(self.staging, CHECKPOINTS)
         shutil.rmtree(self.staging, ignore_errors=True)
-
-    def result(
-        self, state: checkpoint.State, selected: dict[str, Any], in_domain: Score, target: Score, sees_target: bool
-    ) -> dict[str, Any]:
-        """result.json. `selected` is a row of the log."""
-        s = self.settings
-        record = state.record
-        backbones = frozen.backbone_names(state.model)
-        has_oracle = s.oracle and target.accuracy is not None
-        oracle = max(row["target_accuracy"] for row in record.rows) if has_oracle else None
-        is_timed = record.timed_steps and state.optimisers
-        speed = record.timed_steps * s.batch_size / record.timed_seconds if is_timed else None
-        return {
-            "format": opening.FORMAT,
-            "dataset": self.splits.name,
-            "method": s.method,
-            "preset": s.preset,
-            "target": self.splits.held_out,
-            "seed": s.seed,
-            "selected_step": selected["step"],
-            "resumed_from_step": self.resumed_from,
-            "validation_accuracy": selected["validation_accuracy"],
-            "in_domain_accuracy": in_domain.accuracy,
-            "target_accuracy": selected["target_accuracy"],
-            "balanced_validation_accuracy": selected["site_balanced_accuracy"],
-            "balanced_in_domain_accuracy": in_domain.balanced_accuracy,
-            "balanced_target_accuracy": target.balanced_accuracy,
-            "oracle_target_accuracy": oracle,
-            "domain_accuracy": in_domain.domain_accuracy,
-            "n_target": len(self.splits.target or []),
-            "seconds": round(time.monotonic() - self.start_time, 2),
-            "train_images_per_second": speed,
-            "sees_target": sees_target,
-            "own_data": s.own_data,
-            "backbone": backbones[0] if backbones else s.backbone,
-            "targets": self.splits.all_targets,
-            "fingerprint": self.splits.fingerprint,
-            "settings": settings.identity(s),
-            "code": self.code,
-        }

@@ -69,7 +69,7 @@ def diverged(step: int, loss: float) -> Error:
 
 
 def means(sums: Sums) -> dict[str, Any]:
-    """Each term for a row of the log: a number, or a list with one for each head. None where it had no weight."""
+    """Each term for a row of the log: a number, or one for each discriminator. None where it had no weight."""
     row = {}
     for name, (totals, weights) in sums.items():
         ratios = [total / weight if weight else math.nan for total, weight in zip(totals, weights, strict=True)]
@@ -81,7 +81,7 @@ def means(sums: Sums) -> dict[str, Any]:
 def discriminator_terms(name: str, logits: Tensor, d: Tensor, weights: Tensor, mass: Tensor) -> dict[str, Term]:
     """The accuracy of discriminators whose images are weighted, and chance: always naming the heaviest domain.
 
-    weights: (B, heads), each image's weight in each head. mass: (domains, heads), each domain's total weight.
+    weights: (B, K), each image's weight in each of K. mass: (domains, K), each domain's total weight.
     """
     correct = logits.argmax(1) == d
     return {
