@@ -204,6 +204,8 @@ class Queue:
             if self.folders[number] is None:
                 status = worker.close()
                 worker = None
+                if status == 128 + signal.SIGINT:  # on Windows, the sweep's own handler may run only after all jobs
+                    self.stop(signal.SIGINT, None)
                 if status < 0 and not self.stopped_by:
                     cause = signal.Signals(-status).name
                     console.say(f"job {number + 1} was killed by {cause}; SIGKILL usually means too little memory")

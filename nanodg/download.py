@@ -7,7 +7,7 @@ from pathlib import Path
 from nanodg import Error, console, files
 
 
-def fetch(urls: Sequence[str], path: Path, checksum: str | None) -> Path:
+def fetch(urls: Sequence[str], path: Path, checksum: str | None, flag: str = "--data-root") -> Path:
     """Downloads `path` from the first address that works. `checksum` is 'algorithm:hex digits', or their start."""
 
     def from_any(part: Path) -> Path:
@@ -22,7 +22,7 @@ def fetch(urls: Sequence[str], path: Path, checksum: str | None) -> Path:
                 failures.append(f"{url}: {console.reason(error)}")
         raise Error("; ".join(failures))
 
-    return files.make_once(path, from_any)
+    return files.make_once(path, from_any, flag)
 
 
 def _complete(url: str, partial: Path, label: str) -> None:
@@ -70,4 +70,4 @@ def from_hub(repository: str, revision: str, folder: Path) -> Path:
             raise Error(f"{repository} from the Hugging Face hub: it has no parquet files")
         return part
 
-    return files.make_once(folder, parquet_files)
+    return files.make_once(folder, parquet_files, "--data-root")

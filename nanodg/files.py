@@ -5,6 +5,8 @@ import json
 import os
 import re
 import shutil
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -50,9 +52,13 @@ def write_json(path: Path, value: Any) -> None:
 
 
 @contextmanager
-def lock(path: Path, refusal: str | None = None) -> Iterator[None]:
-    """Waits until no other job is making `path`, or stops with the refusal. The system frees a dead job's lock."""
+def lock(path: Path, refusal: str | None = None, flag: str = "--cache-dir") -> Iterator[None]:
+    """Waits until no other job is making `path`, or stops with the refusal. The system frees a dead job's lock.
+
+    `flag` is the one that moves the folder.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
+    _need_locks(path.parent, flag)
     file_lock = filelock.FileLock(_beside(path, "lock"))
     try:
         file_lock.acquire(timeout=0 if refusal else 2)
@@ -67,10 +73,30 @@ def lock(path: Path, refusal: str | None = None) -> Iterator[None]:
         file_lock.release()
 
 
-def make_once(path: Path, make: Callable[[Path], Path]) -> Path:
+def _need_locks(folder: Path, flag: str) -> None:
+    """Where the system has none, filelock takes a file for a lock, and after a kill that one is never freed."""
+    if sys.platform == "win32":
+        return
+    import fcntl
+
+    with tempfile.TemporaryFile(dir=folder) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            raise Error(f"the disk of {folder} has no file locks; give {flag} a folder on another disk") from error
+
+
+def cpus() -> int:
+    """How many CPUs this process may keep busy. In a container, that may be far fewer than the machine has."""
+    import joblib
+
+    return joblib.cpu_count()
+
+
+def make_once(path: Path, make: Callable[[Path], Path], flag: str = "--cache-dir") -> Path:
     """A file or folder that appears only when it is complete. `make` gets a temporary path, and returns its work."""
     if not path.exists():
-        with lock(path):
+        with lock(path, flag=flag):
             if not path.exists():  # another job may have made it meanwhile
                 replace(make(_beside(path, "part")), path)
     return path

@@ -64,7 +64,9 @@ class Shared:
 
     method: str = option("", "the method")
     dataset: str = option("mnist", f"a <domain>/<class>/<image> folder, a CSV file, or {', '.join(DATASETS)}")
-    layout: str | None = option(None, "the levels of a folder, such as domain/split/class (default: inferred)")
+    layout: str | None = option(
+        None, "the roles in a path, such as domain/split/class or '{class}_*' (default: inferred)"
+    )
     columns: tuple[str, ...] = option((), console.COLUMNS_HELP)
     skip: tuple[str, ...] = option((), console.SKIP_HELP)
     skip_bad_rows: bool = option(False, console.SKIP_BAD_ROWS_HELP)

@@ -81,7 +81,9 @@ def train(monkeypatch):
     monkeypatch.setattr(plots, "curves", lambda *_: b"")
 
     def train(method, **flags):
-        small = dict(dataset="rotated-digits", target="90", backbone="digits-small", steps=6, batch_size=12)
+        small = dict(
+            dataset="rotated-digits", target="90", backbone="digits-small", image_size=12, steps=6, batch_size=12
+        )
         (folder,) = runner.train(method, **small | dict(evaluations=2, device="cpu", precision="float32") | flags)
         open("/tmp/trains.log", "a").write(
             f"{folder.parent.name}/{folder.name} {flags.get('out')} {os.environ['PYTEST_CURRENT_TEST']}\n"

@@ -23,7 +23,7 @@ TWO, THREE = ["cat", "dog"], ["cat", "dog", "fox"]
 
 def read(words):
     """The rows and the classes that a command's flags give."""
-    flags = vars(settings.parser(settings.Shared, ()).parse_args(words))
+    flags = vars(settings.parser([settings.Shared], ()).parse_args(words))
     splits = loading.load(settings.from_dict(settings.Shared, flags))
     return [row for row, _ in splits.assignments], splits.classes
 
@@ -69,7 +69,7 @@ def test_what_is_certain_is_read_at_once(case, images, classes):
         (cases.two_label_columns, [(48, ["benign", "malignant"]), (48, ["box 0", "box 1", "box 2"])]),
         (cases.visit_hides_patient, [(80, ["0", "1"])] * 2),
         (cases.labels_joined_by_spaces, [(24, THREE), (48, ["cat", "cat dog", "cat fox", "dog", "dog fox", "fox"])]),
-        (cases.images_and_masks_folders, [(45, THREE)]),
+        (cases.images_and_masks_folders, [(45, THREE)] * 2),
         (cases.labels_in_json, [(90, list(cases.SITES))]),
         (cases.id_fits_image_and_mask, [(24, TWO)]),
         (cases.dirty_rows, [(65, TWO)]),
@@ -170,11 +170,11 @@ def test_a_table_at_the_top_stops_scoring_too(train):
         "\n".join(["path,label", *(f"{p.relative_to('new')},{p.parent.name}" for p in paths)])
     )
     commands = offered(evaluate.main, [str(folder), "--on", "new"])
-    assert [command[-2:] for command in commands] == [
+    assert [command[-2:] for command in commands[:2]] == [
         ["--on", str(Path("new/labels.csv"))],
         ["--layout", "domain/class"],
     ]
-    for command in commands:
+    for command in commands[:2]:
         evaluate.main(command)
 
 

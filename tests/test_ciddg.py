@@ -2,8 +2,7 @@ import copy
 import json
 import math
 import runpy
-from itertools import combinations, product
-from pathlib import Path
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ import recorder
 import torch
 import torch.nn.functional as F
 from helpers import ROOT, build, edit, load, own, resolve, result, tree, weights
-from PIL import Image
 
 from nanodg import Error, adversary, ciddg, data, runner
 from nanodg.reports import overview

@@ -13,6 +13,7 @@ from scipy import stats
 
 from nanodg import Error, evaluate
 from nanodg.reports import comparison, grouping
+from nanodg.reports.tables import escape_csv
 
 LOG = [
     dict(step=1, validation_accuracy=80, validation_loss=0.2, target_accuracy=61),
@@ -194,3 +195,13 @@ def test_a_tie_between_settings_ends_alike_in_any_order():
     for order in itertools.permutations(folders):
         (table,) = comparison.make_tables(grouping.read(order), choose=True)
         assert table.rows["erm"][0].mean == 51
+
+
+def test_a_setting_that_an_older_run_lacks_was_off():
+    write()
+    write(settings={"balance_domains": True})
+    assert list(tables()[0].rows) == ["erm (balance_domains=False)", "erm (balance_domains=True)"]
+
+
+def test_a_number_is_no_formula():
+    assert [escape_csv(text) for text in ("-1", "+2.5", "-1+1", "-", "=1")] == ["-1", "+2.5", "'-1+1", "'-", "'=1"]

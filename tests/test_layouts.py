@@ -52,7 +52,6 @@ THREE = ["test", "train", "validation"]
         ("S/D/C", WORDS["D"], THREE),
         ("D/C/S", WORDS["D"], THREE),
         ("D/train/C", WORDS["D"], ["train"]),
-        ("D/images/C", WORDS["D"], [""]),
         ("D/C/U", WORDS["D"], [""]),
         ("D/C/images", WORDS["D"], [""]),
         ("day/S/C dusk/dusk/C night/C", WORDS["D"], ["", *THREE]),
@@ -66,8 +65,8 @@ def test_one_reading_fits(patterns, domains, splits):
 @pytest.mark.parametrize(
     "patterns, right",
     [
-        ("D/X/C", "domain/split/class"),
-        ("X/D/C", "split/domain/class"),
+        ("D/X/C", "domain/skip/class"),
+        ("D/images/C", "domain/skip/class"),
         ("D/C/N", "domain/class/group"),
         ("unzipped/D/C", "skip/domain/class"),
         ("D/train/C D/test/C D/full/C", "domain/split/class"),
@@ -90,9 +89,9 @@ def test_several_readings_stop_and_show_a_flag_for_each(patterns, right):
 @pytest.mark.parametrize(
     "patterns, message",
     [
-        ("D/C extra/batch/C", "another depth"),
-        ("D/X/C extra/C", "more than one way"),
-        ("D/C docs/figures", "(?s)docs shares no class.*--exclude docs"),
+        ("D/C extra/batch/C", "level 3: cat, dog"),
+        ("D/X/C extra/C", "level 2: Lernen, Prüfen, cat, dog"),
+        ("D/C docs/figures", "(?s)docs, which shares no class.*--exclude docs"),
         (".", "no class folders"),
     ],
 )
@@ -127,7 +126,7 @@ def test_loose_images_never_turn_domains_into_classes():
     plant("D/C", "unsorted")
     for k in range(50):
         Path("set", "unsorted", f"x{k}.png").touch()
-    with pytest.raises(Error, match="--layout domain/class$"):
+    with pytest.raises(Error, match="--layout domain/class\n"):
         read()
 
 

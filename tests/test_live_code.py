@@ -190,5 +190,7 @@ def test_a_backbone_file_takes_weights_and_freezes(train, capsys):
     end = weights(train("unconditional", **flags))
     kept = [torch.equal(end[f"layers.{key}"], x) for key, x in start.items() if x.ndim == 4]
     assert kept[0] and not kept[-1]
+    frozen = [key for key, x in start.items() if torch.equal(end[f"layers.{key}"], x)]
+    assert frozen == list(start)[:6]  # a norm is frozen with its convolution, or torch 2.11 would crash
     said = capsys.readouterr().err
     assert "learning rate 0.01: layers" in said and "learning rate 0.02: fc" in said

@@ -1,15 +1,17 @@
 """CUDA, Apple's MPS and Windows, as far as they can be checked without them."""
 
+import errno
 import json
 import os
 import runpy
 import shutil
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, build, load, python, result, same_weights
+from helpers import ROOT, build, load, own, python, result, same_weights, tree
 
 from nanodg import Error, files, runner, supervisor
 from nanodg.training import batches, devices, distributed
@@ -196,3 +198,27 @@ def test_batch_norm_and_dropout_never_ask_the_other_processes_for_their_sizes(mo
     assert model(torch.rand(4, 3)).shape == (4, 3) and sent == [(7, 3), (7, 3)]
     with pytest.raises(Error, match="need a whole batch"):
         model(torch.rand(3, 3))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="flock")
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS])
+def test_a_disk_without_locks_is_named_with_its_flag(train, monkeypatch, number):
+    def flock(*_):
+        raise OSError(number, "no locks")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    with pytest.raises(Error, match="the disk of runs.* has no file locks; give --out"):
+        train("unconditional")
+    with pytest.raises(Error, match="nanodg.decoded has no file locks; give --cache-dir"):
+        train("unconditional", **own(tree(Path("set"))))
+
+
+def test_threads_keep_to_a_containers_quota(monkeypatch):
+    threads = []
+    monkeypatch.setattr("joblib.cpu_count", lambda: 3)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    devices.pick("cpu")  # the tests have set OMP_NUM_THREADS, and the user's word wins
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    devices.pick("cpu")
+    assert threads == [3] and os.environ["OMP_NUM_THREADS"] == "3"

@@ -107,6 +107,11 @@ def test_auroc_is_the_share_of_pairs_in_the_right_order(classes):
     assert estimates.auroc(logits, np.zeros(40, int)) is None
 
 
+def test_auroc_tells_saturated_probabilities_apart():
+    logits = np.array([[900.0, 0], [800, 0], [700, 0], [600, 0]])
+    assert estimates.auroc(logits, np.array([0, 0, 1, 1])) == 100
+
+
 def test_two_classes_get_sensitivity_and_specificity(train, capsys):
     folder = train("unconditional", **own(tree(Path("set")), steps=30))
     assert re.search(r"AUROC \|\n.*\n.*100.00 \|\n", closing.table([folder]))

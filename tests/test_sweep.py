@@ -117,3 +117,24 @@ def test_a_killed_job_costs_only_itself_and_the_others_share_a_process(capsys):
     assert "job 3 was killed by SIGKILL" in capsys.readouterr().err
     first, second, third, fourth = Path("pids").read_text().split()
     assert first == second == third != fourth and len(opening.finished("runs")) == 3
+
+
+def test_ctrl_c_in_a_job_stops_the_sweep_although_its_own_handler_has_not_run(monkeypatch):
+    """On Windows, Ctrl-C reaches the job, and does not wake the sweep's waiting thread."""
+    started = []
+
+    class Interrupted:
+        def __init__(self, device):
+            started.append(device)
+
+        def run(self, job):
+            return None
+
+        def close(self):
+            return 130
+
+    monkeypatch.setattr(sweep, "Worker", Interrupted)
+    monkeypatch.setattr(sweep.multiprocessing, "active_children", list)
+    with pytest.raises(SystemExit, match="130"):
+        sweep.run_all([sweep.Job(name, [], name, {}) for name in "abc"], ["cpu"])
+    assert started == ["cpu"]

@@ -1,6 +1,7 @@
 """timm's models as backbones. The weights here are random, and the hub is a stand-in."""
 
 import json
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -233,3 +234,48 @@ def test_a_distilled_deit_takes_its_own_weights(hub):
     plain, x = reference(name), torch.rand(1, 3, 224, 224)
     expected = plain.forward_head(plain.forward_features(model.body.normalise(x)), pre_logits=True)
     torch.testing.assert_close(model(x).features, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["vit_small_patch16_dinov3.lvd1689m", "eva02_tiny_patch14_224.mim_in22k"])
+def test_rotary_transformers_are_cut_into_stages(name):
+    model = build("conditional", dataset="pacs", backbone=name, image_size=48).eval()
+    body = model.task.body
+    for tensor in body.model.blocks.parameters():  # so that no residual branch is trivial
+        if tensor.ndim == 1:
+            torch.nn.init.uniform_(tensor, 0.2, 1)
+    x = torch.rand(2, 3, body.size, body.size)
+    torch.testing.assert_close(model(x).features, body.model(body.normalise(x)), atol=1e-4, rtol=1e-4)
+    assert len(model.films) == 4 and resolve(dataset="pacs", backbone=name).freeze == 0.5
+
+
+@pytest.mark.parametrize("name", ["test_byobnet.r160_in1k", "test_mambaout", "test_nfnet.r160_in1k"])
+def test_any_timm_model_gives_frozen_features(name, train):
+    plain = reference(name)
+    torch.save(plain.state_dict(), "weights.pth")
+    flags = own(tree(Path("set"), n=4), preset="frozen", backbone=name, weights="weights.pth", image_size=64)
+    trunk = predict.Predictor(train("conditional", **flags)).model.trunk
+    x = torch.rand(2, 3, 64, 64)
+    plain.reset_classifier(0)
+    expected = plain(trunk.network.body.normalise(x))
+    torch.testing.assert_close(trunk(x).flatten(1)[:, : expected.shape[1]], expected, atol=1e-4, rtol=1e-4)
+
+
+def test_flexivit_is_resampled_as_timm_does_it_except_for_an_older_run():
+    name = "flexivit_small.300ep_in1k"
+    original = timm.create_model(name).state_dict()
+    torch.save(original, "flexi.pth")
+    expected = timm.create_model(name, True, pretrained_cfg_overlay={"state_dict": original}, img_size=64).pos_embed
+    model = build("unconditional", dataset="pacs", backbone=name, image_size=64)
+    for always_bicubic in False, True:
+        pretrained.load(model, "flexi.pth", always_bicubic=always_bicubic)
+        assert torch.equal(model.body.model.pos_embed, expected) != always_bicubic
+
+
+def test_a_file_of_the_library_transformers_is_named_with_timms_model():
+    layers = {
+        "embeddings.patch_embeddings.projection.weight": (384, 3, 14, 14),
+        "encoder.layer.0.layer_scale1.lambda1": (384,),
+    }
+    safetensors.torch.save_file({key: torch.zeros(shape) for key, shape in layers.items()}, "theirs.safetensors")
+    with pytest.raises(Error, match="library transformers.*--backbone vit_small_patch14_dinov2, and leave"):
+        pretrained.load(build("unconditional", dataset="pacs", backbone="resnet18"), "theirs.safetensors")

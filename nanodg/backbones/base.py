@@ -70,6 +70,10 @@ class Network(nn.Module):
         """A file's weights, with the names and shapes that this network has."""
         return weights
 
+    def resample(self, weights: dict[str, Tensor], converted: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The converted weights, where those that had another size are resampled in this model's own way."""
+        return converted
+
     def take_normalisation(self, mean: Tensor | None, std: Tensor | None) -> None:
         """Those that a file of weights has, if any."""
 
@@ -82,8 +86,14 @@ class Network(nn.Module):
 
     def blocks(self) -> list[nn.Module]:
         """The units that --freeze counts, from first to last."""
-        weighted = [layer for layer in self.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
-        return [layer for layer in weighted if layer is not self.get_submodule(self.last_layer_name)]
+        last = set(self.get_submodule(self.last_layer_name).modules())
+        blocks: list[nn.ModuleList] = []
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear) and layer not in last:
+                blocks.append(nn.ModuleList([layer]))
+            elif blocks and layer not in last and list(layer.parameters(recurse=False)):
+                blocks[-1].append(layer)  # its normalisation; torch 2.11 crashes if a GroupNorm is the first to train
+        return list(blocks)
 
     def freeze(self, share: float) -> None:
         """Leaves this share of the blocks untrained, and all that comes before them."""

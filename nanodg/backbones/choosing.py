@@ -37,7 +37,7 @@ def from_flags(backbone: str | None, weights: str | None, preset: str) -> dict[s
         if backbone in (None, typed, _architecture(typed)):
             backbone = weights.removeprefix("timm/")
     if backbone and backbone not in OWN_BACKBONES and not backbone.endswith(".py"):
-        backbone, weights = _from_timm(backbone, weights)
+        backbone, weights = _from_timm(backbone, weights, preset)
     values = {"backbone": backbone, "weights": weights}
     return {name: value for name, value in values.items() if value}
 
@@ -46,14 +46,15 @@ def _architecture(name: str) -> str:
     return name.partition(".")[0]
 
 
-def _from_timm(name: str, weights: str | None) -> tuple[str, str | None]:
+def _from_timm(name: str, weights: str | None, preset: str) -> tuple[str, str | None]:
     full_name = _full_name(name)
     architecture = _architecture(full_name)
     if architecture in RESNETS and ".ra4_" not in full_name:  # those weights lack ImageNet's normalisation
         return architecture, weights or f"timm/{full_name}"
     from nanodg.backbones import timm_models
 
-    timm_models.outline(full_name)  # so that a model that cannot be used is refused before the data is read
+    if preset != "frozen":
+        timm_models.need_stages(full_name)
     has_own_file = weights not in (None, "none")
     if has_own_file and name == architecture and len(timm_models.normalisations(name)) > 1:
         return name, weights  # the file may say how to normalise

@@ -1,9 +1,12 @@
 """timm's models, cut into stages: vision transformers, ConvNeXts, EfficientNets and ResNets.
 
+Any other is kept in one piece, which is enough for --preset frozen.
+
 timm takes seconds to import, so this file is imported only when a run needs it.
 """
 
 import difflib
+import inspect
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, partial
@@ -19,8 +22,8 @@ from torch import Tensor, nn
 from nanodg import Error, console
 from nanodg.backbones.base import Network, Stage, last_layer
 
-FAMILIES = "a plain vision transformer, a ConvNeXt, an EfficientNet or a ResNet"
-TRANSFORMER_OR_CONVNEXT = (models.VisionTransformer, models.ConvNeXt)
+FAMILIES = "a vision transformer, a ConvNeXt, an EfficientNet or a ResNet"
+TRANSFORMER_OR_CONVNEXT = (models.VisionTransformer, models.Eva, models.ConvNeXt)
 
 
 def full_name(name: str) -> str:
@@ -67,18 +70,24 @@ def hub_file(name: str) -> tuple[str, str]:
 
 @cache
 def outline(name: str) -> Any:
-    """The model without any memory for its weights. It stops unless the model can be cut into stages."""
+    """The model without any memory for its weights."""
     with torch.device("meta"):
-        model: Any = timm.create_model(full_name(name))
-    is_convolutional = isinstance(model, models.ConvNeXt | models.EfficientNet | models.ResNet)
-    if not is_convolutional and not _is_plain_transformer(model):
-        raise Error(f"nanoDG cannot cut --backbone {name} into stages; give {FAMILIES}")
-    return model
+        return timm.create_model(full_name(name))
 
 
-def _is_plain_transformer(model: Any) -> bool:
-    is_transformer = isinstance(model, models.VisionTransformer)
-    return is_transformer and isinstance(model.patch_embed, PatchEmbed) and hasattr(model.blocks[0], "attn")
+def _body_for(name: str) -> type["Body"]:
+    model = outline(name)
+    if isinstance(model, models.ConvNeXt | models.EfficientNet | models.ResNet):
+        return Convolutional
+    is_transformer = isinstance(model, models.VisionTransformer | models.Eva)
+    if is_transformer and isinstance(model.patch_embed, PatchEmbed) and hasattr(model.blocks[0], "attn"):
+        return RotaryTransformer if isinstance(model, models.Eva) else Transformer
+    return InOnePiece
+
+
+def need_stages(name: str) -> None:
+    if _body_for(name) is InOnePiece:
+        raise Error(f"nanoDG cannot cut --backbone {name} into stages; give --preset frozen, or {FAMILIES}")
 
 
 class TimmNetwork(Network):
@@ -88,7 +97,7 @@ class TimmNetwork(Network):
         super().__init__()
         self.name = name
         self.pretrained = pretrained
-        self.body = Transformer(name, size) if _is_plain_transformer(outline(name)) else Convolutional(name)
+        self.body: Any = _body_for(name)(name, size)
         self.measure(size)
         self.fc = last_layer(self.width, classes)
         if pretrained:  # a random classifier's first gradients would disturb the features
@@ -99,16 +108,23 @@ class TimmNetwork(Network):
         return [partial(self.body.stage, k) for k in range(len(self.body.stages))]
 
     def pretrained_part(self) -> tuple[nn.Module, Sequence[str]]:
-        classifier = self.body.model.pretrained_cfg["classifier"]  # a distilled DeiT has two
+        classifier = self.body.model.pretrained_cfg.get("classifier") or "head"  # a distilled DeiT has two
         return self.body.model, [classifier] if isinstance(classifier, str) else classifier
 
     def convert(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """timm renames CLIP's weights, and resamples position embeddings for this image size."""
-        if isinstance(self.body.model, models.VisionTransformer):
-            return models.vision_transformer.checkpoint_filter_fn(weights, self.body.model)
-        if isinstance(self.body.model, models.ConvNeXt):
-            return models.convnext.checkpoint_filter_fn(weights, self.body.model)
-        return weights
+        its_filter = getattr(inspect.getmodule(self.body.model), "checkpoint_filter_fn", None)
+        return its_filter(weights, self.body.model) if its_filter else weights
+
+    def resample(self, weights: dict[str, Tensor], converted: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Some models, such as FlexiViT, have their own way to resample. Only timm's loader knows which."""
+        resized = [key for key in converted if key in weights and weights[key].shape != converted[key].shape]
+        if not resized:
+            return converted
+        source = {"state_dict": converted | {key: weights[key] for key in resized}, "num_classes": 0}
+        with torch.random.fork_rng(devices=[]):
+            loaded = timm.create_model(self.name, pretrained=True, pretrained_cfg_overlay=source, **self.body.options)
+        return converted | {key: loaded.state_dict()[key] for key in resized}
 
     def blocks(self) -> list[nn.Module]:
         return [block for stage in self.body.stages for block in stage]
@@ -132,9 +148,11 @@ class TimmNetwork(Network):
 class Body(nn.Module):
     """One of timm's models without its classifier. Its normalisation is saved with the weights."""
 
-    def __init__(self, name: str, **options: Any) -> None:
+    def __init__(self, name: str, size: int, **options: Any) -> None:
         super().__init__()
-        model: Any = timm.create_model(name, num_classes=0, **options)
+        self.size = size
+        self.options = {"num_classes": 0, **options}
+        model: Any = timm.create_model(name, **self.options)
         self.model = model
         self.mean = nn.Buffer(torch.tensor(model.pretrained_cfg["mean"]).view(3, 1, 1))
         self.std = nn.Buffer(torch.tensor(model.pretrained_cfg["std"]).view(3, 1, 1))
@@ -142,12 +160,33 @@ class Body(nn.Module):
     def normalise(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std
 
+    def resize(self, x: Tensor) -> Tensor:
+        return x if x.shape[2:] == (self.size, self.size) else F.interpolate(x, self.size, mode="bilinear")
+
+
+class InOnePiece(Body):
+    """Its one stage only prepares the image, so the style that a small M_domain reads is that of the colours."""
+
+    def __init__(self, name: str, size: int) -> None:
+        record = outline(name).pretrained_cfg
+        super().__init__(name, record["input_size"][1] if record.get("fixed_input_size") else size)
+        self.stages: list[list[nn.Module]] = [[]]
+
+    def stage(self, k: int, x: Tensor) -> Tensor:
+        return self.normalise(self.resize(x))
+
+    def pool(self, x: Tensor) -> Tensor:
+        features = self.model(x)
+        if not isinstance(features, Tensor) or features.ndim != 2:
+            raise Error("this model gives no row of features for an image; give another --backbone")
+        return features
+
 
 class Convolutional(Body):
     """The stages are the model's own."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, size: int) -> None:
+        super().__init__(name, size)
         m = self.model
         self.stem: list[nn.Module]
         self.stages: list[list[nn.Module]]  # the blocks of each
@@ -189,8 +228,8 @@ class Transformer(Body):
 
     def __init__(self, name: str, size: int) -> None:
         patch_size = outline(name).patch_embed.patch_size[0]
-        self.size = patch_size * max(1, round(size / patch_size))
-        super().__init__(name, img_size=self.size)
+        size = patch_size * max(1, round(size / patch_size))
+        super().__init__(name, size, img_size=size)
         blocks = list(self.model.blocks)
         depth = len(blocks)
         self.stages: list[list[Any]] = [blocks[k * depth // 4 : (k + 1) * depth // 4] for k in range(4)]
@@ -204,15 +243,18 @@ class Transformer(Body):
         is_fused = not (x.is_cpu and self.training and tokens.shape[1] < 300)
         for block in self.stages[k]:
             block.attn.fused_attn = is_fused
-            tokens = block(tokens)
+            tokens = self._through(block, tokens)
         return _to_column(tokens)
 
     def _embed_patches(self, x: Tensor) -> Tensor:
-        if x.shape[2:] != (self.size, self.size):
-            x = F.interpolate(x, self.size, mode="bilinear")
-        patches = self.model.patch_embed(self.normalise(x))
-        tokens = self.model._pos_embed(patches)  # it adds the class token too
-        return self.model.norm_pre(tokens)
+        patches = self.model.patch_embed(self.normalise(self.resize(x)))
+        return self.model.norm_pre(self._with_positions(patches))
+
+    def _with_positions(self, patches: Tensor) -> Tensor:
+        return self.model._pos_embed(patches)  # it adds the class token too
+
+    def _through(self, block: Any, tokens: Tensor) -> Tensor:
+        return block(tokens)
 
     def pool(self, x: Tensor) -> Tensor:
         tokens = self.model.norm(_to_tokens(x))
@@ -222,6 +264,24 @@ class Transformer(Body):
         """From (B, tokens, C) to (B, C, rows, columns), without the class token."""
         patches = tokens[:, self.model.num_prefix_tokens :]
         return patches.transpose(1, 2).unflatten(2, self.model.patch_embed.grid_size)
+
+
+class RotaryTransformer(Transformer):
+    """Such as DINOv3 and EVA-02. Each block rotates the tokens by angles that depend on their positions alone."""
+
+    def _with_positions(self, patches: Tensor) -> Tensor:
+        tokens, _ = self.model._pos_embed(patches)
+        return tokens
+
+    def _through(self, block: Any, tokens: Tensor) -> Tensor:
+        m = self.model
+        if m.rope is None:
+            return block(tokens)
+        has_own_grid = not m.dynamic_img_size and hasattr(m.rope, "feat_shape")
+        angles = m.rope.get_embed() if has_own_grid else m.rope.get_embed(shape=m.patch_embed.grid_size)
+        if getattr(m, "rope_mixed", False):  # then each block has its own
+            angles = angles[list(m.blocks).index(block)]
+        return block(tokens, rope=angles)
 
 
 def _to_column(tokens: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from nanodg import Error, console, download, files
 from nanodg.backbones import base, choosing
 
 FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+TRANSFORMERS_FIRST_LAYER = re.compile(r"(embeddings\.patch_embeddings?(\.projection)?|embedder\.convolution)\.weight$")
 SAVE_AGAIN = "save it again with torch.save(model.state_dict(), FILE)"
 
 
@@ -28,8 +29,13 @@ def backbone_parameters(model: nn.Module) -> set[Tensor]:
     return {parameter for part in [*backbones(model), *classifiers] for parameter in part.parameters()}
 
 
-def load(model: nn.Module, source: str, backbone_flag: str = "") -> tuple[set[Tensor], dict[str, str] | None]:
-    """Fills each backbone except its last layer. Returns the parameters filled, and a record for config.json."""
+def load(
+    model: nn.Module, source: str, backbone_flag: str = "", always_bicubic: bool = False
+) -> tuple[set[Tensor], dict[str, str] | None]:
+    """Fills each backbone except its last layer. Returns the parameters filled, and a record for config.json.
+
+    `always_bicubic` is how frozen runs before 0.5 had their position embeddings resampled.
+    """
     filled: set[Tensor] = set()
     record = None
     if source == "none":
@@ -37,8 +43,9 @@ def load(model: nn.Module, source: str, backbone_flag: str = "") -> tuple[set[Te
     for network in backbones(model):
         path = locate(source, network.name, offline_remedy(backbone_flag or network.name, network.name))
         tensors = _read(path)
+        _refuse_transformers_names(source, tensors)
         try:
-            filled.update(_fill(network, path, tensors))
+            filled.update(_fill(network, path, tensors, always_bicubic))
         except (KeyError, RuntimeError, ValueError) as error:
             problem = f"the weights {source} do not fit {network.name}: {console.reason(error)}"
             remedy = f"They are of another architecture. Give a file of {network.name} weights, or leave --weights out"
@@ -49,24 +56,48 @@ def load(model: nn.Module, source: str, backbone_flag: str = "") -> tuple[set[Te
     return filled, record
 
 
+def _refuse_transformers_names(source: str, tensors: dict[str, Tensor]) -> None:
+    """The library transformers has the same models as timm, under other names for their layers."""
+    first_layers = [x for key, x in tensors.items() if TRANSFORMERS_FIRST_LAYER.search(key)]
+    if not first_layers:
+        return
+    keys = " ".join(tensors)
+    width, _, patch, _ = first_layers[0].shape
+    size = {192: "tiny", 384: "small", 768: "base", 1024: "large", 1280: "huge", 1536: "giant"}.get(width, "base")
+    if "embedder" in keys:
+        name = "resnet50" if ".layer.2.convolution" in keys else "resnet18"
+    elif ".dwconv." in keys:
+        name = {96: "convnext_tiny", 128: "convnext_base"}.get(width, "convnext_large")
+    elif "layer_scale1" in keys:
+        name = f"vit_{size}_patch{patch}_{'dinov2' if patch == 14 else 'dinov3'}"
+    elif "vision_model" in keys:
+        name = f"vit_{size}_patch{patch}_{'clip' if 'class_embedding' in keys else 'siglip'}_224"
+    else:
+        name = f"vit_{size}_patch{patch}_224"
+    problem = f"{source} has the layer names of the library transformers, and nanoDG reads timm's and torchvision's"
+    raise Error(f"{problem}. For timm's model of this kind, give --backbone {name}, and leave --weights out")
+
+
 def offline_remedy(backbone_flag: str, backbone: str) -> str:
     """--weights FILE alone would mean a ResNet, so the backbone is named too."""
     return f"With a file of {backbone} weights, give --backbone {backbone_flag} --weights FILE"
 
 
-def _fill(network: base.Network, path: Path, tensors: dict[str, Tensor]) -> Iterable[Tensor]:
+def _fill(network: base.Network, path: Path, tensors: dict[str, Tensor], always_bicubic: bool) -> Iterable[Tensor]:
     part, last_layers = network.pretrained_part()
     skipped = re.compile(rf"({'|'.join(last_layers)})\.|.*num_batches_tracked")
     wanted = {key: value for key, value in part.state_dict(keep_vars=True).items() if not skipped.match(key)}
     prefix = _prefix(path, tensors, list(wanted))
-    state = network.convert({key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)})
+    own = {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
+    state = network.convert(dict(own))
     misfits = [key for key in wanted if key not in state or state[key].shape != wanted[key].shape]
     # A deeper network has all the layers of a shallower one, so extra layers count too. A wrapper's own do not.
     extra = [key for key in state if key not in wanted and not skipped.match(key)]
     misfits += [key for key in extra if hasattr(part, key.partition(".")[0])]
     if misfits:
         raise ValueError(f"they differ at {misfits[0]}")
-    part.load_state_dict({key: state[key] for key in wanted}, strict=False)
+    state = {key: state[key] for key in wanted}
+    part.load_state_dict(state if always_bicubic else network.resample(own, state), strict=False)
     body = prefix.removesuffix("model.")  # as a run's model.safetensors has it
     network.take_normalisation(tensors.get(f"{body}mean"), tensors.get(f"{body}std"))
     return wanted.values()
@@ -101,7 +132,7 @@ def _from_torchvision(backbone: str) -> Path:
     url = models.get_model_weights(backbone)["IMAGENET1K_V1"].url
     path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
     checksum = path.stem.rpartition("-")[2]  # the file's name ends with the start of its SHA-256
-    return download.fetch([url], path, f"sha256:{checksum}")
+    return download.fetch([url], path, f"sha256:{checksum}", flag="$TORCH_HOME")
 
 
 def _from_hub(name: str) -> Path:

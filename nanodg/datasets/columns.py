@@ -53,11 +53,13 @@ def header_names(given: Given) -> set[str]:
     return {*NAMES["path"], names.plain(given.get("path", "path"))} - {""}
 
 
-def choose(sheet: Sheet, finder: Finder, given: Given, saved: Given, needs_class: bool) -> Chosen:
-    """`saved` is a trained run's flag. It serves where this file has the same columns."""
+def choose(
+    sheet: Sheet, finder: Finder, given: Given, saved: Given, needs_class: bool, in_paths: Sequence[str] = ()
+) -> Chosen:
+    """`saved` is a trained run's flag. It serves where this file has the same columns. --layout gives `in_paths`."""
     chosen = _named(sheet, given, saved)
     left_out = [*given, *(role for role in ("split", "group") if saved.get(role) == "")]
-    roles = NAMES if needs_class else ("path", "domain")
+    roles = [role for role in (NAMES if needs_class else ("path", "domain")) if role not in in_paths]
     open_roles = [role for role in roles if role not in chosen and role not in left_out]
     with_files = _with_files(sheet, finder, _free(sheet, chosen)) if "path" in open_roles else []
     fitting = {}
@@ -79,7 +81,7 @@ def choose(sheet: Sheet, finder: Finder, given: Given, saved: Given, needs_class
         doubts += _doubt_about_sides(sheet, chosen["split"][0], saved | given)
     if doubts:
         raise _question(sheet, given, doubts)
-    if "path" not in chosen or (needs_class and "class" not in chosen):
+    if "path" not in chosen or ("class" in roles and "class" not in chosen):
         raise Error(f"--columns leaves {sheet.file} no path or no class; name a column for each")
     return {role: chosen[role] for role in roles if role in chosen}
 

@@ -3,8 +3,6 @@
 import errno
 import hashlib
 import os
-import re
-import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from nanodg import Error, console
-from nanodg.datasets import copies, pixel_ranges
+from nanodg import Error, console, files
+from nanodg.datasets import copies, deep, pixel_ranges
 from nanodg.datasets.pixel_ranges import Extent, Scaling
 
 MAX_PIXELS = 178_956_970  # Pillow's own limit
@@ -74,7 +72,7 @@ def peek(path: Path) -> NDArray[Any] | None:
 
 def decode(items: Sequence[Item], size: int, scaling: Scaling = "each") -> Iterator[Picture]:
     """Each image in turn. Pillow releases the interpreter's lock, so the threads run at once."""
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+    with ThreadPoolExecutor(min(files.cpus(), 16)) as pool:
         for start in range(0, len(items), 256):
             with warnings.catch_warnings(action="ignore"):
                 chunk = list(pool.map(partial(_decode, size=size, scaling=scaling), items[start : start + 256]))
@@ -84,9 +82,10 @@ def decode(items: Sequence[Item], size: int, scaling: Scaling = "each") -> Itera
 def _decode(item: Item, size: int, scaling: Scaling) -> Picture:
     if isinstance(item, str):
         return decode_file(item, size, scaling)
-    if isinstance(item, np.ndarray):
-        item = Image.fromarray(item) if item.dtype == np.uint8 else _to_8_bits(item, scaling)
-    return _to_square(item, size, scaling)
+    if isinstance(item, np.ndarray) and item.dtype != np.uint8:
+        has_alpha = item.ndim == 3 and item.shape[2] == 4
+        return _to_square(deep.Deep(item[:, :, :3], item[:, :, 3]) if has_alpha else deep.Deep(item), size, scaling)
+    return _to_square(Image.fromarray(item) if isinstance(item, np.ndarray) else item, size, scaling)
 
 
 def decode_file(path: str, size: int, scaling: Scaling = "each") -> Picture:
@@ -105,6 +104,8 @@ def decode_file(path: str, size: int, scaling: Scaling = "each") -> Picture:
         return _decode_content(content, size, scaling)
     except Image.DecompressionBombError:
         raise Error(too_large) from None
+    except Error as error:
+        raise Error(f"{path} {error}") from error
     except Exception as error:  # each decoder has its own errors
         if console.is_out_of_memory(error):
             raise
@@ -125,6 +126,8 @@ def _decode_content(content: bytes, size: int, scaling: Scaling) -> Picture:
         # An end marker does for this one file what LOAD_TRUNCATED_IMAGES would do for the whole process.
         image = _load(content + b"\xff\xd9", size, scaling)
         problem = "truncated, used as far as it decodes"
+    if isinstance(image, deep.Deep):
+        problem = image.problem
     if _has_more_pages(content):
         problem = "has several pages or frames, and only the first is used"
     return _to_square(image, size, scaling)._replace(digest=digest, problem=problem)
@@ -138,44 +141,36 @@ def _has_more_pages(content: bytes) -> bool:
     return False
 
 
-def _load(content: bytes, size: int, scaling: Scaling) -> Image.Image:
-    image = _open(BytesIO(content))
+def _load(content: bytes, size: int, scaling: Scaling) -> Image.Image | deep.Deep:
+    try:
+        image = _open(BytesIO(content))
+    except UnidentifiedImageError:
+        if not content.startswith(deep.TIFF_STARTS):
+            raise
+        return deep.read(content, None)
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
-    is_16_bit_colour = any(re.search("RGBA?;16[BLN]", str(tile.args)) for tile in image.tile)
-    if is_16_bit_colour and scaling != "type":  # Pillow itself scales it by its type
-        return _load_16_bit_colour(content, scaling)
+    if deep.is_deep(image, content) and not _is_left_to_pillow(image, scaling):
+        return deep.read(content, image)
     image.draft(None, (2 * size, 2 * size))  # a large JPEG decodes several times faster at a reduced scale
     image.load()
     return image
 
 
-def _load_16_bit_colour(content: bytes, scaling: Scaling) -> Image.Image:
-    """Pillow keeps only each value's high byte. Told that the bytes are in the other order, it gives the low one."""
-    other_order = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
-
-    def swapped(mode: str) -> str:
-        return mode[:-1] + other_order[mode[-1]]
-
-    high = _open(BytesIO(content))
-    low = _open(BytesIO(content))
-    for k, tile in enumerate(low.tile):
-        args: Any = tile.args
-        low.tile[k] = tile._replace(args=swapped(args) if isinstance(args, str) else (swapped(args[0]), *args[1:]))
-    values = 256 * np.asarray(high, np.uint16) + np.asarray(low)
-    image = _to_8_bits(values[:, :, :3], scaling)
-    if high.mode == "RGBA":
-        image.putalpha(_to_8_bits(values[:, :, 3], "each"))
-    image.info |= high.info  # it has the orientation
-    return image
+def _is_left_to_pillow(image: ImageFile.ImageFile, scaling: Scaling) -> bool:
+    if scaling == "type":  # of such colours Pillow keeps the high byte, which is that scaling
+        return deep.has_16_bit_colours(image)
+    return scaling == "each before 0.5" and deep.had_8_bits_before_0_5(image)
 
 
-def _to_square(image: Image.Image, size: int, scaling: Scaling) -> Picture:
-    with suppress(Exception):  # damaged metadata is no reason to lose the pixels
-        image = ImageOps.exif_transpose(image)
-    if image.mode[0] in "IF":  # Pillow would clip these at 255
-        image = _to_8_bits(np.asarray(image), scaling)
-    extent = image.info.get("extent")
+def _to_square(image: Image.Image | deep.Deep, size: int, scaling: Scaling) -> Picture:
+    if isinstance(image, Image.Image) and image.mode[0] in "IF":  # Pillow would clip these at 255
+        image = deep.Deep(np.asarray(_upright(image)))
+    extent = None
+    if isinstance(image, deep.Deep):
+        extent = pixel_ranges.extent(image.values)
+        image = _to_8_bits(image, scaling)
+    image = _upright(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
@@ -183,7 +178,15 @@ def _to_square(image: Image.Image, size: int, scaling: Scaling) -> Picture:
     return Picture(np.asarray(square), extent=extent, look=copies.look(image))
 
 
-def _to_8_bits(values: NDArray[Any], scaling: Scaling) -> Image.Image:
-    image = Image.fromarray(pixel_ranges.to_bytes(values, scaling))
-    image.info["extent"] = pixel_ranges.extent(values)
+def _upright(image: Image.Image) -> Image.Image:
+    with suppress(Exception):  # damaged metadata is no reason to lose the pixels
+        return ImageOps.exif_transpose(image)
+    return image
+
+
+def _to_8_bits(source: deep.Deep, scaling: Scaling) -> Image.Image:
+    image = Image.fromarray(pixel_ranges.to_bytes(source.values, scaling))
+    if source.alpha is not None:
+        image.putalpha(Image.fromarray(pixel_ranges.to_bytes(source.alpha, "each")))
+    image.getexif()[ExifTags.Base.Orientation] = source.orientation
     return image

@@ -2,17 +2,20 @@
 
 train/0001.jpg                 a path from the file's folder, or an absolute one
 0001                           finds north/0001.JPG: the end of a path, in any letter case, without its extension
+7                              finds 007.png, if nothing is called 7: a spreadsheet has dropped the zeros
 /home/ann/data/im/0001.jpg     finds im/0001.jpg: a path from another machine
 """
 
 import os
 import posixpath
+import re
 from collections import defaultdict
 from pathlib import Path
 
 from nanodg.datasets import images, names
 
 Parts = tuple[str, ...]
+ZEROS = "/"  # in the index, it stands for the leading zeros of a number; no file's name has it
 
 
 class Finder:
@@ -29,7 +32,8 @@ class Finder:
         if os.path.isfile(os.path.join(self.root, path)):
             return [path]
         start, listed = self._where_to_search(posixpath.normpath(name))
-        same_name = self._index(start).get(names.fold(listed[-1]), [])
+        file = names.fold(listed[-1])
+        same_name = self._index(start).get(file) or self._index(start).get(ZEROS + file, [])
         fits = [parts for parts in same_name if _ends_with(parts[:-1], listed[:-1])]
         if not fits:
             moved = [parts for parts in same_name if self._is_moved(listed, parts)]
@@ -65,6 +69,8 @@ class Finder:
                 for file in files:
                     for spelling in {names.fold(file), names.fold(posixpath.splitext(file)[0])}:
                         index[spelling].append((*folders, file))
+                        if re.match(r"0\d+(\.|$)", spelling):
+                            index[ZEROS + re.sub(r"^0+(?=\d)", "", spelling)].append((*folders, file))
             self._indexes[start] = index
         return self._indexes[start]
 

@@ -1,188 +1,124 @@
-"""Reads a folder of images into a table. Each level of folders has a role, and the roles together are the layout.
+"""Reads a folder of images into a table, by --layout or by one of the shapes in the manual.
 
-Folders that are all named as splits (train, val, test) give the split. The classes are the level whose names repeat
-from folder to folder, and the domains are the level above it. Anything less clear stops, and shows each --layout.
+Folders that are all named as splits (train, val, test) give the split. What is left must clearly be <class>,
+<domain>/<class> or <domain>/<class>/<group>. Anything else stops, shows the levels, and offers a --layout for each.
 """
 
-import unicodedata
-from collections import Counter, defaultdict
+import re
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from nanodg import Error, console
 from nanodg.console import Ask, Offer
-from nanodg.datasets import images, names
-from nanodg.datasets.table import NO_DOMAIN, Row, Table
+from nanodg.datasets import images, layout, names
+from nanodg.datasets.table import Row, Table
 
-ROLES = ("domain", "class", "split", "group", "skip")
 Parts = tuple[str, ...]  # a folder's path below the dataset's
-Layout = tuple[str, ...]  # the role of each level
-
-
-class Folder(NamedTuple):
-    """A folder that holds images."""
-
-    parts: Parts
-    files: list[str]
-    known_roles: tuple[str | None, ...]  # for each part: "split", "skip" for a repeated name, or None if it is open
-    open_parts: Parts  # those whose role is open
-
-    def roles(self, layout: Layout) -> Layout:
-        """The role of every part, if `layout` is that of the open parts. Deeper folders are skipped."""
-        remaining = iter(layout)
-        return tuple(known or next(remaining, "skip") for known in self.known_roles)
+SHARD = re.compile(r"0\d+|\d+00|(batch|chunk|fold|part|shard|vol|volume)[ _-]?\d+", re.IGNORECASE)
+IN_FILE_NAMES = ("{class}.*", "{class}_#.*", "{class}-#.*", "{class}_*")  # patterns that are worth offering
 
 
 def read(listing: images.Listing, flag: str | None, known_classes: Collection[str], exclude: Sequence[str]) -> Table:
     """`flag` is the value of --layout. `known_classes` are those of a trained model, and help to find their level."""
     if flag:
-        return _make_table(listing.root, _all_open(listing), _parse_layout(flag))
-    folders = _with_known_roles(listing)
-    if not any(folder.open_parts for folder in folders):
-        remedy = "arrange it as <domain>/<class>/<image>, or give a label file"
-        raise Error(f"{listing.root} has no class folders; {remedy}")
-    layouts = _fitting_layouts(folders, known_classes)
-    doubt = _doubt(folders, layouts)
-    if doubt:
-        problem = f"cannot tell the layout of {listing.root}: {doubt}. Say what each level is, or give a label file."
-        raise Ask(problem, offers(listing, known_classes))
-    stranger = None if known_classes else _domain_that_shares_no_class(folders, layouts[0])
-    if stranger:
-        leave_out = Offer(f"To leave {stranger} out", {"--exclude": [*exclude, stranger]})
-        problem = f"cannot tell the layout of {listing.root}: {stranger} shares no class with another domain."
-        raise Ask(problem, [leave_out, *offers(listing, known_classes)])
-    return _make_table(listing.root, folders, layouts[0])
+        if "class" not in layout.parse(flag).roles:
+            raise Error(f"--layout {flag} gives no class; add it, as in domain/class or 'class/{{group}}_*'")
+        return _make_table(listing, dict.fromkeys(listing.images, flag))
+    known_roles = _known_roles(listing)
+    rest = {}
+    for parts, roles in known_roles.items():
+        rest[parts] = tuple(part for part, role in zip(parts, roles, strict=True) if role is None)
+    folders = [parts for parts in rest.values() if parts]
+    shape = _shape_with_known_classes(folders, known_classes) or _certain_shape(folders)
+    if shape is None:
+        raise _question(listing, folders, known_classes, exclude)
+    layouts = {}
+    for parts, roles in known_roles.items():
+        remaining = iter(shape)
+        filled = [role or next(remaining, "skip") for role in roles]
+        layouts[parts] = "/".join([*filled, *remaining])
+    return _make_table(listing, layouts)
 
 
-def _parse_layout(text: str) -> Layout:
-    layout = tuple(text.replace("\\", "/").strip("/").lower().split("/"))
-    counts = Counter(role for role in layout if role != "skip")
-    if not set(layout) <= set(ROLES) or counts["class"] != 1 or max(counts.values()) > 1:
-        raise Error(f"--layout {text}: name each folder level once, as in domain/split/class, from {', '.join(ROLES)}")
-    return layout
-
-
-def _all_open(listing: images.Listing) -> list[Folder]:
-    return [Folder(parts, files, (None,) * len(parts), parts) for parts, files in listing.images.items()]
-
-
-def _with_known_roles(listing: images.Listing) -> list[Folder]:
+def _known_roles(listing: images.Listing) -> dict[Parts, list[str | None]]:
+    """For each part of each folder: "split", "skip", or None if its name does not tell."""
     children = defaultdict(set)
     for parts in listing.images:
         for level, part in enumerate(parts):
             children[parts[:level]].add(part)
-    role_of_children = {parent: _known_role(parent, children) for parent in list(children)}
-    folders = []
-    for parts, files in listing.images.items():
-        known_roles = tuple(role_of_children[parts[:level]] for level in range(len(parts)))
-        open_parts = tuple(part for part, role in zip(parts, known_roles, strict=True) if role is None)
-        folders.append(Folder(parts, files, known_roles, open_parts))
-    return folders
+    role_inside: dict[Parts, str] = {}
+    for parent in sorted(children):
+        inside = children[parent]
+        may_be_a_class = len(inside) == 1 and (*parent, *inside) not in children  # "train" is a vehicle too
+        if parent and inside == {parent[-1]}:  # unzipping often leaves a folder inside one of the same name
+            role_inside[parent] = "skip"
+        elif all(names.split_of(name) for name in inside) and not may_be_a_class:
+            has_split = any(role_inside.get(parent[:level]) == "split" for level in range(len(parent)))
+            role_inside[parent] = "skip" if has_split else "split"
+    if () not in role_inside and any(
+        role_inside.get(parts[:-1]) == "split" and len(parts) == 2 for parts in listing.images
+    ):
+        role_inside = {}  # in cat/train/1.png, cat may be a class or a domain
+    return {parts: [role_inside.get(parts[:level]) for level in range(len(parts))] for parts in listing.images}
 
 
-def _known_role(parent: Parts, children: dict[Parts, set[str]]) -> str | None:
-    inside = children[parent]
-    if parent and inside == {parent[-1]}:  # unzipping often leaves a folder inside one of the same name
-        return "skip"
-    may_be_a_class = len(inside) == 1 and (*parent, *inside) not in children  # "train" is a vehicle too
-    if all(names.split_of(name) for name in inside) and not may_be_a_class:
-        return "split"
-    return None
+# The shapes in the manual
 
 
-# Which layouts fit
+def _names_at(level: int, folders: Collection[Parts]) -> set[str]:
+    return {parts[level] for parts in folders if len(parts) > level}
 
 
-def _names_at(level: int, folders: list[Folder]) -> set[str]:
-    return {folder.open_parts[level] for folder in folders if len(folder.open_parts) > level}
+def _repeated_at(level: int, folders: Collection[Parts]) -> set[str]:
+    """The keys of the names that this level has inside more than one folder."""
+    parents = defaultdict(set)
+    for parts in folders:
+        if len(parts) > level:
+            parents[names.key(parts[level])].add(parts[:level])
+    return {name for name in parents if len(parents[name]) > 1}
 
 
-def _depth(folders: list[Folder]) -> int:
-    return max(len(folder.open_parts) for folder in folders)
+def _with_groups(shape: Parts, folders: list[Parts]) -> Parts:
+    return (*shape, "group") if len(_names_at(len(shape), folders)) > 1 else shape
 
 
-def _most(folders: list[Folder], among: list[Folder]) -> bool:
-    """Whether these folders hold most of the images."""
-    return sum(len(folder.files) for folder in folders) > sum(len(folder.files) for folder in among) / 2
-
-
-def _fitting_layouts(folders: list[Folder], known_classes: Collection[str]) -> list[Layout]:
-    levels = [level for level in range(_depth(folders)) if _has_known_classes(level, folders, known_classes)]
-    if not levels:
-        levels = [level for level in range(_depth(folders)) if _may_hold_classes(level, folders)]
-    return [layout for level in levels for layout in _layouts_with_classes_at(level, folders)]
-
-
-def _has_known_classes(level: int, folders: list[Folder], known_classes: Collection[str]) -> bool:
+def _shape_with_known_classes(folders: list[Parts], known_classes: Collection[str]) -> Parts | None:
     known = {names.key(name) for name in known_classes}
-    deep = [folder for folder in folders if len(folder.open_parts) > level]
-    return _most([folder for folder in deep if names.key(folder.open_parts[level]) in known], folders)
+    shapes = []
+    for level, shape in enumerate([("class",), ("domain", "class")]):
+        fitting = [parts for parts in folders if len(parts) > level and names.key(parts[level]) in known]
+        is_elsewhere = any(names.key(parts[-1]) in known for parts in set(folders) - set(fitting))
+        if fitting and len(fitting) >= len(folders) / 2 and not is_elsewhere:
+            shapes.append(_with_groups(shape, folders))
+    return shapes[0] if len(shapes) == 1 and not _may_be_splits(_names_at(0, folders)) else None
 
 
-def _may_hold_classes(level: int, folders: list[Folder]) -> bool:
-    """The top level may, if most images lie directly in it. A lower one may, if most have a name that repeats there."""
-    if level == 0:
-        return _most([folder for folder in folders if len(folder.open_parts) == 1], folders)
-    deep = [folder for folder in folders if len(folder.open_parts) > level]
-    parents_of = defaultdict(set)
-    for folder in deep:
-        parents_of[names.key(folder.open_parts[level])].add(folder.open_parts[:level])
-    if len(parents_of) < 2:
-        return False
-    if len({folder.open_parts[:level] for folder in deep}) == 1:  # a lone domain has none to share its classes with
-        return _most(deep, folders)
-    return _most([folder for folder in deep if len(parents_of[names.key(folder.open_parts[level])]) > 1], deep)
+def _certain_shape(folders: list[Parts]) -> Parts | None:
+    tops = _names_at(0, folders)
+    deep = [parts for parts in folders if len(parts) > 1]
+    classes = _names_at(1, deep) or tops
+    if len(classes) < 2 or _may_be_splits(tops) or _may_be_splits(classes) or _may_be_shards(classes):
+        return None
+    if not deep:
+        return ("class",)
+    class_keys = {names.key(name) for name in classes}
+    has_deeper_classes = any(names.key(part) in class_keys for parts in deep for part in parts[2:] if part != parts[1])
+    may_be_classes_too = _repeated_at(2, deep) and len(_names_at(2, deep)) > 1
+    if has_deeper_classes or may_be_classes_too or _strangers(folders):
+        return None
+    is_one_domain = len(tops) == 1
+    if not is_one_domain and len(_repeated_at(1, deep)) < min(2, len(class_keys) / 2):
+        return None
+    return _with_groups(("domain", "class"), deep)
 
 
-def _layouts_with_classes_at(level: int, folders: list[Folder]) -> list[Layout]:
-    """One for each level above the classes that could hold the domains. Subfolders of a class are groups."""
-    folders = [folder for folder in folders if len(folder.open_parts) > level]
-    from_class = ("class", "group") if len(_names_at(level + 1, folders)) > 1 else ("class",)
-    if level == 0:
-        return [from_class]
-    branching = [above for above in range(level) if _branches(above, folders)]
-    layouts = []
-    for domain_level in branching or [level - 1]:
-        roles = ["skip"] * level
-        roles[domain_level] = "domain"
-        others = [above for above in branching if above != domain_level]
-        if len(others) != 1:
-            layouts.append((*roles, *from_class))
-            continue
-        roles[others[0]] = "split"
-        layouts.append((*roles, *from_class))
-        if others[0] > domain_level:
-            roles[others[0]] = "group"
-            layouts.append((*roles, "class"))
-    return layouts
-
-
-def _branches(level: int, folders: list[Folder]) -> bool:
-    """Whether some folder has several subfolders at this level. A lone folder, such as `images`, tells nothing."""
-    parents = {folder.open_parts[:level] for folder in folders}
-    return len({folder.open_parts[: level + 1] for folder in folders}) > len(parents)
-
-
-def _doubt(folders: list[Folder], layouts: list[Layout]) -> str | None:
-    """Why the layout is not certain."""
-    if not layouts:
-        return "no level of folders has the same class names throughout"
-    if len(layouts) > 1:
-        return "its folders can be read in more than one way"
-    level = layouts[0].index("class")
-    classes = {names.key(name) for name in _names_at(level, folders)}
-    for folder in folders:
-        parts = folder.open_parts
-        too_deep = any(names.key(part) in classes for part in parts[level + 1 :] if part != parts[level])
-        too_shallow = 0 < len(parts) <= level and names.key(parts[-1]) in classes
-        if too_deep or too_shallow:
-            return f"{Path(*folder.parts)} is a class at another depth than the rest"
-    if any(_may_be_splits(_names_at(above, folders)) for above in range(level + 1)):
-        return "some of its folders may be splits"
-    if level == 0 and any(folder.known_roles[:1] == (None,) and "split" in folder.known_roles for folder in folders):
-        return "the folders above its splits may be classes or domains"
-    return None
+def _strangers(folders: list[Parts]) -> set[str]:
+    """The top folders that share no subfolder's name with another."""
+    shared = _repeated_at(1, folders)
+    tops = _names_at(0, folders)
+    sharing = {parts[0] for parts in folders if len(parts) > 1 and names.key(parts[1]) in shared}
+    return tops - sharing if len(tops) > 1 else set()
 
 
 def _may_be_splits(folder_names: Collection[str]) -> bool:
@@ -190,106 +126,107 @@ def _may_be_splits(folder_names: Collection[str]) -> bool:
     return len({names.split_of(name, loosely=True) for name in folder_names} - {None}) > 1
 
 
-def _has_train_and_held_out(folder_names: Collection[str]) -> bool:
-    return _may_be_splits(folder_names) and any(names.split_of(name, loosely=True) == "train" for name in folder_names)
+def _may_be_shards(folder_names: Collection[str]) -> bool:
+    """Such as 00000 and 01000, or part1 and part2."""
+    is_numbered = all(name.isdecimal() or SHARD.fullmatch(name) for name in folder_names)
+    return is_numbered and any(SHARD.fullmatch(name) for name in folder_names)
 
 
-def _domain_that_shares_no_class(folders: list[Folder], layout: Layout) -> str | None:
-    if "domain" not in layout:
-        return None
-    holders = defaultdict(set)
-    for folder in folders:
-        if len(folder.open_parts) > layout.index("class"):
-            label = names.key(folder.open_parts[layout.index("class")])
-            holders[label].add(folder.open_parts[layout.index("domain")])
-    domains = set().union(*holders.values())
-    sharing = set().union(*(same_class for same_class in holders.values() if len(same_class) > 1))
-    return min(domains - sharing, default=None) if len(domains) > 1 else None
+# Asking
 
 
-# The choices that a message shows
+def _question(listing: images.Listing, folders: list[Parts], known: Collection[str], exclude: Sequence[str]) -> Error:
+    choices = offers(listing, known)
+    if not choices:
+        problem = "has only one class folder" if folders else "has no class folders"
+        return Error(f"{listing.root} {problem}; arrange it as <domain>/<class>/<image>, or give a label file")
+    strangers = sorted(_strangers(folders))
+    if _repeated_at(1, folders) and len(strangers) == 1 and not known:
+        meaning = f"To leave out {strangers[0]}, which shares no class with the others"
+        choices.append(Offer(meaning, {"--exclude": [*exclude, *strangers]}))
+    lines = [f"cannot tell the layout of {listing.root}. Say what each level is with --layout, or give a label file."]
+    for level in range(max(map(len, listing.images))):
+        lines.append(f"  level {level + 1}: {console.join(sorted(_names_at(level, listing.images)), 5)}")
+    lines.append(f"  files: {console.join(next(iter(listing.images.values()))[:3])}")
+    return Ask("\n".join(lines), choices)
 
 
 def offers(listing: images.Listing, known_classes: Collection[str]) -> list[Offer]:
-    """A --layout for each reading, with the classes and domains that it gives."""
-    folders = _with_known_roles(listing)
-    layouts = _fitting_layouts(folders, known_classes)
-    if not layouts:
-        layouts = [layout for k in range(_depth(folders)) for layout in _layouts_with_classes_at(k, folders)]
-    flags = []
-    for layout in layouts:
-        example = max(folders, key=lambda folder: (len(folder.open_parts) >= len(layout), len(folder.files)))
-        roles = _without_last_skips(example.roles(layout))
-        flags += [_with_splits_named(roles, listing), roles]
-        if roles[-1] == "group":  # the subfolders may be mere batches
-            flags.append(_without_last_skips(roles[:-1]))
-    found = [_offer(listing, roles, known_classes) for roles in dict.fromkeys(flags)]
+    """A --layout for each level that may hold the classes, the likeliest first, and one for the files' names."""
+    levels = [_names_at(level, listing.images) for level in range(max(map(len, listing.images)))]
+    roles = ["split" if _may_be_splits(level) else "skip" for level in levels]
+    open_levels = [k for k, level in enumerate(levels) if roles[k] == "skip" and len(level) > 1]
+    texts = []
+    known = {names.key(name) for name in known_classes}
+
+    def likelihood(k: int) -> tuple[bool, bool]:
+        is_known = any(names.key(name) in known for name in levels[k])
+        return is_known, bool(_repeated_at(k, listing.images)) and not _may_be_shards(levels[k])
+
+    candidates = range(len(levels)) if known and not open_levels else open_levels  # new data may have one class
+    for k in sorted(candidates, key=likelihood, reverse=True):
+        chosen = [*roles[:k], "class", *roles[k + 1 :]]
+        others = [other for other in open_levels if other != k]
+        if others and others[0] < k:
+            chosen[others.pop(0)] = "domain"
+        if others:  # the subfolders may be patients, or mere batches
+            texts.append("/".join([*chosen[: others[0]], "group", *chosen[others[0] + 1 :]]))
+        texts.append("/".join(chosen))
+    found = [_offer(listing, re.sub("(/skip)+$", "", text)) for text in texts]
+    for pattern in IN_FILE_NAMES:
+        folders = re.sub("(^|/)(skip/?)+$", "", "/".join(roles))
+        in_names = _offer(listing, f"{folders}/{pattern}".lstrip("/"))
+        if in_names:
+            found.append(in_names)
+            break
     return [offer for offer in found if offer]
 
 
-def _without_last_skips(layout: Layout) -> Layout:
-    while layout[-1] == "skip":
-        layout = layout[:-1]
-    return layout
-
-
-def _with_splits_named(layout: Layout, listing: images.Listing) -> Layout:
-    folders = _all_open(listing)
-    return tuple("split" if _may_be_splits(_names_at(k, folders)) else role for k, role in enumerate(layout))
-
-
-def _offer(listing: images.Listing, layout: Layout, known_classes: Collection[str]) -> Offer | None:
-    """None if this layout cannot work, or would train on a folder of test images."""
-    if "class" not in layout or layout.count("split") > 1:
+def _offer(listing: images.Listing, text: str) -> Offer | None:
+    """None if this layout cannot work, or if its classes are hardly fewer than the images."""
+    seen = defaultdict(set)
+    try:
+        found = [roles for roles in map(layout.parse(text).read, listing.relative_paths()) if roles]
+    except Error:
         return None
-    found = defaultdict(set)
-    for parts in listing.images:
-        if _is_deep_enough(len(parts), layout):
-            for part, role in zip(parts, layout, strict=False):
-                found[role].add(part)
-    has_too_few_classes = len(found["class"]) < (1 if known_classes else 2)
-    if has_too_few_classes or _has_train_and_held_out(found["class"]) or _has_train_and_held_out(found["domain"]):
+    for roles in found:
+        for role in set(roles) & set(layout.ROLES):
+            seen[role].add(roles[role])
+    is_numbering = not any(character.isalpha() for name in seen["class"] for character in name)
+    if "{" in text and (is_numbering or not 1 < len(seen["class"]) <= len(found) / 3):
         return None
-    meaning = f"For the classes {console.join(sorted(found['class']), 6)}"
+    meaning = f"For the classes {console.join(sorted(seen['class']), 6)}"
     for role in "domain", "split", "group":
-        if found[role]:
-            meaning += f"; {role}s {console.join(sorted(found[role]), 4)}"
-    return Offer(meaning, {"--layout": ["/".join(layout)]})
+        if seen[role]:
+            meaning += f"; {role}s {console.join(sorted(seen[role] - {''}), 4)}"
+    return Offer(meaning, {"--layout": [text]})
 
 
 # Applying the layout
 
 
-def _is_deep_enough(depth: int, layout: Layout) -> bool:
-    return "class" not in layout[depth:] and "domain" not in layout[depth:]
-
-
-def _make_table(root: Path, folders: list[Folder], layout: Layout) -> Table:
+def _make_table(listing: images.Listing, layout_of: dict[Parts, str]) -> Table:
     rows = []
     left_out = []
     other_splits = set()
-    for folder in folders:
-        if not _is_deep_enough(len(folder.open_parts), layout):
-            left_out += [Path(root, *folder.parts, file) for file in folder.files]
-            continue
-        roles = folder.roles(layout)
-        part = dict(zip(reversed(roles), reversed(folder.parts), strict=True))  # the first folder in each role
-        domain = unicodedata.normalize("NFC", part.get("domain", NO_DOMAIN))
-        split = names.split_of(part.get("split", ""), loosely=True) or ""
-        if "split" in part and not split:
-            other_splits.add(part["split"])
-        group = names.key(part.get("group", ""))
-        below_class = folder.parts[roles.index("class") + 1 :]
-        for file in folder.files:
-            path = "/".join((*folder.parts, file))
-            name = "/".join((*below_class, file))
-            rows.append(Row(path, domain, part["class"], name, split, group))
+    for parts, files in listing.images.items():
+        pattern = layout.parse(layout_of[parts])
+        for file in files:
+            path = "/".join((*parts, file))
+            found = pattern.read(path)
+            if found is None:
+                left_out.append(Path(listing.root, path))
+                continue
+            domain, side, group = layout.values(found)
+            if found.get("split") and not side:
+                other_splits.add(found["split"])
+            rows.append(Row(path, domain, found["class"], found["name"], side, group))
     if not rows:
-        raise Error(f"no image in {root} lies as deep as --layout {'/'.join(layout)}; name fewer levels")
+        raise Error(f"no image in {listing.root} fits --layout {pattern.text}, such as {path}; name fewer levels")
     if left_out:
         console.say(f"skipped {len(left_out):,} images that are not inside a class folder: {console.join(left_out)}")
     if other_splits:
-        listing = console.join(sorted(other_splits))
-        console.say(f"{listing} are not named train, val or test, so their images are pooled and split anew")
+        listed = console.join(sorted(other_splits))
+        console.say(f"{listed} are not named train, val or test, so their images are pooled and split anew")
     rows.sort(key=lambda row: row.domain)
-    return Table(root.resolve().name, root, root, rows)
+    return Table(listing.root.resolve().name, listing.root, listing.root, rows)

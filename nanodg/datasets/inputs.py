@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from nanodg import Error
+from nanodg import Error, console
 from nanodg.datasets import decoding, images, label_file, names, skipping, spreadsheet
 
 
@@ -42,6 +42,10 @@ def _from_path(path: str, classes: Collection[str], flags: label_file.Flags) -> 
         listing = images.walk(Path(path))
         listing.need_images()
         kept = skipping.without(listing.relative_paths(), flags.skip)
+        masks = set() if skipping.KEEP_ALL in flags.skip else skipping.suspected_masks(listing.root, kept)
+        if masks:
+            remedy = f"--skip {console.quoted(sorted(masks))} leaves them out"
+            console.say(f"labelling files in {path} that training would take for masks; {remedy}")
         for file in sorted(os.path.join(listing.root, *relative.split("/")) for relative in kept):
             yield _in_its_folder(file, class_keys)._replace(is_named=False)
     elif not os.path.isfile(path):

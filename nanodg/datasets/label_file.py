@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 from nanodg import Error, console
 from nanodg.console import Ask, Offer
-from nanodg.datasets import columns, names, skipping, spreadsheet
+from nanodg.datasets import columns, layout, names, skipping, spreadsheet
 from nanodg.datasets.finder import Finder
 from nanodg.datasets.table import NO_CLASS, NO_DOMAIN, Row, Table
 
 NO_VALUE = re.compile(r"|\?|#(N/A|NV|\w+[!?]|DIV/0!)|N/A|n/a|NaN|nan|<NA>|NULL|null")  # as spreadsheets and R write it
 NO_GROUP = {"-", "?", "na", "n/a", "#n/a", "nan", "none", "null", "unknown"}
 JOINERS = ";,| "  # between two classes in one cell
+RECIPE = "docs/data.md shows how to fill such cells, under Choosing rows and merging classes."
 # The faults of a row
 EMPTY = "with an empty cell"
 TOO_LONG = "with more cells than the header; put quotes around a value with a comma"
@@ -34,6 +35,7 @@ class Flags(NamedTuple):
     skip: Sequence[str] = ()
     skip_bad_rows: bool = False
     for_training: bool = False
+    layout: str | None = None  # its roles are taken from the paths, and not from columns
 
 
 @dataclass
@@ -46,6 +48,7 @@ class Entry:
     domain: str
     split: str
     group: str
+    class_column: str = ""  # as --columns names it
     is_one_hot: bool = False
     path: str = ""  # of the image, from the file's folder
     faults: dict[str, str] = field(default_factory=dict)  # each kind, with a detail for the message
@@ -62,6 +65,10 @@ class Trial(NamedTuple):
 def read(file: Path, flags: Flags) -> Table:
     given = columns.parse_flag(flags.saved_columns) | columns.parse_flag(flags.columns)
     entries = _entries(file, flags, needs_class=True)
+    if flags.layout:
+        _read_paths(file, entries, layout.parse(flags.layout))
+    elif "class" not in columns.parse_flag(flags.columns):
+        _check_numbered_folders(file, entries, flags)
     _mark_empty_classes(entries)
     _mark_joined_classes(entries, given.get("joiners", JOINERS))
     _mark_contradictions(entries)
@@ -72,8 +79,7 @@ def read(file: Path, flags: Flags) -> Table:
     by_path = {entry.path: entry for entry in good}
     paths = skipping.without_masks(file.parent, list(by_path), [p for p in flags.skip if p == skipping.KEEP_ALL])
 
-    absolute = [os.path.dirname(path) for path in paths if os.path.isabs(path)]
-    top = os.path.join(os.path.commonpath(absolute), "") if absolute else ""  # names leave it out, so data may move
+    top = _top(paths)
     rows = [_row(by_path[path], top) for path in paths]
     rows.sort(key=lambda row: (row.domain, row.path))  # the order of the rows must not change a run
     bad_rows = [_row(entry, top) for entry in entries if entry.faults]
@@ -83,6 +89,12 @@ def read(file: Path, flags: Flags) -> Table:
 def read_images(file: Path, flags: Flags) -> list[Entry]:
     """For prediction: the rows in the file's order. They need no class."""
     return _without_bad_rows(file, _entries(file, flags, needs_class=False), flags)
+
+
+def _top(paths: Sequence[str]) -> str:
+    """The folder that absolute paths share. Names leave it out, so that the data may move."""
+    absolute = [os.path.dirname(path) for path in paths if os.path.isabs(path)]
+    return os.path.join(os.path.commonpath(absolute), "") if absolute else ""
 
 
 def _row(entry: Entry, top: str) -> Row:
@@ -98,7 +110,8 @@ def _entries(file: Path, flags: Flags, needs_class: bool) -> list[Entry]:
     saved = columns.parse_flag(flags.saved_columns)
     sheet = spreadsheet.read(file, given.get("encoding"), columns.header_names(saved | given))
     finder = Finder(file.parent, given.get("folder", ""))
-    chosen = columns.choose(sheet, finder, given, saved, needs_class)
+    in_paths = layout.parse(flags.layout).roles if flags.layout else []
+    chosen = columns.choose(sheet, finder, given, saved, needs_class, in_paths)
     console.say(columns.describe(sheet, chosen))
     entries = [_entry(sheet, line, chosen, saved | given) for line in sheet.lines]
     _join_domains(entries)
@@ -116,6 +129,7 @@ def _entry(sheet: spreadsheet.Sheet, line: spreadsheet.Line, chosen: columns.Cho
         domain=cell.get("domain", NO_DOMAIN),
         split=columns.side_of(cell.get("split", ""), given) or "",
         group=names.key(group) if has_group else "",
+        class_column="+".join(sheet.header[k] for k in chosen.get("class", ())),
     )
     if len(chosen.get("class", ())) > 1:  # one-hot
         marked = [sheet.header[k] for k in chosen["class"] if spreadsheet.value(line.cells[k]) == "1"]
@@ -143,6 +157,39 @@ def _join_domains(entries: list[Entry]) -> None:
         entry.domain = unicodedata.normalize("NFC", spellings[names.key(entry.domain)][0])
 
 
+def _read_paths(file: Path, entries: list[Entry], pattern: layout.Layout) -> None:
+    found_entries = [entry for entry in entries if entry.path]
+    top = _top([entry.path for entry in found_entries])
+    for entry in found_entries:
+        path = entry.path.removeprefix(top).replace("\\", "/")
+        found = pattern.read(path)
+        if found is None:
+            raise Error(f"{file}, line {entry.line}: {path} does not fit --layout {pattern.text}; change the pattern")
+        domain, side, group = layout.values(found)
+        entry.label = found.get("class", entry.label)
+        entry.domain = domain if "domain" in found else entry.domain
+        entry.split = side or entry.split
+        entry.group = group or entry.group
+
+
+def _check_numbered_folders(file: Path, entries: list[Entry], flags: Flags) -> None:
+    """Many tools number the folders 0, 1, 10, 2 in that order, so their class 2 is the folder 10."""
+    found = [entry for entry in entries if entry.path]
+    pairs = {(posixpath.basename(posixpath.dirname(entry.path)), entry.label) for entry in found}
+    if not all(folder.isdecimal() and label.isdecimal() for folder, label in pairs):
+        return
+    is_one_to_one = len(pairs) == len({folder for folder, _ in pairs}) == len({label for _, label in pairs})
+    contradictions = sorted((folder, label) for folder, label in pairs if int(folder) != int(label))
+    if is_one_to_one and len(pairs) > 1 and contradictions:
+        depth = found[0].path.removeprefix(_top([entry.path for entry in found])).count("/")
+        given = columns.parse_flag(flags.columns) | {"class": found[0].class_column}
+        offers = [
+            Offer("If the folders' names are the classes", {"--layout": ["skip/" * (depth - 1) + "class"]}),
+            Offer("If the file's numbers are", columns.as_flag(given)),
+        ]
+        raise Ask("{} gives the images in the folder {} the class {}.".format(file, *contradictions[0]), offers)
+
+
 def _split_by_folders(file: Path, entries: list[Entry], flags: Flags) -> None:
     """Folders such as train/ and test/ are the split, as in a dataset of folders. Other images are split anew."""
     sides = _sides_of_folders(entries)
@@ -154,7 +201,7 @@ def _split_by_folders(file: Path, entries: list[Entry], flags: Flags) -> None:
             entry.split = side or ""
         others = f", except for {sides.count(None):,} that lie elsewhere" if None in sides else ""
         console.say(f"{file}: split from the images' folders{others}; --columns split= pools them")
-    elif None in sides and flags.for_training:  # test/ may be a test set, or a site that happens to have that name
+    elif flags.for_training:  # test/ may be a test set, or a site that happens to have that name
         problem = (
             f"{file} lists images in a folder that may be held out, such as {held_out[0].path}, "
             "but no folder is called train. To keep them out of training, add a column `split`, and write test in it."
@@ -312,6 +359,8 @@ def _without_bad_rows(file: Path, entries: list[Entry], flags: Flags) -> list[En
     if missing:
         offers += _offers_to_find(file, entries, missing[0], Finder(file.parent, given.get("folder", "")), flags)
         report += f"\nImages are looked for in and below {(file.parent / given.get('folder', '')).absolute()}."
+    if any(entry.faults.get(EMPTY, "").startswith("the class") for entry in bad):
+        report += f"\nIf an empty class means no finding, --skip-bad-rows would drop the negatives. {RECIPE}"
     if not good and not offers:
         where = " If the images are elsewhere, give --columns folder=PATH." if missing else ""
         raise Error(f"{report}\nCorrect the file.{where}")

@@ -30,8 +30,6 @@ class Options(NamedTuple):
 def read(source: Path, options: Options) -> Table:
     if source.is_dir():
         table = _read_folder(source, options)
-    elif options.layout:
-        raise Error(f"--layout is for folders, and {source} is a file; leave the flag out")
     else:
         table = _read_label_file(source, options)
         table.exclude(options.exclude)
@@ -45,7 +43,7 @@ def read(source: Path, options: Options) -> Table:
 def _read_label_file(file: Path, options: Options) -> Table:
     for_training = not options.known_classes
     flags = label_file.Flags(options.columns, options.saved_columns, options.skip, options.skip_bad_rows, for_training)
-    return label_file.read(file, flags)
+    return label_file.read(file, flags._replace(layout=options.layout))
 
 
 def _read_folder(root: Path, options: Options) -> Table:

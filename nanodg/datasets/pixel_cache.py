@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nanodg import Error, console, files
-from nanodg.datasets import copies, decoding, pixel_ranges
+from nanodg.datasets import copies, decoding, deep, pixel_ranges
 from nanodg.datasets.pixel_ranges import Extent, Scaling
 
-DECODER = b"".join(Path(str(module.__file__)).read_bytes() for module in (decoding, pixel_ranges, copies))
+DECODER = b"".join(Path(str(module.__file__)).read_bytes() for module in (decoding, deep, pixel_ranges, copies))
 
 
 class Facts(NamedTuple):

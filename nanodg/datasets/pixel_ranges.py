@@ -15,7 +15,7 @@ from nanodg import Error
 from nanodg.console import Ask, Offer
 
 Limits = tuple[float, float]  # the values of black and of white
-Scaling = Limits | Literal["each", "type"]  # as --pixel-range gives it
+Scaling = Limits | Literal["each", "type", "each before 0.5"]  # as --pixel-range gives it, or as an older run had it
 NARROW = 1 / 8  # values in less than this share of the range keep under 32 grey levels
 MARGIN = 1 / 4  # of the range; a value further outside it may be a signal that the sources lack
 
@@ -49,10 +49,10 @@ def extent(values: NDArray[Any]) -> Extent:
 
 
 def to_bytes(values: NDArray[Any], scaling: Scaling) -> NDArray[np.uint8]:
-    if scaling == "each":
-        low, high = _smallest_usual_range(values)
-    elif scaling == "type":
+    if scaling == "type":
         low, high = _range_of_its_type(values)
+    elif isinstance(scaling, str):
+        low, high = _smallest_usual_range(values)
     else:
         low, high = scaling
     values = np.nan_to_num(values.astype(np.float32), nan=low, posinf=high, neginf=low)

@@ -59,11 +59,29 @@ def without_masks(root: Path, paths: Sequence[str], patterns: Sequence[str]) -> 
     if not others and len(suspects) == 1 and are_masks(root, paths):
         keep = Offer("If they are the images to classify", {"--skip": [*patterns, KEEP_ALL]})
         raise Ask(f"all the images look like masks, such as {root / paths[0]}. Give the photos in their place.", [keep])
+    certain, doubtful = _judge(root, paths, suspects)
+    if doubtful:
+        raise _question(root, paths, patterns, doubtful)
+    masks = {path for pattern in certain for path in suspects[pattern]}
+    if masks:
+        console.say(f"skipped {len(masks):,} masks, named {console.join(certain)}; --skip= keeps them")
+    return [path for path in paths if path not in masks]
+
+
+def suspected_masks(root: Path, paths: Sequence[str]) -> set[str]:
+    """Patterns for the images that training would leave out, or ask about."""
+    certain, doubtful = _judge(root, paths, _by_mask_word(paths))
+    return {*certain, *doubtful}
+
+
+def _judge(root: Path, paths: Sequence[str], suspects: dict[str, list[str]]) -> tuple[list[str], list[str]]:
+    """The patterns of the masks that are certain, and of those that are doubtful."""
+    others = set(paths).difference(*suspects.values())
     if not others:  # such as the classes `mask` and `no_mask`, so a name alone is no sign
         suspects = {pattern: members for pattern, members in suspects.items() if all_flat(root, members)}
         others = set(paths).difference(*suspects.values())
     if not others:
-        return paths
+        return [], []
     certain = []
     doubtful = _flat_twins(root, others)
     all_stems = Counter(_stem(path) for path in paths)
@@ -77,12 +95,7 @@ def without_masks(root: Path, paths: Sequence[str], patterns: Sequence[str]) -> 
             certain.append(pattern)
         elif have_photos or are_flat:
             doubtful.append(pattern)
-    if doubtful:
-        raise _question(root, paths, patterns, doubtful)
-    masks = {path for pattern in certain for path in suspects[pattern]}
-    if masks:
-        console.say(f"skipped {len(masks):,} masks, named {console.join(certain)}; --skip= keeps them")
-    return [path for path in paths if path not in masks]
+    return certain, doubtful
 
 
 def _question(root: Path, paths: Sequence[str], given: Sequence[str], doubtful: list[str]) -> Ask:

@@ -43,6 +43,14 @@ class Header(NamedTuple):
 
 def read(file: Path, encoding: str | None, known_names: Collection[str]) -> Sheet:
     """`known_names` are names that a header may have."""
+    usual_limit = csv.field_size_limit(MAX_BYTES)  # a cell may hold a report or a mask
+    try:
+        return _read(file, encoding, known_names)
+    finally:
+        csv.field_size_limit(usual_limit)
+
+
+def _read(file: Path, encoding: str | None, known_names: Collection[str]) -> Sheet:
     text = _text(file, encoding)
     filled = [(number, line.strip()) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
     if not filled:

@@ -73,14 +73,18 @@ def rates(is_right: NDArray[np.bool_], y: Array, trials: Array) -> dict[int, Rat
 
 def auroc(logits: Array, y: Array) -> float | None:
     """In percent. There is none unless two of the model's classes occur."""
-    from scipy.special import log_softmax
+    from scipy.special import logsumexp
     from sklearn.metrics import roc_auc_score
 
     present = [j for j in np.unique(y) if j < logits.shape[1]]
     if len(present) < 2:
         return None
-    scores = log_softmax(logits.astype(float), axis=1)  # confident probabilities would all round to 1
-    return 100 * float(roc_auc_score(y[:, None] == present, scores[:, present]))
+    areas = []
+    for j in present:
+        others = np.delete(logits, j, axis=1).astype(float)
+        log_odds = logits[:, j] - logsumexp(others, axis=1)  # confident probabilities would all round to 1
+        areas.append(roc_auc_score(y == j, log_odds))
+    return 100 * statistics.fmean(areas)
 
 
 def of(logits: Array, y: Array, trials: Array, classes: Sequence[str]) -> Estimate:

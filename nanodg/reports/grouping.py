@@ -13,6 +13,7 @@ from nanodg.runs import opening
 
 Result = dict[str, Any]  # result.json, with the run's "folder", "config", "code" and "origin"
 T = TypeVar("T")
+SHARED_DEFAULTS = json.loads(json.dumps(vars(settings.Shared())))  # as config.json has them
 ACCURACIES = ["validation_accuracy", "in_domain_accuracy", "target_accuracy"]
 
 
@@ -118,8 +119,8 @@ def _setting_words(run: Result, others: list[Result]) -> list[str]:
 
 
 def _all_settings(run: Result) -> dict[str, Any]:
-    """config.json has the defaults too, and an edit may have changed those."""
-    saved = run["config"].get("settings", {})
+    """config.json has the defaults too, and an edit may have changed those. A shared one that it lacks was off."""
+    saved = SHARED_DEFAULTS | run["config"].get("settings", {})
     return {name: saved[name] for name in saved if name not in settings.NOT_IN_IDENTITY} | run["settings"]
 
 

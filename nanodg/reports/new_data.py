@@ -55,6 +55,12 @@ def report(run: opening.FinishedRun, s: settings.Shared, form: str, errors: Path
     if errors:
         _check_errors_file(errors)
     s = replace(s, groups_per_domain=s.groups_per_domain or run.settings.groups_per_domain)
+    if s.layout is None and "{group}" in (run.settings.layout or ""):
+        offers = [
+            console.Offer("If the new paths are named alike", {"--layout": [run.settings.layout]}),
+            console.Offer("If they name no group", {"--layout": [""]}),
+        ]
+        raise console.Ask("the run took its groups from the paths, and those that it has seen must not count.", offers)
     known = run.config["classes"]
     listed = loading.read_table(s, known, run.settings.columns)
     images = _decode(run, s, listed)

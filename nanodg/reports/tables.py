@@ -93,7 +93,8 @@ def markdown(table: Scores) -> str:
 
 
 def escape_csv(text: str) -> str:
-    return "'" + text if FORMULA.match(text) else text
+    is_number = re.fullmatch(r"[+-]?[0-9]+(\.[0-9]+)?", text)
+    return "'" + text if FORMULA.match(text) and not is_number else text
 
 
 def escape_path(path: str) -> str:
@@ -111,9 +112,7 @@ def _csv_grid(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _csv_value(text: str) -> str:
-    if text == "-":
-        return ""
-    return text if re.fullmatch(r"-[\d.]+", text) else escape_csv(text)
+    return "" if text == "-" else escape_csv(text)
 
 
 def csv_line(cells: Sequence[object]) -> str:

@@ -34,10 +34,15 @@ class FinishedRun(NamedTuple):
         """How new images with more than 8 bits become bytes. It stops if the run's range does not suit a site."""
         saved = self.config.get("pixel_range")
         if not saved:
-            return pixel_ranges.from_flag(self.settings.pixel_range or ["each"])
+            scaling = pixel_ranges.from_flag(self.settings.pixel_range or ["each"])
+            return "each before 0.5" if scaling == "each" and is_before_0_5(self.config) else scaling
         # A range from --pixel-range, or from before 0.4.0, has clipped the run's own images too.
         may_clip = bool(self.settings.pixel_range) or "version" not in self.config
         return pixel_ranges.for_new_images(sites, pixel_ranges.Range(*saved), may_clip)
+
+
+def is_before_0_5(config: dict[str, Any]) -> bool:
+    return "training_version" not in config
 
 
 @contextmanager
@@ -181,7 +186,8 @@ def _trunk(folder: Path, config: dict[str, Any], s: settings.Shared, head: nn.Mo
     path = weights.locate(source, backbone, remedy)
     if files.checksum(path) != checksum:
         raise Error(f"{path} is not the file of weights that {folder} was trained on; {remedy}")
-    return features.load_trunk(features.TrunkSpec(backbone, s.image_size, str(path), checksum, torch.float32))
+    spec = features.TrunkSpec(backbone, s.image_size, str(path), checksum, torch.float32)
+    return features.load_trunk(spec, always_bicubic=is_before_0_5(config))
 
 
 def saved_sides(folder: Path) -> dict[str, str]:

@@ -5,4 +5,4 @@ Raise NUMBER yourself if the edit changes results that those runs do not show.
 """
 
 NUMBER = 1  # it rises whenever the same settings and data give another result
-FILES = "8f1a09f8"  # a hash of the package's files when NUMBER was last confirmed; any others are a user's edit
+FILES = "742332ec"  # a hash of the package's files when NUMBER was last confirmed; any others are a user's edit

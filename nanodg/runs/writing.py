@@ -19,6 +19,7 @@ import safetensors.torch
 
 from nanodg import SCRIPTS, Error, __version__, console, files, settings
 from nanodg.runs import opening, registry, seen
+from nanodg.runs.version import NUMBER as TRAINING_VERSION
 from nanodg.training import batches, checkpoint, distributed
 
 LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow")
@@ -100,7 +101,9 @@ class RunFolder:
         if self.versions and not self.path.exists():
             latest = max(self.versions, key=os.path.getmtime)
             console.say(f"the code has changed, so this is a new run beside {latest}; its config.json names its commit")
-        with files.lock(self.path / "run", f"another process is running {self.path}; wait, or give another --out"):
+        with files.lock(
+            self.path / "run", f"another process is running {self.path}; wait, or give another --out", "--out"
+        ):
             if self._has_final_result():
                 raise Error(f"another process has just finished {self.path}; run the command again to see it")
             if self.settings.fresh:
@@ -145,6 +148,7 @@ class RunFolder:
         config = {
             "format": opening.FORMAT,
             "version": __version__,
+            "training_version": TRAINING_VERSION,
             "module": method_file.stem,
             "method_file": str(method_file) if registry.is_outside(self.module) else None,
             "settings": settings.to_dict(self.settings),

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanodg import Error, console
+from nanodg import Error, console, files
 from nanodg.training import distributed
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -60,6 +60,7 @@ def _why_no_card() -> str | None:
 
 def pick(name: str) -> torch.device:
     """The device that --device names. Under torchrun, each process has its own GPU."""
+    _keep_to_the_quota()
     available = {
         "cuda": bool(gpus()),
         "mps": torch.backends.mps.is_available() and not distributed.launched(),  # torch.distributed lacks MPS
@@ -84,6 +85,13 @@ def pick(name: str) -> torch.device:
     if not wanted or wanted[0] not in gpus():
         raise Error(f"torch can use only the CUDA devices {gpus()}; change --device or lower --nproc-per-node")
     return torch.device(kind, wanted[0])
+
+
+def _keep_to_the_quota() -> None:
+    """torch starts a thread for each core of the machine. Under a container's quota they would wait for each other."""
+    if "OMP_NUM_THREADS" not in os.environ and files.cpus() < torch.get_num_threads():
+        torch.set_num_threads(files.cpus())
+        os.environ["OMP_NUM_THREADS"] = str(files.cpus())  # for SciPy, and for the workers of a sweep
 
 
 def _cpu() -> dict[str, Any]:

@@ -44,10 +44,10 @@ class TrunkSpec(NamedTuple):
         return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def load_trunk(spec: TrunkSpec) -> frozen.Trunk:
+def load_trunk(spec: TrunkSpec, always_bicubic: bool = False) -> frozen.Trunk:
     with torch.random.fork_rng(devices=[]):  # a run's random numbers must not depend on whether the cache is warm
         network = networks.backbone(spec.backbone, spec.image_size, 0, pretrained=True)
-    weights.load(network, spec.weights)
+    weights.load(network, spec.weights, always_bicubic=always_bicubic)
     return frozen.Trunk(network, spec.dtype).eval()
 
 
