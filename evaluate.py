@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from nanodg import Error, console, networks, settings
-from nanodg.training import batches, devices, distributed
+from nanodg.training import batches, devices, distributed, sampling
 
 # Scoring one model
 
@@ -84,8 +84,12 @@ def balanced_accuracy(is_right: NDArray[np.bool_], y: NDArray[Any]) -> float:
 
 
 def site_balanced_accuracy(is_right: NDArray[np.bool_], y: NDArray[Any], sites: NDArray[Any]) -> float:
-    """The mean over each class's sites, and then over the classes. A model with one answer scores chance."""
-    return statistics.fmean(balanced_accuracy(is_right[y == j], sites[y == j]) for j in np.unique(y))
+    """The mean over each class's sites, weighted as in balanced training, and then over the classes.
+
+    A model with one answer scores chance, and so does one that names each site's usual class.
+    """
+    shares = sampling.shares_of_class(y, sites)
+    return round(100 * float(shares @ is_right / shares.sum()), 9)  # rounding errors must not break a tie
 
 
 # Selecting a checkpoint

@@ -115,7 +115,9 @@ def summary(records: list[Record]) -> list[list[str]]:
 
 def main() -> None:
     parser = console.parser(__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", default=[3, 4, 5], help="the rule for balancing was chosen on 0, 1 and 2"
+    )
     parser.add_argument("--record", type=Path, metavar="FILE", help="write every run's accuracy as JSON")
     parser.add_argument("--cache-dir", help="a cache that may hold PACS's features (default: a temporary one)")
     args = parser.parse_args()

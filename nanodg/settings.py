@@ -93,7 +93,7 @@ class Shared:
     )
     min_epochs: float = option(0.0, "lengthen the run until it makes this many passes over the sources")
     balance_classes: bool = option(False, "draw every class equally often, and select by balanced accuracy")
-    balance_domains: bool = option(False, "do that, and within a class draw its domains equally often")
+    balance_domains: bool = option(False, "do that, and give a domain the same share of every class")
     batch_size: int = option(32, "images in a batch, in total over domains and processes", low=1, high=2**20)
     fixed_batches: bool = option(False, "shuffle only the order of the batches, not their members")
     optimiser: str = option("adam", "the update rule", ("adam", "sgd"))

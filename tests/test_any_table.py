@@ -68,7 +68,7 @@ def test_the_tables_cover_the_range():
     assert list(shapes.min(0)) == [1, 2] and shapes[:, 0].max() >= 29 and shapes[:, 1].max() >= 49
 
 
-def test_classes_share_the_batches_equally_and_their_sites_too_up_to_the_limit():
+def test_classes_share_the_batches_equally_and_a_site_has_one_share_of_them_all_up_to_the_limit():
     for seed in SEEDS:
         sizes = sizes_of(seed)
         split = as_split(sizes)
@@ -76,7 +76,8 @@ def test_classes_share_the_batches_equally_and_their_sites_too_up_to_the_limit()
         np.add.at(expected, (split.d, split.y), sampling.repeats_of(split, BALANCED))
         assert expected.sum(0) == pytest.approx(expected.sum() / sizes.shape[1]), seed
         shares, limits = expected / expected.sum(0), 30 * sizes / sizes.sum(0)
-        assert shares == pytest.approx(np.minimum(shares.max(0), limits)), seed
+        wanted = (sizes / sizes.sum(0)).mean(1, keepdims=True)
+        assert shares == pytest.approx(np.minimum(wanted * (shares / wanted).max(0), limits)), seed
 
         pool = sampling.pool_of(split, BALANCED)
         order = sampling.order(split, BALANCED)
@@ -84,6 +85,22 @@ def test_classes_share_the_batches_equally_and_their_sites_too_up_to_the_limit()
         counts = np.zeros(sizes.shape)
         np.add.at(counts, (split.d[drawn], split.y[drawn]), 1)
         assert np.abs(counts - expected).max() < 1.5 and np.ptp(counts.sum(0)) <= 1, seed
+
+
+@pytest.mark.parametrize(
+    "sizes, shares",
+    [
+        ([[90, 10], [10, 90]], [[0.5, 0.5], [0.5, 0.5]]),  # a prior shift: the sites share evenly
+        ([[98, 980], [2, 20]], [[0.98, 0.98], [0.02, 0.02]]),  # the site tells nothing, so a tiny one stays tiny
+        ([[900, 0], [100, 100]], [[0.45, 0], [0.55, 1]]),  # a site with one class makes room for one with both
+        ([[999, 1], [1, 999]], [[0.97, 0.03], [0.03, 0.97]]),  # the limit on repeats
+    ],
+)
+def test_worked_shares_of_the_sites(sizes, shares):
+    split = as_split(np.array(sizes))
+    found = np.zeros((2, 2))
+    np.add.at(found, (split.d, split.y), sampling.shares_of_class(split.y, split.d))
+    assert found == pytest.approx(np.array(shares))
 
 
 def test_every_image_is_drawn_as_often_as_its_repeats():

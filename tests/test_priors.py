@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 import cases
@@ -66,9 +67,9 @@ def test_naming_the_site_cannot_win_validation(train, capsys):
     validation = load(file, "none").validation
     assert len(set(zip(validation.d, validation.y, strict=True))) == 4
     by_site = validation.d == validation.y
-    assert (
-        evaluate.accuracy(by_site) > 80 and evaluate.site_balanced_accuracy(by_site, validation.y, validation.d) == 50
-    )
+    assert evaluate.accuracy(by_site) > 80 and evaluate.site_balanced_accuracy(
+        by_site, validation.y, validation.d
+    ) == pytest.approx(50)
     folder = train("unconditional", **own(file, "none", evaluations=1))
     assert re.search("from the domain alone gives 9[456]%", capsys.readouterr().err)
     run = opening.load(folder)
@@ -76,8 +77,11 @@ def test_naming_the_site_cannot_win_validation(train, capsys):
         run.model, load(file, "none", image_size=16).validation, runner.torch.device("cpu"), runner.torch.float32
     )
     is_right = score.predicted == validation.y
-    by_pair = [is_right[(validation.d == m) & (validation.y == j)].mean() for m in (0, 1) for j in (0, 1)]
-    assert result(folder)["balanced_validation_accuracy"] == pytest.approx(100 * np.mean(by_pair))
+    expected = 0
+    for m, j in product((0, 1), (0, 1)):
+        site_share = np.mean([np.mean(validation.d[validation.y == k] == m) for k in (0, 1)])
+        expected += 100 * site_share * is_right[(validation.d == m) & (validation.y == j)].mean() / 2
+    assert result(folder)["balanced_validation_accuracy"] == pytest.approx(expected)
 
 
 def test_groups_keep_every_pair_in_training():

@@ -165,6 +165,9 @@ class Quota(Cells):
             change += (abs(missing - count) - abs(missing)) / self.sizes[cell]
         return change < 0
 
+    def is_far_short(self, unit: Unit) -> bool:
+        return all(self.counts[cell] < 0.75 * self.goals[cell] for cell in self.of(unit))
+
     def is_short(self, unit: Unit) -> bool:
         """Whether the cell of the unit's first image has less than its rounded goal, or nothing."""
         cell = self.cell_of[unit[0]]
@@ -225,13 +228,13 @@ class Dealer:
         move(smallest_first, classes.lacks_all, may_add_a_class)
         move(smallest_first, classes.lacks_any, may_add_a_class)
         move(smallest_first, classes.lacks_any, may_add_a_class, keep_pairs=False)
-        # As many of its sites as there is room for
-        move(smallest_first, pairs.lacks_all, has_room)
-        move(smallest_first, pairs.lacks_any, has_room)
+        if side == "validation":  # as many of its sites as there is room for
+            move(smallest_first, pairs.lacks_all, has_room)
+            move(smallest_first, pairs.lacks_any, has_room)
         # Each site's share, and then whatever completes the class's
         move(candidates, pairs.gets_nearer, has_room)
         move(candidates, has_room)
-        move(candidates, has_room, keep_pairs=False)
+        move(candidates, classes.is_far_short, has_room, keep_pairs=False)
 
     def _candidates(self, side: str, share: float) -> list[Unit]:
         """The units that may move to this side, as far as the data's own split leaves that open."""

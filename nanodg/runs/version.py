@@ -4,5 +4,5 @@ After an edit to the package, run `python tests/test_version.py`. It trains a fe
 Raise NUMBER yourself if the edit changes results that those runs do not show.
 """
 
-NUMBER = 1  # it rises whenever the same settings and data give another result
-FILES = "742332ec"  # a hash of the package's files when NUMBER was last confirmed; any others are a user's edit
+NUMBER = 2  # it rises whenever the same settings and data give another result
+FILES = "7c30a344"  # a hash of the package's files when NUMBER was last confirmed; any others are a user's edit

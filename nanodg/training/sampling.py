@@ -19,27 +19,37 @@ Floats = NDArray[np.float64]
 
 def repeats_of(split: Split, s: settings.Shared) -> Floats:
     """How often an epoch draws each image, on average. Balancing serves the classes first, and their sites second."""
-    repeats = np.ones(len(split))
     is_labelled = split.y.min() >= 0  # unlabelled images have the class -1
     if not s.balances or not is_labelled:
-        return repeats
-    classes, sizes = np.unique(split.y, return_counts=True)
-    per_class = min(sizes.max(), 2 * sizes.mean())  # the second keeps an epoch short beside one huge class
-    for j in classes:
-        members = np.flatnonzero(split.y == j)
-        _, site_of, site_sizes = np.unique(split.d[members], return_inverse=True, return_counts=True)
-        shares = site_shares(site_sizes) if s.balance_domains else site_sizes / len(members)
-        repeats[members] = per_class * (shares / site_sizes)[site_of]
-    return repeats
+        return np.ones(len(split))
+    sizes = np.bincount(split.y)
+    per_class = min(sizes.max(), 2 * sizes[sizes > 0].mean())  # the second keeps an epoch short beside one huge class
+    sites = split.d if s.balance_domains else np.zeros_like(split.d)
+    return per_class * shares_of_class(split.y, sites)
 
 
-def site_shares(sizes: Index) -> Floats:
-    """Each site's share of one class. They are equal, except that a tiny site stops at the limit on repeats."""
-    limits = MAX_PAIR_REPEATS * sizes / sizes.sum()
-    shares = np.zeros(len(sizes))
-    for served, m in enumerate(np.argsort(sizes)):
-        equal_share = (1 - shares.sum()) / (len(sizes) - served)
-        shares[m] = min(equal_share, limits[m])
+def shares_of_class(y: Index, sites: Index) -> Floats:
+    """Each image's share of its class, such that the site says as little about the class as it can.
+
+    A site gets the same share of every class that it has: its mean share of the classes. So sites of one size share
+    evenly, and a tiny site stays tiny. With an even share, its few images would be learnt by heart.
+    """
+    _, y = np.unique(y, return_inverse=True)
+    counts = np.zeros((sites.max() + 1, y.max() + 1))
+    np.add.at(counts, (sites, y), 1)
+    natural = counts / counts.sum(0)
+    wanted = natural.mean(1)
+    shares = np.stack([_up_to(wanted, MAX_PAIR_REPEATS * of_class) for of_class in natural.T], 1)
+    return shares[sites, y] / counts[sites, y]
+
+
+def _up_to(wanted: Floats, limits: Floats) -> Floats:
+    """Shares that sum to 1. They are in proportion to `wanted`, except that some stop at their limits."""
+    shares = np.zeros(len(wanted))
+    waiting = sorted(np.flatnonzero(limits), key=lambda m: limits[m] / wanted[m])
+    for k, m in enumerate(waiting):
+        in_proportion = (1 - shares.sum()) * wanted[m] / wanted[waiting[k:]].sum()
+        shares[m] = min(in_proportion, limits[m])
     return shares
 
 
