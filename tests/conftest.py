@@ -3,14 +3,16 @@
 import multiprocessing
 import os
 import runpy
+import shutil
 import socket
+from pathlib import Path
 
 import forking
 import pytest
 import torch
 from helpers import REAL, ROOT
 
-from nanodg import runner, settings
+from nanodg import files, runner, settings
 from nanodg.reports import plots
 from nanodg.runs import live_code
 
@@ -85,9 +87,18 @@ def train(monkeypatch):
             dataset="rotated-digits", target="90", backbone="digits-small", image_size=12, steps=6, batch_size=12
         )
         (folder,) = runner.train(method, **small | dict(evaluations=2, device="cpu", precision="float32") | flags)
-        open("/tmp/trains.log", "a").write(
-            f"{folder.parent.name}/{folder.name} {flags.get('out')} {os.environ['PYTEST_CURRENT_TEST']}\n"
-        )
         return folder
 
     return train
+
+
+@pytest.fixture
+def finished(train, shared):
+    """Like `train` with no flags, for a test that only needs a finished run. All tests get copies of one."""
+
+    def finished(method):
+        with files.lock(shared / "finished" / method):
+            folder = train(method, out=shared / "finished")
+        return Path(shutil.copytree(folder, Path("runs", *folder.parts[-3:])))
+
+    return finished

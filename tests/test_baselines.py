@@ -85,7 +85,7 @@ def test_g2dm(extra):
 def test_g2dm_raises_every_loss_and_never_trains_its_projections(train):
     losses = torch.tensor([0.2, 1.0, 0.7], requires_grad=True)
     assert (torch.autograd.grad(baselines.hypervolume(losses), losses)[0] > 0).all()
-    start = build("g2dm", dataset="rotated-digits", backbone="digits-small").domain[0].projection
+    start = build("g2dm", dataset="rotated-digits", backbone="digits-small", image_size=12).domain[0].projection
     assert torch.equal(weights(train("g2dm"))["domain.0.projection"], start)
 
 

@@ -98,7 +98,7 @@ def test_paper_preset_is_table_12(dataset, column):
 def test_l2_skips_film(train):
     flags = dict(steps=1, optimiser="sgd", lr=0.1, head_lr=1, warmup=0)
     plain, decayed = (weights(train("conditional", l2=l2, **flags)) for l2 in (0, 0.5))
-    start = build("conditional", dataset="rotated-digits", backbone="digits-small").state_dict()
+    start = build("conditional", dataset="rotated-digits", backbone="digits-small", image_size=12).state_dict()
     for name in plain:
         torch.testing.assert_close(plain[name] - decayed[name], 0.05 * start[name] * (not name.startswith("films")))
 

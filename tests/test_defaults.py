@@ -1,5 +1,6 @@
 """Inputs on which a default could give a plausible wrong number. Each test holds the right one."""
 
+import functools
 import io
 import json
 import re
@@ -58,7 +59,7 @@ def share_right(predictions):
 
 @pytest.mark.parametrize("make, classes", [(arrow, ("left", "right")), (fruit, ("ripe", "unripe"))])
 def test_augmentation_keeps_directions_and_colours(train, make, classes):
-    folder = train("unconditional", **own(fill("set", classes, make), "night", steps=60, lr=3e-3))
+    folder = train("unconditional", **own(fill("set", classes, make), "night", steps=60, lr=3e-3, look_alikes="keep"))
     assert result(folder)["target_accuracy"] == 100
 
 
@@ -85,6 +86,7 @@ def test_cold_and_hot_differ_in_training_prediction_and_scoring(train, values, c
 def test_the_target_has_no_say_in_the_range_and_a_far_site_stops(train):
     root = fill("set", ("cold", "hot"), thermal(30000, 60000), SITES[:2])
     fill("set", ("cold", "hot"), thermal(30000, 61000), ["night"])
+    train = functools.partial(train, look_alikes="keep")  # the same noise, a little hotter
     folder = train("unconditional", **own(root, "night"))
     highest = {site: max(np.max(Image.open(path)) for path in root.glob(f"{site}/*/*")) for site in SITES}
     assert predict.Predictor(folder).pixel_range[1] == max(highest["day"], highest["dusk"]) < highest["night"]
@@ -266,8 +268,8 @@ def test_a_stopped_fresh_command_renews_every_target(train, monkeypatch):
     assert runner.train("unconditional", **flags) == folders and not any("old" in result(f) for f in folders)
 
 
-def test_a_run_without_its_model_is_trained_again(train):
-    folder = train("unconditional")
+def test_a_run_without_its_model_is_trained_again(train, finished):
+    folder = finished("unconditional")
     (folder / "model.safetensors").unlink()
     assert predict.Predictor(train("unconditional")).folder == folder
 
@@ -318,8 +320,8 @@ def test_a_transformers_step_gathers_nothing_but_its_gradients(monkeypatch):
 
 
 @pytest.mark.parametrize("error", [MemoryError(), OSError(12, "Cannot allocate memory"), RuntimeError("out of memory")])
-def test_too_little_memory_is_not_called_damage(train, monkeypatch, error):
-    folder = train("unconditional")
+def test_too_little_memory_is_not_called_damage(finished, monkeypatch, error):
+    folder = finished("unconditional")
     picture(0).save("x.png")
 
     def fail(*_):
@@ -340,8 +342,8 @@ def test_a_moved_dataset_and_a_benchmarks_name_are_named(train):
         evaluate.main([str(folder), "--on", "pacs"])
 
 
-def test_another_tools_result_is_passed_over(train):
-    folder = train("unconditional")
+def test_another_tools_result_is_passed_over(finished):
+    folder = finished("unconditional")
     Path("runs/tune").mkdir()
     Path("runs/tune/result.json").write_text('{"loss": 1}\n{"loss": 2}')
     assert opening.finished("runs") == [folder]

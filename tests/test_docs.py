@@ -25,6 +25,7 @@ PAGES = [
 MODULES = {path.stem: f"nanodg.{path.stem}" for path in [*ROOT.glob("*.py"), *ROOT.glob("nanodg/*.py")]}
 MODULES |= {path.stem: f"nanodg.{path.parent.name}.{path.stem}" for path in ROOT.glob("nanodg/*/*.py")}
 FOREIGN = {"--nproc-per-node", "--array", "--gpus", "--requeue", "--wrap", "--help"}  # torchrun's, Slurm's, argparse's
+REMOVED = {"--full-weight"}
 INIT = inspect.getsource(runner.Run.__init__)
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -60,6 +61,7 @@ def test_flags_exist(page):
     known = {flag for path in scripts for flag in re.findall(r'"(--[\w-]+)"', path.read_text("utf-8"))}
     for module in map(registry.module, registry.method_files()):
         known |= set(settings.parser([module.Settings], module.METHODS)._option_string_actions)
+    known |= REMOVED if page.name == "CHANGELOG.md" else set()
     assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", page.read_text("utf-8"))) <= known | FOREIGN
 
 

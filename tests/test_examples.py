@@ -123,7 +123,7 @@ def test_an_example_resumes_to_the_same_weights(example, name, train, monkeypatc
 
 
 def test_the_linear_probe_trains_the_last_layer_alone(example, train):
-    start = build("unconditional", dataset="rotated-digits", backbone="digits-small").state_dict()
+    start = build("unconditional", dataset="rotated-digits", backbone="digits-small", image_size=12).state_dict()
     end = weights(train(ROOT / "examples" / "linear_probe.py"))
     assert {name for name in end if not torch.equal(end[name], start[name])} == {"fc.weight", "fc.bias"}
 

@@ -81,7 +81,7 @@ def test_a_patch_is_refused(train, monkeypatch, holder, name, value):
     with monkeypatch.context() as patch, pytest.raises(Error, match="is not as .*py has it"):
         patch.setattr(holder, name, value, raising=False)
         train("dann")  # it imports both papers' files
-    assert not Path("runs").exists() and result(train("dann"))["resumed_from_step"] == 0
+    assert not Path("runs").exists() and registry.checked_hash(registry.module("baselines"), "digits-small")
 
 
 def test_a_helpers_own_state_is_no_patch(train):

@@ -80,7 +80,7 @@ def test_both_resnets_get_the_weights_in_any_usual_file():
 
 
 def test_torchvision_means_version_1(monkeypatch):
-    monkeypatch.setattr(download, "fetch", lambda urls, path, checksum: (path.name, checksum))
+    monkeypatch.setattr(download, "fetch", lambda urls, path, checksum, flag: (path.name, checksum))
     assert pretrained.locate("torchvision", "resnet50") == ("resnet50-0676ba61.pth", "sha256:0676ba61")
 
 

@@ -52,8 +52,8 @@ def test_each_script(file, capsys):
     assert result(folder)["method"] == registry.module(file).METHODS[0] and "curves.png" in capsys.readouterr().out
 
 
-def test_a_published_figure_stands_only_beside_its_like(train):
-    folder = train("conditional")
+def test_a_published_figure_stands_only_beside_its_like(finished):
+    folder = finished("conditional")
 
     def columns(**changes):
         figures = result(folder) | dict(dataset="pacs", target="sketch", n_target=3929) | changes
@@ -162,7 +162,7 @@ def test_adam_clipping_and_the_schedule_are_pytorchs(train, monkeypatch):
     monkeypatch.setattr(sampling, "for_training", lambda *a: (seen.append(b) or b for b in training(*a)))
     flags = dict(steps=4, warmup=0.5, lr=1e-3, beta1=0.6, beta2=0.9, l2=0.1, clip=0.05, validation=0)
     saved = weights(train("unconditional", **flags))
-    model = build("unconditional", dataset="rotated-digits", backbone="digits-small")
+    model = build("unconditional", dataset="rotated-digits", backbone="digits-small", image_size=12)
     optimiser = torch.optim.Adam(model.parameters(), betas=(0.6, 0.9), weight_decay=0.1)
     for (x, y, _), factor in zip(seen, [0.5, 1, 1, 0.5], strict=True):
         optimiser.zero_grad()
@@ -274,8 +274,8 @@ def test_checkpoints_come_by_the_clock_and_at_the_end(train, monkeypatch):
     assert saved == [6, 1, 2, 3, 4, 5, 6]
 
 
-def test_a_second_process_is_refused(train):
-    folder = train("conditional")
+def test_a_second_process_is_refused(train, finished):
+    folder = finished("conditional")
     with files.lock(folder / "run"), pytest.raises(Error, match="another process is running"):
         train("conditional", fresh=True)
     assert (folder / "result.json").exists()
@@ -388,8 +388,8 @@ def test_python_arguments_pass_the_checks_of_flags(train, flags, message):
 
 
 @pytest.mark.parametrize("failing", ["checkpoint.bin", "model.safetensors", "result.json"])
-def test_fresh_keeps_the_old_result_until_the_new_one_is_whole(train, monkeypatch, failing):
-    folder = train("conditional")
+def test_fresh_keeps_the_old_result_until_the_new_one_is_whole(train, finished, monkeypatch, failing):
+    folder = finished("conditional")
     for name in "probes.json", "swap.png", "my notes.txt":
         (folder / name).write_text("old")
     before = {path: path.read_bytes() for path in folder.iterdir()}
@@ -409,8 +409,8 @@ def test_fresh_keeps_the_old_result_until_the_new_one_is_whole(train, monkeypatc
     assert (folder / "my notes.txt").exists() and not (folder / ".fresh").exists() and opening.load(folder)
 
 
-def test_a_stopped_fresh_run_goes_on_without_the_flag(train, monkeypatch):
-    folder = train("conditional")
+def test_a_stopped_fresh_run_goes_on_without_the_flag(train, finished, monkeypatch):
+    folder = finished("conditional")
     interrupt(monkeypatch, train, "conditional", 3, fresh=True)
     assert result(folder)["resumed_from_step"] == 0
     assert result(train("conditional"))["resumed_from_step"] == 4 and len(list(folder.iterdir())) == 5
