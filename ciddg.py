@@ -73,7 +73,7 @@ def marginal_loss(logits: Tensor, y: Tensor, d: Tensor, counts: Tensor, betas: T
 def total_loss(l_cla: Tensor, l_con: Tensor, l_norm: Tensor, lam: float) -> Tensor:
     """Eq. 15 with the domain terms negated: L_cla + lambda (l_con + l_norm). All are scalars.
 
-    The paper's L_con and L_norm are log-likelihoods, and l_con and l_norm are cross-entropies, so this is not its R.
+    The paper's L_con and L_norm are log-likelihoods, and l_con and l_norm are cross-entropies: hence the plus sign.
     A step down it makes the discriminators better. The features lie before `reverse`, so they make them worse.
     That step is Eq. 17.
     """
@@ -164,7 +164,7 @@ class Model(nn.Module):
 def adversarial_loss(
     model: Model, out: networks.Output, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """Figure 1 and Eq. 15, for out = model(x). Returns the total, and its parts by name."""
+    """Figure 1 and Eq. 15, for out = model(x). Returns the total, and L_cla and the logits for the log."""
     l_cla = F.cross_entropy(out.logits, y, label_smoothing=s.label_smoothing)
     features = reverse(out.features, ramp(progress) if s.ramp else 1.0)
     parts = {"task": l_cla}
@@ -218,7 +218,8 @@ def train_in_turns(run: runner.Run[Settings], model: Model) -> None:
     forward = run.compile(model)
     for x, y, d in run:
         out = forward(x)
-        normalised = discriminators.catch_up(out.features, y, d)  # their turn: some steps down discriminators_loss
+        # Their turn: some steps down discriminators_loss. They read the features through a layer norm.
+        normalised = discriminators.catch_up(out.features, y, d)
         out = networks.Output(out.logits.float(), normalised)
         loss, parts = adversarial_loss(model, out, y, d, counts, run.progress, s)
         run.step(loss, optimiser, **_to_log(parts, y, d, counts, s))  # the network's turn

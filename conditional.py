@@ -40,7 +40,7 @@ def total_loss(task_loss: Tensor, domain_loss: Tensor, omega: Tensor, lam: float
     """Eq. 8: L = (1 - lambda) L_task + lambda L_domain + gamma Omega. All are scalars.
 
     L_task is M_task's cross-entropy on the classes, L_domain is M_domain's on the source domains,
-    and Omega is the FiLM penalty of Eq. 7.
+    and Omega is the FiLM penalty of Eq. 7: how far the FiLM layers move their inputs. It is in film.py.
     """
     return (1 - lam) * task_loss + lam * domain_loss + gamma * omega
 
@@ -104,7 +104,7 @@ def train(run: runner.Run[Settings]) -> None:
 
     @run.compile  # in the run's precision
     def forward(x: Tensor, y: Tensor, d: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        return objective(model(x, d), y, d, s)
+        return objective(model(x, d), y, d, s)  # only the variants `embedding` and `context` read d
 
     for x, y, d in run:  # batches of images, classes and domains
         loss, terms = forward(x, y, d)

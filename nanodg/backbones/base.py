@@ -89,9 +89,10 @@ class Network(nn.Module):
         last = set(self.get_submodule(self.last_layer_name).modules())
         blocks: list[nn.ModuleList] = []
         for layer in self.modules():
+            has_parameters = next(layer.parameters(recurse=False), None) is not None
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer not in last:
                 blocks.append(nn.ModuleList([layer]))
-            elif blocks and layer not in last and list(layer.parameters(recurse=False)):
+            elif blocks and layer not in last and has_parameters:
                 blocks[-1].append(layer)  # its normalisation; torch 2.11 crashes if a GroupNorm is the first to train
         return list(blocks)
 
