@@ -271,6 +271,8 @@ def _settings_now(run: opening.FinishedRun, flags: dict[str, Any]) -> settings.S
             values[name] = None
     if run.config.get("pixel_range"):
         values["pixel_range"] = run.config["pixel_range"][:2]
+    if values["look_alikes"] == "ask":  # the run had no question to ask, so it left them out
+        values["look_alikes"] = "drop"
     return settings.from_dict(type(run.settings), values | flags)
 
 

@@ -117,6 +117,8 @@ class Run(Generic[S]):
             raise Error(f"raise --batch-size: each of the {distributed.world_size()} processes needs an image")
         if balanced and s.batch_size < 2 * self.domains:
             raise Error(f"raise --batch-size: {s.method} needs two images from each of {self.domains} sources")
+        if balanced and s.balances:
+            self._say_if_a_class_stays_rare()
         self.balanced = balanced
         self._adapt = adapt
         if s.preset == "frozen":
@@ -128,6 +130,13 @@ class Run(Generic[S]):
         self.state = checkpoint.State(model, s.average > 0, scaler)
         distributed.synchronise_layers(model, s.batch_size)
         return model
+
+    def _say_if_a_class_stays_rare(self) -> None:
+        """With an equal share for each source, a class that few of them have cannot get its own."""
+        shares = (self.counts / self.counts.sum(1, keepdim=True)).mean(0)
+        if shares.min() < 0.5 / self.classes:
+            rarest = f"the class {self.splits.classes[int(shares.argmin())]} gets only {shares.min():.1%} of them"
+            console.say(f"{self.settings.method} gives each source an equal share of the batches, so {rarest}")
 
     def _load_backbones(self, model: nn.Module) -> None:
         s = self.settings

@@ -7,6 +7,8 @@ from helpers import build, own, tree
 from PIL import Image
 
 from nanodg import Error, analyze
+from nanodg.datasets import splitting
+from nanodg.runs import opening
 
 
 @pytest.mark.parametrize("width", [8, 600])
@@ -82,3 +84,18 @@ def test_other_data_is_refused(train, tmp_path):
     folder = train("unconditional", **own(tree(tmp_path / "set")))
     with pytest.raises(Error, match="other classes or domains"):
         analyze.main([str(folder), "--dataset", str(tree(tmp_path / "other", classes="xyz"))])
+
+
+def test_the_saved_split_holds_when_absolute_paths_have_moved(train, tmp_path, monkeypatch):
+    def listed(root):
+        lines = [f"{path},{path.parent.name},{path.parent.parent.name}" for path in sorted(root.glob("*/*/*"))]
+        (tmp_path / "labels.csv").write_text("\n".join(["path,class,domain", *lines]))
+
+    listed(tree(tmp_path / "here"))
+    folder = train("unconditional", **own("labels.csv"))
+    listed((tmp_path / "here").rename(tmp_path / "there"))
+    found = []
+    monkeypatch.setattr(splitting, "split", None)  # a later version's rule may differ
+    monkeypatch.setattr(analyze, "analyse", lambda folder, model, splits, device: found.extend(splits.assignments))
+    analyze.main([str(folder)])
+    assert [side for _, side in found] == list(opening.saved_sides(folder).values())

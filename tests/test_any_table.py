@@ -209,3 +209,19 @@ def test_repeating_images_narrows_no_interval():
         once = estimates.rates(is_right, y, units.trials(rows, by_looks=True))
         thrice = estimates.rates(np.tile(is_right, 3), np.tile(y, 3), units.trials(rows + again + resaved, True))
         assert np.array(list(thrice.values())) == pytest.approx(np.array(list(once.values()))), seed
+
+
+@pytest.mark.parametrize("kind", ["{}_{:02}.png", "{}/{}.png", "{}_jpg.rf.{}.jpg", "look-alikes"])
+def test_a_few_subjects_with_many_images_each_stay_whole(kind):
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        sites, subjects, images = rng.integers(1, 5), rng.integers(3, 12), rng.integers(2, 21)
+        rows, subject_of = [], []
+        for m, j, k, n in np.ndindex(sites, 2, subjects, images):
+            subject_of.append(100 * m + 50 * j + k)
+            name = f"{rng.integers(10**9)}.png" if kind == "look-alikes" else kind.format(subject_of[-1], n)
+            photo = str(subject_of[-1]) if kind == "look-alikes" else name
+            rows.append(Row(f"{m}/{j}/{name}", f"site{m}", f"class{j}", name, content=name, photo=photo))
+        sides = splitting.split(rows, None, RULES)
+        assert len(set(zip(subject_of, sides, strict=True))) == len(set(subject_of)), seed
+        assert "validation" in sides and sides.count("train") >= 0.66 * len(rows), seed

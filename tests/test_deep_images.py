@@ -43,6 +43,7 @@ FORMS = {
     "white is zero.tif": (tiff(65535 - GREY, photometric="miniswhite"), GREY),
     "lzw tiles.tif": (tiff(COLOUR, photometric="rgb", compression="lzw", tile=(16, 16)), COLOUR),
     "float colour.tif": (tiff(COLOUR.astype("float32"), photometric="rgb"), COLOUR),
+    "big float colour.tif": (tiff(COLOUR.astype("float32"), photometric="rgb", bigtiff=True, byteorder=">"), COLOUR),
     "turned.tif": (tiff(np.rot90(GREY), extratags=[(274, "H", 1, 6)]), GREY),
     **{
         f"{kind} {name} {compression}.tif": (tiff(GREY.astype(kind), byteorder=order, compression=compression), GREY)
@@ -79,6 +80,14 @@ def test_a_missing_library_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "imagecodecs", None)
     with pytest.raises(Error, match=r"scan.tif needs a library .*pip install -e \".\[deep\]\""):
         list(decoding.decode(["scan.tif"], 16))
+
+
+@pytest.mark.parametrize("length", [5, 100])
+def test_a_damaged_8_bit_tiff_is_skipped_without_that_library(length, monkeypatch):
+    picture(0).save("cut.tif", compression="tiff_lzw")
+    Path("cut.tif").write_bytes(Path("cut.tif").read_bytes()[:length])
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    assert next(decoding.decode(["cut.tif"], 16)).pixels is None
 
 
 def test_a_text_key_is_no_range():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import cases
 import pytest
-from helpers import ROOT, own
+from helpers import ROOT, own, tree
 from test_asking import SMALL, offered, read
 from test_layouts import plant, table_of
 
@@ -59,7 +59,9 @@ def test_classes_in_file_names_are_offered():
     assert command[-1] == "{class}.*" and read(command)[1] == ["cat", "dog"]
 
 
-@pytest.mark.parametrize("shards", [("00000", "01000"), ("0", "1000"), ("part1", "part2"), ("batch_0", "batch_1")])
+@pytest.mark.parametrize(
+    "shards", [("00000", "01000"), ("0", "1000"), ("part1", "part2"), ("images_001", "images_002")]
+)
 def test_numbered_shards_never_become_classes(shards):
     plant(*(f"C/{shard}" for shard in shards))
     with pytest.raises(console.Ask, match=f"level 1: cat, dog\n  level 2: {shards[0]}") as question:
@@ -92,6 +94,22 @@ def test_a_label_files_paths_give_groups_and_scoring_asks_for_them_again(train, 
     for command, images in zip(offered(evaluate.main, [str(folder), "--on", "new/labels.csv"]), "23", strict=True):
         evaluate.main(command)
         assert re.search(rf"\| all +\| +{images} \|", capsys.readouterr().out)
+
+
+def test_scoring_asks_for_groups_that_came_from_the_folders_of_a_label_files_paths(train):
+    tree(Path("set"), domains="abcdef", n=2)
+    lines = [f"{path.as_posix()},{path.parent.name}" for path in Path("set").glob("*/*/*")]
+    Path("labels.csv").write_text("\n".join(["path,class", *lines]))
+    folder = train("unconditional", **own("labels.csv", "none", layout="skip/group"))
+    with pytest.raises(console.Ask, match="took its groups from the paths"):
+        evaluate.main([str(folder), "--on", "labels.csv"])
+
+
+def test_split_folders_inside_known_classes_are_no_groups():
+    plant("C/train", "C/test")
+    with pytest.raises(console.Ask) as question:
+        table_of("set", None, classes=["cat", "dog"])
+    assert question.value.offers[0].flags == {"--layout": ["class/split"]}
 
 
 def test_a_list_whose_numbers_contradict_its_folders_stops():

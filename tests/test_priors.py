@@ -157,3 +157,11 @@ def test_a_grid_shows_every_point_and_the_last_command_trains_on_all_sites(capsy
 def test_one_source_cannot_be_shifted():
     with pytest.raises(Error, match="needs two source domains"):
         load(tree(Path("set"), "ac"), "c", prior_shift=0.5)
+
+
+def test_a_method_with_equal_sources_says_when_a_class_stays_rare(train, tmp_path, capsys):
+    tree(tmp_path / "set", domains="a")
+    tree(tmp_path / "set", domains="bcd", classes=["cat"], seed=1)
+    for method, says in ("rex", True), ("unconditional", False):
+        train(method, **own(tmp_path / "set", "none", steps=1))
+        assert ("so the class dog gets only" in capsys.readouterr().err) == says

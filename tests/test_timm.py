@@ -271,6 +271,18 @@ def test_flexivit_is_resampled_as_timm_does_it_except_for_an_older_run():
         assert torch.equal(model.body.model.pos_embed, expected) != always_bicubic
 
 
+def test_metas_own_file_of_dinov2_with_registers_loads():
+    name = "vit_small_patch14_reg4_dinov2.lvd142m"
+    theirs = timm.create_model(name).state_dict()
+    theirs["register_tokens"] = theirs.pop("reg_token")
+    theirs["mask_token"] = torch.zeros(1, 384)
+    theirs["pos_embed"] = torch.cat([torch.zeros(1, 1, 384), torch.ones_like(theirs["pos_embed"])], 1)
+    torch.save(theirs, "meta.pth")
+    model = build("unconditional", dataset="pacs", backbone=name, image_size=28)
+    pretrained.load(model, "meta.pth")
+    torch.testing.assert_close(model.body.model.pos_embed, torch.ones(1, 4, 384))
+
+
 def test_a_file_of_the_library_transformers_is_named_with_timms_model():
     layers = {
         "embeddings.patch_embeddings.projection.weight": (384, 3, 14, 14),

@@ -119,7 +119,8 @@ class TimmNetwork(Network):
     def resample(self, weights: dict[str, Tensor], converted: dict[str, Tensor]) -> dict[str, Tensor]:
         """Some models, such as FlexiViT, have their own way to resample. Only timm's loader knows which."""
         resized = [key for key in converted if key in weights and weights[key].shape != converted[key].shape]
-        if not resized:
+        was_renamed = not converted.keys() <= weights.keys()  # then a shape may differ for another reason
+        if not resized or was_renamed:
             return converted
         source = {"state_dict": converted | {key: weights[key] for key in resized}, "num_classes": 0}
         with torch.random.fork_rng(devices=[]):

@@ -145,7 +145,7 @@ def _load(content: bytes, size: int, scaling: Scaling) -> Image.Image | deep.Dee
     try:
         image = _open(BytesIO(content))
     except UnidentifiedImageError:
-        if not content.startswith(deep.TIFF_STARTS):
+        if not deep.may_be_deep_tiff(content):
             raise
         return deep.read(content, None)
     if image.width * image.height > MAX_PIXELS:

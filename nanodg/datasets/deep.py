@@ -10,7 +10,8 @@ from PIL import ExifTags, Image, ImageFile
 
 from nanodg import Error
 
-TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+TIFF_STARTS = (b"II*\0", b"MM\0*")
+BIG_TIFF_STARTS = (b"II+\0", b"MM\0+")
 
 
 class Deep(NamedTuple):
@@ -23,7 +24,7 @@ class Deep(NamedTuple):
 def is_deep(image: ImageFile.ImageFile, content: bytes) -> bool:
     """Whether it needs this file. Pillow is right on grey PNG, PGM and JPEG 2000 files of any depth."""
     if image.format == "TIFF":
-        return np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 1)) > 8
+        return _has_many_bits(image.getexif())
     if image.mode[0] in "IF":
         return False
     if image.format == "PNG":
@@ -32,6 +33,19 @@ def is_deep(image: ImageFile.ImageFile, content: bytes) -> bool:
         arguments: Any = image.tile[0].args  # they end with the largest value, unless that is 255
         return image.mode == "RGB" and isinstance(arguments, tuple) and arguments[-1] > 255
     return image.format == "JPEG2000" and content[content.index(b"\xff\x4f\xff\x51") + 42] % 128 >= 8  # its depth - 1
+
+
+def may_be_deep_tiff(content: bytes) -> bool:
+    """For a file that Pillow cannot open. Its tags tell one with many bits from a damaged one."""
+    if not content.startswith(TIFF_STARTS):
+        return content.startswith(BIG_TIFF_STARTS)  # Pillow cannot read the tags of all of those
+    tags = Image.Exif()
+    tags.load_from_fp(BytesIO(content))
+    return _has_many_bits(tags)
+
+
+def _has_many_bits(tags: Image.Exif) -> bool:
+    return bool(np.max(tags.get(ExifTags.Base.BitsPerSample, 1)) > 8)
 
 
 def has_16_bit_colours(image: ImageFile.ImageFile) -> bool:

@@ -15,7 +15,9 @@ from nanodg.datasets import images, layout, names
 from nanodg.datasets.table import Row, Table
 
 Parts = tuple[str, ...]  # a folder's path below the dataset's
-SHARD = re.compile(r"0\d+|\d+00|(batch|chunk|fold|part|shard|vol|volume)[ _-]?\d+", re.IGNORECASE)
+SHARD = re.compile(
+    r"0\d+|\d+00|(batch|chunk|data|fold|folder|images|imgs|part|shard|vol|volume)[ _-]?\d+", re.IGNORECASE
+)
 IN_FILE_NAMES = ("{class}.*", "{class}_#.*", "{class}-#.*", "{class}_*")  # patterns that are worth offering
 
 
@@ -91,7 +93,9 @@ def _shape_with_known_classes(folders: list[Parts], known_classes: Collection[st
         is_elsewhere = any(names.key(parts[-1]) in known for parts in set(folders) - set(fitting))
         if fitting and len(fitting) >= len(folders) / 2 and not is_elsewhere:
             shapes.append(_with_groups(shape, folders))
-    return shapes[0] if len(shapes) == 1 and not _may_be_splits(_names_at(0, folders)) else None
+    if len(shapes) != 1 or any(_may_be_splits(_names_at(level, folders)) for level in range(len(shapes[0]))):
+        return None
+    return shapes[0]
 
 
 def _certain_shape(folders: list[Parts]) -> Parts | None:

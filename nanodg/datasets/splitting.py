@@ -271,7 +271,7 @@ def describe(rows: Sequence[Row]) -> str:
     groups = "groups, " if any(row.group for row in rows) else ""
     return (
         f"split: {given}{groups}copies and blocks of images with neighbouring names stay on one side. To keep each "
-        "patient, object or video together exactly, name it in a column `group`, or as in --layout 'class/{group}_*'"
+        "patient, object or video together exactly, name it in a column `group`, or as {group} in --layout"
     )
 
 

@@ -42,6 +42,8 @@ class Units:
         self.rows = rows
         self.chosen = sorted(chosen, key=lambda i: rank(rows[i]))
         self.unit_of = {i: [i] for i in self.chosen}
+        self.class_sizes = self._classes(self.chosen)
+        self.sizes = self._sites_and_pairs(self.chosen)
         for members in _sharing(self.chosen, lambda i: rows[i].content):
             self.join(members)
         for members in _sharing(self.chosen, lambda i: rows[i].group):
@@ -64,52 +66,57 @@ class Units:
 
     def join_look_alikes(self) -> None:
         """The frames of one fixed camera may be a whole class. Those stay apart, or the class could not be split."""
-        sizes = self._classes(self.chosen)
+        sizes = self.class_sizes
         for members in _sharing(self.chosen, lambda i: self.rows[i].photo):
             parts = self.of(members)
-            if len(parts) == 1 or not _fits(self._classes(members), sizes, _family_limit):
+            if len(parts) == 1 or not _fits(self._classes(members), sizes, _subject_limit):
                 continue
             joined = self._classes(i for unit in parts for i in unit)
             largest_part = max(parts, key=len)
             grown = Counter({label: joined[label] for label in joined - self._classes(largest_part)})
-            if _fits(grown, sizes, lambda size: max(_family_limit(size), size // 3)):  # they may link whole groups
+            if _fits(grown, sizes, lambda size: max(_subject_limit(size), size // 3)):  # they may link whole groups
                 self.join(members)
 
     def join_neighbours(self) -> None:
         """Images that have no group are joined into blocks of neighbours by name, within each domain."""
-        sizes = self._sites_and_pairs(self.chosen)
         without_group = []
         for unit in self.in_order():
-            if _fits(
-                self._sites_and_pairs(unit), sizes, _family_limit
-            ):  # a blank frame in every folder would join them all
+            is_small = _fits(self._sites_and_pairs(unit), self.sizes, _family_limit)
+            if is_small:  # a blank frame in every folder would join them all
                 without_group += [i for i in unit if not self.rows[i].group]
         for members in _sharing(without_group, lambda i: (self.rows[i].domain, self.rows[i].split)):
             name_of = dict(zip(members, _names_without_class([self.rows[i] for i in members]), strict=True))
             members.sort(key=lambda i: name_of[i])
-            self._cut(members, [name_of[i] for i in members], sizes)
+            self._cut(members, [name_of[i] for i in members])
 
-    def _cut(self, members: Unit, sorted_names: list[str], sizes: Counts) -> None:
-        """Cuts the list where two neighbours share the shortest beginning, until each part is small enough.
-
-        A part that holds all the names with some beginning, such as `patient12_`, is a family, and may be larger.
-        """
+    def _cut(self, members: Unit, sorted_names: list[str]) -> None:
+        """Cuts the list where two neighbours share the shortest beginning, until each part is small enough."""
         neighbours = zip(sorted_names, sorted_names[1:], strict=False)
         shared = np.array([len(os.path.commonprefix(both)) for both in neighbours])
-        parts = [(0, len(members), -1)]  # start, stop, and what the names share at the cut that made the part
+        parts = [(0, len(members), 0)]  # start, stop, and what the names share at the cut that made the part
         while parts:
             start, stop, shared_at_cut = parts.pop()
             if stop - start < 2:
                 continue
             inside = shared[start : stop - 1]
-            limit = _family_limit if inside.min() > shared_at_cut else _block_limit
-            block = members[start:stop]
-            if _fits(self._sites_and_pairs(i for unit in self.of(block) for i in unit), sizes, limit):
-                self.join(block)
+            stem, _ = os.path.splitext(sorted_names[start])
+            if self._is_small(members[start:stop], stem[shared_at_cut : inside.min()]):
+                self.join(members[start:stop])
                 continue
             places = start + 1 + np.flatnonzero(inside == inside.min())
             cut = int(places[np.abs(places - (start + stop) / 2).argmin()])  # of equal places, the middle one
             parts += [(start, cut, inside.min()), (cut, stop, inside.min())]
+
+    def _is_small(self, block: Unit, own_text: str) -> bool:
+        """`own_text` is what these names share, and their neighbours do not. The more it says, the more may join."""
+        joined = [i for unit in self.of(block) for i in unit]
+        counts = self._sites_and_pairs(joined)
+        if not own_text:
+            return _fits(counts, self.sizes, _block_limit)
+        if own_text.isalnum():  # the 12 of 120.png to 129.png
+            return _fits(counts, self.sizes, _family_limit)
+        # It ends a word, as the 12_ of patient12_left.png does.
+        return _fits(counts, self.sizes, _half) and _fits(self._classes(joined), self.class_sizes, _subject_limit)
 
     def _classes(self, members: Iterable[int]) -> Counts:
         return Counter(self.rows[i].label for i in members)
@@ -132,8 +139,16 @@ def _block_limit(size: int) -> int:
 
 def _family_limit(size: int) -> int:
     """A tenth, which is all that a side takes. A small family may be half."""
-    half = (size + 1) // 2
-    return max(size // 10, min(SMALL_FAMILY, half))
+    return max(size // 10, min(SMALL_FAMILY, _half(size)))
+
+
+def _subject_limit(size: int) -> int:
+    """For what seems to be one patient or photo: a fifth, which is all that is held out. A small one may be half."""
+    return max(size // 5, min(MOST_COPIES, _half(size)))
+
+
+def _half(size: int) -> int:
+    return (size + 1) // 2
 
 
 def _names_without_class(rows: Sequence[Row]) -> list[str]:

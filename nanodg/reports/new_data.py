@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from nanodg import Error, console, evaluate, files, networks, settings
-from nanodg.datasets import names, pixel_ranges, table, units
+from nanodg.datasets import layout, names, pixel_ranges, spreadsheet, table, units
 from nanodg.reports import estimates, tables
 from nanodg.runs import opening, seen
 from nanodg.training import batches, contexts, devices, loading
@@ -55,9 +55,9 @@ def report(run: opening.FinishedRun, s: settings.Shared, form: str, errors: Path
     if errors:
         _check_errors_file(errors)
     s = replace(s, groups_per_domain=s.groups_per_domain or run.settings.groups_per_domain)
-    if s.layout is None and "{group}" in (run.settings.layout or ""):
+    if s.layout is None and _needed_a_layout_for_groups(run.settings):
         offers = [
-            console.Offer("If the new paths are named alike", {"--layout": [run.settings.layout]}),
+            console.Offer("If the new paths are named alike", {"--layout": [str(run.settings.layout)]}),
             console.Offer("If they name no group", {"--layout": [""]}),
         ]
         raise console.Ask("the run took its groups from the paths, and those that it has seen must not count.", offers)
@@ -93,6 +93,13 @@ def report(run: opening.FinishedRun, s: settings.Shared, form: str, errors: Path
     if networks.needs(run.model) == "context":
         notes.append("this method saw all of each domain's images, without labels, as its context")
     return tables.page(f"{s.dataset}: accuracy (%)", grids, notes, form)
+
+
+def _needed_a_layout_for_groups(s: settings.Shared) -> bool:
+    """Without --layout, a group is read only from a column, or from the folders inside a class's."""
+    if not s.layout or "group" not in layout.parse(s.layout).roles:
+        return False
+    return "{" in s.layout or s.dataset.lower().endswith(spreadsheet.SUFFIXES)
 
 
 def _decode(run: opening.FinishedRun, s: settings.Shared, listed: table.Table) -> table.Decoded:

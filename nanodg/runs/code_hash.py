@@ -27,8 +27,12 @@ LOADED = {path: path.read_bytes() for path in [*SCRIPTS.glob("*.py"), *PACKAGE_F
 
 
 def of(*files: Path) -> str:
+    return _with_package(files_of(*files))
+
+
+def _with_package(paths: Iterable[Path]) -> str:
     edit = "" if of_package() == version.FILES else of_package()
-    return _hash([str(version.NUMBER), edit, *(_canonical_file(LOADED[path], path) for path in files_of(*files))])
+    return _hash([str(version.NUMBER), edit, *(_canonical_file(LOADED[path], path) for path in paths)])
 
 
 def of_package() -> str:
@@ -40,7 +44,7 @@ def of_trunk(backbone: str) -> str:
     paths = set(PACKAGE.glob("backbones/*.py"))
     if backbone.endswith(".py"):
         paths |= files_of(Path(backbone).expanduser().resolve())
-    return _hash([str(version.NUMBER), *(_canonical_file(LOADED[path], path) for path in paths)])
+    return _with_package(paths)
 
 
 def _hash(texts: Iterable[str]) -> str:

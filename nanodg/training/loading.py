@@ -1,6 +1,7 @@
 """From --dataset and --target to a run's splits."""
 
 import math
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -113,10 +114,7 @@ class Dataset:
         if self.images is None:
             return self._split_digits(others, target)
         images, pixel_range = self._scaled_for(self.images, target)
-        if saved_sides and all(row.path in saved_sides for row in images.rows):
-            sides = [saved_sides[row.path] for row in images.rows]
-        else:
-            sides = self._sides(images, target)
+        sides = _as_saved(images.rows, saved_sides or {}) or self._sides(images, target)
         domains = image_domains(images, sides)
         splits = self._splits(domains, target, images.classes, images.fingerprint())
         splits.assignments = list(zip(images.rows, sides, strict=True))
@@ -195,6 +193,23 @@ class Dataset:
             target=None if target is None else part([target], TEST),
             sizes=sizes,
         )
+
+
+def _as_saved(rows: Sequence[table.Row], saved_sides: Mapping[str, str]) -> list[str] | None:
+    """Each row's side in a finished run, if that has them all. The folder above the images may have moved."""
+    if not saved_sides:
+        return None
+    side_of = dict(zip(_below_top(list(saved_sides)), saved_sides.values(), strict=True))
+    paths = _below_top([row.path for row in rows])
+    if all(path in side_of for path in paths):
+        return [side_of[path] for path in paths]
+    console.say("the images' paths have changed since this run, so some that it trained on may now count as held out")
+    return None
+
+
+def _below_top(paths: list[str]) -> list[str]:
+    top = os.path.commonprefix(paths).rfind("/") + 1
+    return [path[top:] for path in paths]
 
 
 def _thinned(rows: Index, labels: Index, stride: int) -> Index:
