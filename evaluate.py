@@ -137,13 +137,15 @@ ON_FLAGS = (*settings.READING, "look_alikes", "pixel_range", "device", "cache_di
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    from nanodg.reports import comparison, new_data, tables  # they build on this file, so only the command imports them
+    from nanodg.reports import comparison, measures, new_data  # they build on this file, so they come late
     from nanodg.runs import opening, registry
 
     parser = console.parser(__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUNS", help="run folders, or folders above them")
-    parser.add_argument("--format", choices=tables.FORMATS, default="markdown")
+    parser.add_argument("--format", choices=comparison.FORMATS, default="markdown")
     parser.add_argument("--selection", choices=RULES, default="validation-accuracy", help="which checkpoint counts")
+    parser.add_argument("--measure", choices=measures.MEASURES, help="what the cells give (default: accuracy)")
+    parser.add_argument("--standard-error", action="store_true", help="give that over the seeds, and no interval")
     parser.add_argument("--baseline", metavar="METHOD", help="add the paired difference from this method")
     parser.add_argument("--choose", action="store_true", help="keep each method's best settings on source validation")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="where the plot goes (default: table.png in RUNS)")
@@ -155,10 +157,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.on is None and args.errors:
         raise Error("--errors lists one run's errors on labelled images; give --on DATA too")
+    measure = measures.MEASURES.get(args.measure)
+    view = comparison.View(args.selection, args.baseline, args.choose, measure, args.standard_error)
     if args.on is None:
-        comparison.show(args.runs, args.selection, args.baseline, args.choose, args.format, args.plot)
+        comparison.show(args.runs, view, args.format, args.plot)
         return
-    if len(args.runs) > 1 or args.format == "latex" or args.baseline or args.choose or args.selection == "oracle":
+    if len(args.runs) > 1 or args.format == "latex" or view != comparison.View():
         raise Error("--on scores one finished run, as markdown or csv; give one RUN, and no flag that compares runs")
     run = opening.load(args.runs[0], args.method, args.backbone, args.weights)
     flags = {name: value for name, value in vars(args).items() if name in ON_FLAGS}

@@ -64,15 +64,16 @@ def plan(args: argparse.Namespace, other_flags: Sequence[str]) -> list[Job]:
     modules = [module for module, _ in methods.values()]
     parser = settings.parser([module.Settings for module in modules], methods=())
     parser.usage = "see sweep.py --help"
-    given = vars(parser.parse_args(other_flags))
+    given = settings.parse(parser, modules[0].Settings, other_flags)
     axes = [_grid_axis(item, modules, parser) for item in args.grid]
 
-    targets = _targets(settings.from_dict(settings.Shared, settings.only_shared(given)), args.targets or [None])
-    count = len(modules) * len(targets) * len(args.seeds) * math.prod(len(axis) for axis in axes)
+    sources_of = _sources(settings.from_dict(settings.Shared, settings.only_shared(given)), args.targets or [None])
+    count = len(modules) * len(sources_of) * len(args.seeds) * math.prod(len(axis) for axis in axes)
     if count > MAX_JOBS:
         raise Error(f"that is {count:,} jobs, past the limit of {MAX_JOBS:,}; make --grid or --seeds smaller")
 
     recipes = {}  # by their settings, since points of the grid are the same to a method that lacks that setting
+    left_out = []
     for name, (module, method) in methods.items():
         for point in product(*axes):
             flags = dict(given)
@@ -81,24 +82,34 @@ def plan(args: argparse.Namespace, other_flags: Sequence[str]) -> list[Job]:
             flags = {key: value for key, value in flags.items() if key in _setting_names([module])}
             for seed in min(args.seeds), max(args.seeds):
                 s = settings.resolve(module, {**flags, "method": method, "seed": seed})
+            if max(sources_of.values()) < 2 and runner.needs_domains(module, s):
+                left_out.append(method)
+                break
             key = (module.__file__, json.dumps(settings.identity(s), sort_keys=True))
             recipes[key] = Job(name, registry.script(module), method, flags)
+    if left_out:
+        problem = f"{console.join(left_out, 30)}, which must have two sites to train on, and a third to hold out"
+        if not recipes:
+            raise Error(f"there are too few sites for {problem}; give --methods unconditional self-modulated")
+        console.say(f"there are too few sites for {problem}; the other methods run")
 
     jobs = []
     for seed in sorted(set(args.seeds)):  # seed by seed, so that a sweep cut short leaves a whole table
         for job in recipes.values():
-            for target in targets:
+            for target in sources_of:
                 jobs.append(job._replace(flags={**job.flags, "target": target, "seed": seed}))
     return jobs
 
 
-def _targets(s: settings.Shared, given: list[str | None]) -> list[str]:
-    """The value of --target for each column of the table. An empty one holds out nothing."""
-    targets = []
+def _sources(s: settings.Shared, given: list[str | None]) -> dict[str, int]:
+    """The value of --target for each column of the table, and its number of sources. An empty one holds out nothing."""
+    sources_of = {}
     for name in given:
         one = replace(s, target=name)
-        targets += loading.targets(one, loading.domain_names(one))
-    return [target or "" for target in dict.fromkeys(targets)]
+        domains = loading.domain_names(one)
+        for target in loading.targets(one, domains):
+            sources_of[target or ""] = len(loading.source_names(one, domains, target))
+    return sources_of
 
 
 def _setting_names(modules: list[ModuleType]) -> set[str]:
@@ -131,6 +142,7 @@ def _grid_axis(item: str, modules: list[ModuleType], parser: argparse.ArgumentPa
 
 def serve(device: str, connection: Connection) -> None:
     """Runs in a worker's process. For each job that it receives, it sends the run's folder back."""
+    console.be_quiet()
     with console.command():
         while True:
             try:
@@ -255,7 +267,8 @@ def report(jobs: list[Job], folders: list[Path | None], has_grid: bool) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = console.parser(__doc__)
-    help_text = f"from {', '.join(registry.methods())}; or FILE.py, or FILE.py:METHOD, for a method of your own"
+    known = ", ".join([*registry.methods(), *registry.EXAMPLES])
+    help_text = f"from {known}; or FILE.py, or FILE.py:METHOD, for a method of your own"
     default = ["conditional", "unconditional"]
     parser.add_argument("--methods", "--method", nargs="+", default=default, metavar="METHOD", help=help_text)
     parser.add_argument("--targets", "--target", nargs="+", help="default: each domain in turn")

@@ -26,6 +26,8 @@ SKIP_BAD_ROWS_HELP = "go on without a label file's rows that have empty cells, m
 GROUPS_PER_DOMAIN_HELP = "each domain names its own groups, so patient 1 of one site is not patient 1 of another"
 FLAGS_WITH_LISTS = ("--columns", "--skip", "--exclude", "--pixel-range")
 Flags = dict[str, list[str]]
+_is_quiet = False
+_said: set[str] = set()
 
 
 class Offer(NamedTuple):
@@ -147,8 +149,22 @@ def is_main_process() -> bool:
 
 def say(text: str) -> None:
     """Prints a note on standard error."""
-    if is_main_process():
+    if is_main_process() and text not in _said:
         tqdm.write(text, file=sys.stderr)
+    if _is_quiet:
+        _said.add(text)
+
+
+def detail(text: str) -> None:
+    """Prints a note about one run, unless that is one of a sweep's many."""
+    if not _is_quiet:
+        say(text)
+
+
+def be_quiet() -> None:
+    """From now on, this process prints no details, and each other note only once."""
+    global _is_quiet
+    _is_quiet = True
 
 
 def reason(error: BaseException) -> str:
@@ -171,7 +187,7 @@ class _Log:
 
     def write(self, text: str) -> None:
         if text.strip():
-            say(text.strip())
+            detail(text.strip())
 
     def flush(self) -> None:
         sys.stderr.flush()

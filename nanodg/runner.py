@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from nanodg import Error, console, files, settings, supervisor
+from nanodg import Error, console, evaluate, files, settings, supervisor
 from nanodg.backbones import frozen, weights
 from nanodg.reports import closing, overview
 from nanodg.runs import code_hash, registry, writing
@@ -38,6 +38,8 @@ def main(name: str, argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--print-settings", action="store_true", help=help_text)
     with console.command():
         flags = settings.parse(parser, module.Settings, argv)
+        if "method" in flags:
+            flags["method"] = registry.in_file(module, flags["method"])
         if flags.pop("print_settings"):
             print(overview.of_settings(settings.resolve(module, flags), settings.layers(module, flags)))
             return
@@ -266,6 +268,13 @@ class Run(Generic[S]):
         for name, term in terms.items():
             self.supervisor.meter.add(name, term)
 
+    def validation_loss(self) -> float:
+        """The model's cross-entropy on the source validation images, with the weights that it has now."""
+        loss = evaluate.score(self.state.model, self.splits.validation, self.device, self.dtype).loss
+        if loss is None:
+            raise Error(f"{self.settings.method} reads the validation loss; give --validation a share above 0")
+        return loss
+
     def whole(self, x: Tensor) -> Tensor:
         """Gathers x from all processes, for a loss that compares images. With one process, it changes nothing."""
         return distributed.all_gather(x, self._shard_sizes)
@@ -291,6 +300,28 @@ class Run(Generic[S]):
             with devices.tf32(self.settings.precision != "float32"):
                 method_train(self)
             self.supervisor.finish(self._adapt, self._trunk)
+
+
+class _FirstLines:
+    """Stands in for a Run, and stops a method's `train` as soon as that asks for more than the settings."""
+
+    class Reached(Exception):
+        pass
+
+    def __init__(self, s: settings.Shared) -> None:
+        self.settings = s
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise self.Reached(name)
+
+
+def needs_domains(module: ModuleType, s: settings.Shared) -> bool:
+    """Whether the method's `train` begins with `run.need_domains()`. It loads no data."""
+    try:
+        module.train(_FirstLines(s))
+    except _FirstLines.Reached as reached:
+        return reached.args == ("need_domains",)
+    return False
 
 
 def count_steps(s: settings.Shared, split: batches.Split) -> int:

@@ -25,7 +25,18 @@ PRESETS = ("quick", "frozen", "best", "paper")
 LOOK_ALIKES = ("ask", "drop", "keep")
 AUGMENTATIONS = ("none", "crop", "flip", "colour", "grey", "shift", "jitter", "texture")
 SPELLINGS = {"color": "colour", "gray": "grey"}
-USUAL_NAMES = {"learning_rate": "lr", "weight_decay": "l2", "momentum": "beta1"}  # for "did you mean"
+USUAL_NAMES = {  # for "did you mean"; most are DomainBed's
+    "learning_rate": "lr",
+    "weight_decay": "l2",
+    "momentum": "beta1",
+    "algorithm": "method",
+    "algorithms": "method",
+    "test_env": "target",
+    "test_envs": "target",
+    "data_dir": "data_root",
+    "output_dir": "out",
+    "holdout_fraction": "validation",
+}
 MAX_BATCH_SIZE = 2**16
 MAX_BATCH_PIXELS = 2**30  # 21,000 images at 224 pixels
 LOCAL = ("data_root", "cache_dir", "out", "device", "compile", "fresh")  # how a run is carried out, not what it is
@@ -190,8 +201,6 @@ def _add_flag(parser: Any, f: Field[Any], hint: Any, methods: Sequence[str]) -> 
     else:
         options["type"] = _value_type(hint)
         options["metavar"] = "N" if _value_type(hint) in (int, float) else "X"
-    if f.name == "method":
-        options["choices"] = methods
     if get_origin(hint) is tuple:
         options["nargs"] = "+"
     parser.add_argument(flag(f.name), **options)
@@ -237,7 +246,7 @@ def from_dict(cls: type[S], values: Mapping[str, Any]) -> S:
 
 
 def _nearest(name: str, known: Sequence[str]) -> list[str]:
-    return difflib.get_close_matches(USUAL_NAMES.get(name, name), known)
+    return [USUAL_NAMES[name]] if name in USUAL_NAMES else difflib.get_close_matches(name, known)
 
 
 def suggestion(name: str, known: Sequence[str]) -> str:

@@ -61,7 +61,8 @@ class Supervisor:
         self.steps = steps
         self.has_begun = True
         size = sum(p.numel() for p in state.model.parameters())
-        self._say_what_runs(size)
+        summary = self._summary(size)
+        console.detail(summary)
         self._cleanup.enter_context(self.folder.locked())
         self.folder.resume(state)
         facts = {
@@ -71,7 +72,7 @@ class Supervisor:
             "device": devices.describe(self.device),
             "dtype": str(self.dtype),
         }
-        self.folder.write_config(facts, overview.split_csv(self.splits))
+        self.folder.write_config(facts, summary, overview.split_csv(self.splits))
         self._saved_step = -1
         self._saved_at = time.monotonic()
         self._cleanup.enter_context(self.signals.held_back())
@@ -84,16 +85,16 @@ class Supervisor:
             self._evaluate()  # the run was stopped during this evaluation
         self._restart_clock()
 
-    def _say_what_runs(self, parameters: int) -> None:
+    def _summary(self, parameters: int) -> str:
         s = self.settings
-        console.say(
+        heading = (
             f"{s.method} on {self.splits.name}, {self.splits.held_out or 'nothing'} held out, seed {s.seed}: "
             f"{parameters:,} parameters, {self.steps:,} steps on {len(self.splits.train):,} images, "
             f"weights {s.weights}, {self.device.type} in {str(self.dtype).removeprefix('torch.')}"
         )
-        console.say(overview.of_optimisers(self.state.model, self.state.optimisers))
+        optimisers = overview.of_optimisers(self.state.model, self.state.optimisers)
         images_drawn = self.steps * s.batch_size if self.state.optimisers else None
-        console.say(overview.of_data(self.splits, images_drawn))
+        return "\n".join([heading, optimisers, overview.of_data(self.splits, images_drawn)])
 
     # Around each batch
 
@@ -231,6 +232,8 @@ class Supervisor:
             "balanced_validation_accuracy": selected["site_balanced_accuracy"],
             "balanced_in_domain_accuracy": in_domain.balanced_accuracy,
             "balanced_target_accuracy": target.balanced_accuracy,
+            **_other_measures(in_domain, self.splits.test, "in_domain"),
+            **_other_measures(target, self.splits.target, "target"),
             "oracle_target_accuracy": oracle,
             "domain_accuracy": in_domain.domain_accuracy,
             "n_target": len(self.splits.target or []),
@@ -240,6 +243,7 @@ class Supervisor:
             "train_images_per_second": speed,
             "sees_target": adapts or (has_target and networks.needs(self.state.model) == "context"),
             "own_data": s.own_data,
+            "differs_from_benchmark": self.splits.differs_from_benchmark,
             "backbone": backbones[0] if backbones else s.backbone,
             "targets": self.splits.all_targets,
             "fingerprint": self.splits.fingerprint,
@@ -258,6 +262,14 @@ class Supervisor:
         if trunk is not None:
             model = frozen.WithTrunk(features.shared_trunk(trunk._replace(dtype=torch.float32), self.device), model)
         return opening.reference_logits(model, self.settings.image_size, self.device).tolist()
+
+
+def _other_measures(score: evaluate.Score, split: batches.Split | None, side: str) -> dict[str, float | None]:
+    auroc = f1 = None
+    if split and score.accuracy is not None:
+        auroc = estimates.auroc(score.logits, split.y)
+        f1 = estimates.macro_f1(score.predicted, split.y)
+    return {f"{side}_auroc": auroc, f"{side}_macro_f1": f1}
 
 
 def schedule(step: int, steps: int, warmup: float, kind: str) -> float:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import edit
+from helpers import edit, own, tree
 from scipy import stats
 
 from nanodg import Error, evaluate
-from nanodg.reports import comparison, grouping
+from nanodg.reports import comparison, estimates, grouping
 from nanodg.reports.tables import escape_csv
 
 LOG = [
@@ -170,17 +170,24 @@ def test_what_a_mean_lacks_is_named(capsys):
     assert "unfinished: " + str(Path("runs/night-seed0-0123456789")) in printed.err
 
 
-def test_latex_is_booktabs_with_the_best_in_bold(capsys):
+def test_latex_is_ready_to_print(capsys):
+    run = dict(dataset="pacs", preset="frozen", targets=["a"], differs_from_benchmark=True)
     for seed in range(3):
-        write("erm", seed=seed, accuracy=60.0 + seed, targets=["a"])
-        write("new_%", seed=seed, accuracy=70.0 + seed, targets=["a"], in_domain_accuracy=90)
+        write("unconditional", seed=seed, accuracy=60.0 + seed, **run)
+        write("new_%", seed=seed, accuracy=70.0 + seed, in_domain_accuracy=90, **run)
     evaluate.main(["runs", "--format", "latex", "--baseline", "new_%"])
+    evaluate.main(["runs", "--format", "latex", "--baseline", "erm", "--standard-error"])
     latex = capsys.readouterr().out
-    assert (
-        r"erm & 61.00 $\pm$ 2.48 (3) & \textbf{95.00 $\pm$ 0.00 (3)} \\" in latex
-        and r"new\_\% & \textbf{71.00" in latex
-    )
-    assert r"erm & $-$10.00" in latex and "(seeds)" in latex and r"\toprule" in latex and "hline" not in latex
+    assert r"ERM & 61.0 $\pm$ 2.5 & \textbf{95.0 $\pm$ 0.0} \\" in latex and r"new\_\% & \textbf{71.0" in latex
+    assert r"ERM & $-$10.0" in latex and r"\toprule" in latex and r"\label{tab:pacs-accuracy}" in latex
+    set_up = "on PACS (frozen net; not the whole benchmark), selected on source validation accuracy."
+    assert rf"{{Held-out accuracy (\%) {set_up} Cells give the mean $\pm$ 95\% interval over 3 seeds.}}" in latex
+    assert r"ERM & 61.0 $\pm$ 0.6" in latex and "standard error over 3 seeds" in latex  # 1 / sqrt(3)
+    write("ciddg", **run)
+    write(r"[\x] & ^~<|>*#$", **run)
+    evaluate.main(["runs", "--format", "latex"])
+    latex += capsys.readouterr().out
+    assert "CIDDG & 62.0 (1)" in latex and r"61.0 $\pm$ 2.5 (3)" in latex and "seeds in brackets" in latex
     if shutil.which("pdflatex"):
         Path("t.tex").write_text(
             r"\documentclass{article}\usepackage{booktabs}\begin{document}" + latex + r"\end{document}"
@@ -205,3 +212,44 @@ def test_a_setting_that_an_older_run_lacks_was_off():
 
 def test_a_number_is_no_formula():
     assert [escape_csv(text) for text in ("-1", "+2.5", "-1+1", "-", "=1")] == ["-1", "+2.5", "'-1+1", "'-", "'=1"]
+
+
+def test_precision_recall_and_f1_agree_with_counting():
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        y, predicted = rng.integers(4, size=12), rng.integers(1, 6, size=12)
+        expected = {}
+        for j in set(y):
+            hits, named, present = ((y == j) & (predicted == j)).sum(), (predicted == j).sum(), (y == j).sum()
+            expected[j] = pytest.approx(
+                (100 * hits / max(named, 1), 100 * hits / present, 200 * hits / (named + present))
+            )
+        assert estimates.f1_by_class(predicted, y) == expected
+
+
+def test_a_table_gives_the_measure_that_scoring_the_target_gives(train, tmp_path, capsys):
+    folder = train("unconditional", **own(tree(tmp_path / "set"), lr=0))
+    evaluate.main([str(folder), "--on", "set/c", "--format", "csv"])
+    grids = [list(csv.DictReader(io.StringIO(text))) for text in capsys.readouterr().out.split("\n\n")]
+    expected = {"macro-f1": np.mean([float(row["F1"]) for row in grids[-1]]), "auroc": grids[0][0]["AUROC"]}
+    expected |= {"accuracy": grids[0][0]["accuracy"], "balanced-accuracy": grids[0][0]["balanced accuracy"]}
+    for measure, value in expected.items():
+        evaluate.main(["runs", "--measure", measure, "--format", "csv"])
+        row = next(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+        assert float(row["c"]) == pytest.approx(float(value), abs=0.01), measure
+    assert expected["macro-f1"] != float(expected["accuracy"])
+
+
+@pytest.mark.parametrize("flags, remedy", [("", "train them again"), ("--selection oracle", "leave --measure out")])
+def test_a_measure_that_was_not_recorded_stops(flags, remedy):
+    write()
+    with pytest.raises(Error, match=remedy):
+        evaluate.main(["runs", "--measure", "auroc", *flags.split()])
+
+
+def test_the_chosen_settings_are_saved_beside_the_plot():
+    write(settings={"lr": 1}, validation_accuracy=80)
+    write(settings={"lr": 2}, validation_accuracy=85)
+    evaluate.main(["runs", "--choose"])
+    (chosen,) = json.loads(Path("runs/table-settings.json").read_text())
+    assert chosen["settings"]["lr"] == 2 and chosen["target"] == "a"

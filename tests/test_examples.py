@@ -13,8 +13,8 @@ from helpers import ROOT, build, same_weights, weights
 from test_data import write_mnist
 from torch.testing import assert_close
 
-from nanodg import ciddg, conditional, film, supervisor
-from nanodg.runs import registry
+from nanodg import Error, ciddg, conditional, film, runner, supervisor
+from nanodg.runs import opening, registry
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ def test_corals_penalty(example):
     assert_close(example("coral").penalty(a, b), expected)
 
 
-@pytest.mark.parametrize("name", ["mixup", "mixstyle", "groupdro", "coral"])
+@pytest.mark.parametrize("name", ["mixup", "mixstyle", "groupdro", "coral", "swad"])
 def test_an_example_resumes_to_the_same_weights(example, name, train, monkeypatch):
     path = ROOT / "examples" / f"{name}.py"
     before_batch = supervisor.Supervisor.before_batch
@@ -156,3 +156,40 @@ def test_the_standalone_sources_have_different_priors(example):
     write_mnist(Path("mine/MNIST/raw"))
     (_, y, d), _ = alone.make_data("mine")
     assert (d == y % alone.C).float().mean() > 0.8
+
+
+@pytest.mark.parametrize(
+    "losses, checks",
+    [
+        ([9, 5, 2, 1, 1, 1, 2, 2, 2], range(3, 6)),
+        ([9, 1, 1, 1, 2, 1, 2, 2], range(1, 6)),  # one high loss does not end it
+        ([9, 1, 1, 1, 1, 2], range(1, 6)),
+        ([5, 4, 3, 2, 1], range(4, 5)),
+    ],
+)
+def test_swads_valley(example, losses, checks):
+    swad = example("swad")
+    assert swad.valley(losses, swad.Settings(optimum_patience=3, overfit_patience=2)) == checks
+
+
+def test_swad_saves_the_mean_of_every_step_in_the_valley(train, monkeypatch):
+    losses, after_each_step, step = iter([9, 1, 1, 5]), [], runner.Run.step
+
+    def recording(run, *args, **terms):
+        step(run, *args, **terms)
+        after_each_step.append({name: p.detach().clone() for name, p in run.state.model.named_parameters()})
+
+    monkeypatch.setattr(runner.Run, "step", recording)
+    monkeypatch.setattr(runner.Run, "validation_loss", lambda run: next(losses))
+    saved = weights(train("swad", steps=8, evaluations=1, checks=4, optimum_patience=2, overfit_patience=1))
+    for name in after_each_step[0]:
+        assert_close(saved[name], torch.stack([one[name] for one in after_each_step[2:6]]).mean(0))
+
+
+def test_a_method_reads_the_validation_loss_that_the_log_has(train, monkeypatch):
+    seen, validation_loss = [], runner.Run.validation_loss
+    monkeypatch.setattr(runner.Run, "validation_loss", lambda run: seen.append(validation_loss(run)) or seen[-1])
+    folder = train("swad", checks=2)
+    assert len(seen) == 2 and seen[0] == opening.read_log(folder)[0]["validation_loss"]
+    with pytest.raises(Error, match="give --validation"):
+        train("swad", validation=0)

@@ -19,7 +19,7 @@ FLAGS = dict(dataset="rotated-digits", target="90", steps=4, batch_size=13, imag
 FLAGS |= dict(optimiser="sgd", lr=0.002, precision="float32", average=0.5, clip=5.0)
 # At a kink, rounding can send a gradient the other way, so the layers that have one are swapped for smooth ones.
 SMOOTH = {"ReLU": "SiLU", "MaxPool2d": "AvgPool2d", "AdaptiveMaxPool2d": "AdaptiveAvgPool2d"}
-EXAMPLES = [str(ROOT / "examples" / f"{name}.py") for name in ("mixup", "mixstyle", "groupdro", "coral")]
+EXAMPLES = [str(ROOT / "examples" / f"{name}.py") for name in ("mixup", "mixstyle", "groupdro", "coral", "swad")]
 EVERY_METHOD = f"""
 import sys, torch, torchvision
 sys.path.insert(0, {str(ROOT)!r})
@@ -44,7 +44,7 @@ def test_sigkill_at_twenty_random_moments():
     assert len(pairs) == 2
     for straight, killed in pairs:
         assert same_weights(straight, killed) and opening.read_log(straight) == opening.read_log(killed)
-        assert result(killed)["resumed_from_step"] > 30 and len(list(killed.iterdir())) == 5
+        assert result(killed)["resumed_from_step"] > 30 and len(list(killed.iterdir())) == 6
 
 
 def test_two_processes_take_the_steps_of_one(monkeypatch):

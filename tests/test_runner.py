@@ -36,7 +36,7 @@ def test_the_main_command(tmp_path):
     folders = opening.finished("runs")
     assert [result(folder)["target"] for folder in folders] == ["0", "30", "60", "90"]
     for folder in folders:
-        names = {"config.json", "log.jsonl", "model.safetensors", "curves.png", "result.json"}
+        names = {"config.json", "log.jsonl", "model.safetensors", "curves.png", "result.json", "summary.txt"}
         assert {path.name for path in folder.iterdir()} == names and set(KEYS.split()) <= set(result(folder))
         assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG") and len(opening.read_log(folder)) == 10
         assert f"{result(folder)['target_accuracy']:.2f}" in done.stdout and str(folder / "curves.png") in done.stdout
@@ -413,7 +413,7 @@ def test_a_stopped_fresh_run_goes_on_without_the_flag(train, finished, monkeypat
     folder = finished("conditional")
     interrupt(monkeypatch, train, "conditional", 3, fresh=True)
     assert result(folder)["resumed_from_step"] == 0
-    assert result(train("conditional"))["resumed_from_step"] == 4 and len(list(folder.iterdir())) == 5
+    assert result(train("conditional"))["resumed_from_step"] == 4 and len(list(folder.iterdir())) == 6
 
 
 def test_a_run_that_resumes_in_another_precision_records_both(train, monkeypatch):

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, python, result, tree
 
-from nanodg import Error, sweep
-from nanodg.runs import opening
+from nanodg import Error, baselines, runner, settings, sweep
+from nanodg.runs import opening, registry
 
 
 def commands(capsys, *flags):
@@ -138,3 +138,57 @@ def test_ctrl_c_in_a_job_stops_the_sweep_although_its_own_handler_has_not_run(mo
     with pytest.raises(SystemExit, match="130"):
         sweep.run_all([sweep.Job(name, [], name, {}) for name in "abc"], ["cpu"])
     assert started == ["cpu"]
+
+
+def test_with_two_sites_it_says_once_what_needs_three_and_prints_a_line_for_each_job(tmp_path):
+    flags = ["--dataset", str(tree(tmp_path / "set", "ab")), "--backbone", "digits-small", "--image-size", "8"]
+    done = python(
+        ROOT / "sweep.py",
+        *flags,
+        *["--steps", "1", "--seeds", "0", "1", "--methods", "ERM", "conditional", "ciddg", "coral"],
+    )
+    said = done.stderr.splitlines()
+    assert "too few sites for conditional, ciddg, coral, which" in said[0] and len(said) == len(set(said)) <= 7
+    assert sum(line.startswith("job") for line in said) == len(opening.finished("runs")) == 4
+    assert "parameters" in (opening.finished("runs")[0] / "summary.txt").read_text() and "parameters" not in done.stderr
+    with pytest.raises(Error, match="too few sites for irm"):
+        sweep.main([*flags, "--methods", "irm"])
+
+
+def test_the_plan_knows_which_methods_need_domains():
+    free = set()
+    for name in [*registry.methods(), *registry.EXAMPLES]:
+        module, method = registry.find(name)
+        if not runner.needs_domains(module, settings.resolve(module, {"method": method})):
+            free.add(name)
+    assert free == set(
+        [
+            "unconditional",
+            "wide",
+            "deep",
+            "self-modulated",
+            "deep-all",
+            "mcd",
+            "svm",
+            "kda",
+            "mixup",
+            "mixstyle",
+            "swad",
+        ]
+    )
+
+
+@pytest.mark.parametrize("theirs, ours", [("test_env", "target"), ("algorithm", "method"), ("data_dir", "data-root")])
+def test_domainbeds_flags_are_answered_with_ours(theirs, ours, capsys):
+    for main in sweep.main, lambda flags: runner.main(baselines.__name__, flags):
+        with pytest.raises(SystemExit):
+            main([f"--{theirs}", "0"])
+        assert f"did you mean --{ours}?" in capsys.readouterr().err
+
+
+def test_a_script_takes_erm_and_names_the_file_of_another_method(capsys):
+    runner.main(baselines.__name__, ["--method", "ERM", "--print-settings"])
+    assert "unconditional" in capsys.readouterr().out
+    for name, remedy in ("coral", "coral.py --method coral"), ("ciddg", "ciddg.py"), ("nope", "choose from uncond"):
+        with pytest.raises(SystemExit, match=remedy):
+            runner.main(baselines.__name__, ["--method", name])

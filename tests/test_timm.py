@@ -129,8 +129,10 @@ def test_the_target_is_scored_once_without_the_oracle(train, monkeypatch):
     assert (
         result(folder)["oracle_target_accuracy"] is None and "oracle" not in closing.table([folder]).split("curves")[0]
     )
-    (table,) = comparison.make_tables(grouping.read([folder]), "oracle")
-    assert table.rows == {"unconditional": [None]} and "--oracle" in "".join(table.notes)
+    with pytest.raises(Error, match="train with --oracle"):
+        comparison.make_tables(grouping.read([folder]), rule="oracle")
+    (table,) = comparison.make_tables(grouping.read(["runs"]), rule="oracle")
+    assert table.rows["unconditional (oracle=False)"] == [None] and "--oracle" in "".join(table.notes)
 
 
 @pytest.mark.parametrize(

@@ -153,14 +153,16 @@ def _domain_rows(wanted: Request, domain: str, folder: Path, root: Path) -> list
     return rows
 
 
-def report_differences(dataset: str, rows: list[Row], classes: int) -> None:
-    """Says where a copy differs from the benchmark."""
+def differences(dataset: str, rows: list[Row], classes: int) -> list[str]:
+    """Where a copy differs from the benchmark."""
     benchmark = catalogue.BENCHMARKS[dataset]
+    found = []
     for domain, count in Counter(row.domain for row in rows).items():
         if count != benchmark.images[domain]:
-            console.say(f"{domain} has {count:,} images; the benchmark has {benchmark.images[domain]:,}")
+            found.append(f"{domain} has {count:,} images; the benchmark has {benchmark.images[domain]:,}")
     if classes != benchmark.classes:
-        console.say(f"{dataset} has {classes} classes; the benchmark has {benchmark.classes}")
+        found.append(f"{dataset} has {classes} classes; the benchmark has {benchmark.classes}")
+    return found
 
 
 def _locate(wanted: Request, domains: Sequence[str]) -> dict[str, Path]:

@@ -5,13 +5,15 @@ import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from nanodg import Error, console, evaluate
-from nanodg.reports import grouping, measures, tables
+from nanodg import Error, console, evaluate, files
+from nanodg.reports import grouping, latex, measures, tables
 from nanodg.reports.grouping import Result
 from nanodg.reports.measures import Measured
 from nanodg.runs import opening
 
+FORMATS = {"markdown": tables.markdown, "csv": tables.csv_table, "latex": latex.table}
 CHANCE = "(chance)"  # the label of a row
 
 
@@ -48,57 +50,114 @@ def best_settings(rivals: list[Result], score: Callable[[list[Result]], float], 
 # Tables of methods by targets
 
 
-def make_tables(
-    found: list[Result], rule: str = "validation-accuracy", baseline: str | None = None, choose: bool = False
-) -> list[tables.Scores]:
+class View(NamedTuple):
+    """What the tables show. These are flags of evaluate.py."""
+
+    rule: str = "validation-accuracy"
+    baseline: str | None = None
+    choose: bool = False
+    measure: str | None = None  # by default the accuracy, and on a user's own data the balanced accuracy before it
+    standard_error: bool = False
+
+
+def make_tables(found: list[Result], **options: Any) -> list[tables.Scores]:
     """A table for each dataset. With a baseline, each is followed by a table of the differences from it."""
+    view = View(**options)
+    _check_scores(found, view)
     made = []
     for same_data in grouping.group(found, grouping.data_key):
-        made += _tables_of_one_dataset(same_data, rule, baseline, choose)
-    if baseline and not any(table.signed for table in made):
+        made += _tables_of_one_dataset(same_data, view)
+    if view.baseline and not any(table.signed for table in made):
         methods = console.join(sorted({run["method"] for run in found}), 30)
-        raise Error(f"nothing to compare with --baseline {baseline}; the runs are of {methods}")
+        raise Error(f"nothing to compare with --baseline {view.baseline}; the runs are of {methods}")
     return made
 
 
-def _tables_of_one_dataset(found: list[Result], rule: str, baseline: str | None, choose: bool) -> list[tables.Scores]:
+def _check_scores(found: list[Result], view: View) -> None:
+    """Stops where the tables would be empty."""
+    if view.rule != "validation-accuracy":
+        if view.measure not in (None, "accuracy"):
+            raise Error(f"--selection {view.rule} reads the log, which has the accuracy alone; leave --measure out")
+        if not any(_has_oracle(run) for run in found):
+            raise Error(f"--selection {view.rule} needs the target's score at every evaluation; train with --oracle")
+    key = measures.NOT_RATES.get(view.measure or "")
+    if key and not any(f"target_{key}" in run for run in found):
+        raise Error(f"these runs are from before 0.5, and did not record their {view.measure}; train them again")
+
+
+def _has_oracle(run: Result) -> bool:
+    return run["settings"].get("oracle", True)
+
+
+def _tables_of_one_dataset(found: list[Result], view: View) -> list[tables.Scores]:
     notes = []
-    if choose:
+    selection = grouping.selection_text(found, view.rule)
+    if view.choose:
         chosen = choose_settings(found)
         notes += grouping.choice_notes(found, chosen)
+        selection += ", with the settings chosen on source validation data"
         found = chosen
-    rows = grouping.by_label(found, show_settings=not choose)
+    rows = grouping.by_label(found, show_settings=not view.choose)
     notes += grouping.notes(rows)
-    if rule != "validation-accuracy" and not all(run["settings"].get("oracle", True) for run in found):
+    if view.rule != "validation-accuracy" and not all(_has_oracle(run) for run in found):
         notes.append("Some runs scored their target only once. For this rule, run them again with --oracle.")
-    targets = grouping.targets(found)
     name = grouping.dataset_name(found[0])
-    selection = grouping.selection_text(found, rule)
-    if choose:
-        selection += ", with the settings chosen there too"
-    base = grouping.find_baseline(rows, baseline)
+    base = grouping.find_baseline(rows, view.baseline)
     own_data = any(run.get("own_data") for run in found)
-    wanted = ["accuracy"]
-    if rule == "validation-accuracy" and own_data:
+    spread = tables.STANDARD_ERROR if view.standard_error else tables.INTERVAL
+    wanted = [view.measure or "accuracy"]
+    if view.measure is None and view.rule == "validation-accuracy" and own_data:
         wanted.insert(0, "balanced accuracy")  # naming the commonest class can have a high accuracy
 
     made = []
     for measure in wanted:
-        figures = {label: _row(members, targets, rule, measure) for label, members in rows.items()}
+        figures = {label: _row(members, grouping.targets(found), view.rule, measure) for label, members in rows.items()}
         columns = list(next(iter(figures.values())))
-        headings = [heading for _, heading in columns]
-        cells = {label: [figure.cell(own_data) for figure in row.values()] for label, row in figures.items()}
+        with_images = own_data and spread == tables.INTERVAL and measure not in measures.NOT_RATES
+        cells = {label: [figure.cell(with_images, spread) for figure in row.values()] for label, row in figures.items()}
         chance = [_chance([row[column] for row in figures.values()]) for column in columns]
         if any(chance):
             cells[CHANCE] = chance
-        images = [_images(found, column) for column in columns] if own_data else None
-        made.append(tables.Scores(f"{name}: {measure} (%), {selection}", headings, cells, notes, images=images))
+        set_up = f"on {latex.as_in_papers(name)} ({_set_up(found)}), {selection}."
+        table = tables.Scores(
+            title=f"{name}: {measure} (%), {selection}",
+            columns=[heading for _, heading in columns],
+            rows=cells,
+            notes=notes,
+            images=[_images(found, column) for column in columns] if with_images else None,
+            spread=spread,
+            caption=f"Held-out {measure} (%) {set_up}",
+            label=f"{name} {measure}",
+        )
+        made.append(table)
         if base is None or len(rows) == 1:
             continue
-        differences = {label: _differences(row, figures[base]) for label, row in figures.items() if label != base}
-        title = f"{name}: {measure}, difference from {base}, paired by seed, {selection}"
-        made.append(tables.Scores(title, headings, differences, [], signed=True))
+        others = {label: row for label, row in figures.items() if label != base}
+        differences = tables.Scores(
+            title=f"{name}: {measure}, difference from {base}, paired by seed, {selection}",
+            columns=table.columns,
+            rows={label: _differences(row, figures[base], spread) for label, row in others.items()},
+            notes=[],
+            signed=True,
+            spread=spread,
+            caption=f"Difference in {measure} from {latex.as_in_papers(base)}, paired by seed, {set_up}",
+            label=f"{table.label} difference",
+        )
+        made.append(differences)
     return made
+
+
+def _set_up(found: list[Result]) -> str:
+    """What a caption must say for its figures to be compared with others."""
+    backbones = set()
+    for run in found:
+        is_pretrained = run["settings"].get("weights", "none") != "none"
+        kind = "frozen" if run["preset"] == "frozen" else "fine-tuned" if is_pretrained else "randomly initialised"
+        backbones.add(f"{kind} {run['backbone']}")
+    text = " or ".join(sorted(backbones))
+    if any(run.get("differs_from_benchmark") for run in found):
+        text += "; not the whole benchmark"
+    return text
 
 
 Column = tuple[str, str]  # its kind and its heading, since a target may be called "mean"
@@ -121,9 +180,9 @@ def _row(members: list[Result], targets: list[str | None], rule: str, measure: s
     return row
 
 
-def _differences(row: Columns, baseline: Columns) -> list[tables.Cell | None]:
+def _differences(row: Columns, baseline: Columns, spread: str) -> list[tables.Cell | None]:
     gains = [measures.paired_difference(row[column].by_seed, baseline[column].by_seed) for column in row]
-    return [Measured(by_seed).cell() for by_seed in gains]
+    return [Measured(by_seed).cell(spread=spread) for by_seed in gains]
 
 
 def _chance(column: list[Measured]) -> tables.Cell | None:
@@ -138,9 +197,10 @@ def _images(found: list[Result], column: Column) -> int:
     return sum(sizes.values()) if column == ("summary", "mean") else sizes[column[1]]
 
 
-def show(paths: list[str], rule: str, baseline: str | None, choose: bool, form: str, asked_plot: Path | None) -> None:
-    made = make_tables(grouping.read(paths), rule, baseline, choose)
-    print("\n\n".join(tables.FORMATS[form](table) for table in made))
+def show(paths: list[str], view: View, form: str, asked_plot: Path | None) -> None:
+    found = grouping.read(paths)
+    made = make_tables(found, **view._asdict())
+    print("\n\n".join(FORMATS[form](table) for table in made))
     for path in paths:
         for unfinished in opening.unfinished(path):
             console.say(f"left out, because it is unfinished: {unfinished}")
@@ -152,3 +212,12 @@ def show(paths: list[str], rule: str, baseline: str | None, choose: bool, form: 
     if asked_plot or os.access(plot.parent, os.W_OK):  # the runs may be in a read-only folder
         tables.plot(made, plot)
         console.say(f"plot: {plot}")
+        if view.choose:
+            _write_chosen_settings(plot.with_name(f"{plot.stem}-settings.json"), found)
+
+
+def _write_chosen_settings(path: Path, found: list[Result]) -> None:
+    chosen = [run for same_data in grouping.group(found, grouping.data_key) for run in choose_settings(same_data)]
+    keys = ("dataset", "method", "target", "seed", "settings")
+    files.write_json(path, [{key: run[key] for key in keys} for run in chosen])
+    console.say(f"chosen settings: {path}")

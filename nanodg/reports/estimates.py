@@ -87,6 +87,19 @@ def auroc(logits: Array, y: Array) -> float | None:
     return 100 * statistics.fmean(areas)
 
 
+def f1_by_class(predicted: Array, y: Array) -> dict[int, tuple[float, float, float]]:
+    """Precision, recall and F1 in percent, for each class in y. A class that is never predicted gets 0."""
+    from sklearn.metrics import precision_recall_fscore_support
+
+    present = np.unique(y).tolist()
+    precision, recall, f1, _ = precision_recall_fscore_support(y, predicted, labels=present, zero_division=0)
+    return {j: (100 * precision[k], 100 * recall[k], 100 * f1[k]) for k, j in enumerate(present)}
+
+
+def macro_f1(predicted: Array, y: Array) -> float:
+    return statistics.fmean(f1 for _, _, f1 in f1_by_class(predicted, y).values())
+
+
 def of(logits: Array, y: Array, trials: Array, classes: Sequence[str]) -> Estimate:
     """logits: (N, classes). In y, a class that the model lacks has a number past its own."""
     is_right = logits.argmax(1) == y

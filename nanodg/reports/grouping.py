@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from nanodg import Error, console, data, settings
 from nanodg.reports import published
-from nanodg.runs import opening
+from nanodg.runs import opening, registry
 
 Result = dict[str, Any]  # result.json, with the run's "folder", "config", "code" and "origin"
 T = TypeVar("T")
@@ -135,7 +135,9 @@ def find_baseline(rows: dict[str, list[Result]], baseline: str | None) -> str | 
     """The label of the row that --baseline names, by its method or by its whole label."""
     if baseline in rows:
         return baseline
-    matches = [name for name, members in rows.items() if members[0]["method"] == baseline]
+    method_of = {name: members[0]["method"] for name, members in rows.items()}
+    wanted = baseline and registry.own_name(baseline, method_of.values())
+    matches = [name for name in rows if method_of[name] == wanted]
     if len(matches) > 1:
         raise Error(f"--baseline {baseline} fits several rows; give one of {'; '.join(matches)}")
     return matches[0] if matches else None

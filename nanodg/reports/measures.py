@@ -12,6 +12,8 @@ from nanodg.reports.grouping import Result
 from nanodg.runs import opening
 
 BySeed = dict[int, float]
+MEASURES = {"accuracy": "accuracy", "balanced-accuracy": "balanced accuracy", "auroc": "AUROC", "macro-f1": "macro F1"}
+NOT_RATES = {"AUROC": "auroc", "macro F1": "macro_f1"}  # no share of right answers; their names in result.json
 ALL = ""  # stands for all classes together
 
 
@@ -28,11 +30,14 @@ class Measured(NamedTuple):
         """For more images like these. The seeds share their images, so more seeds do not narrow it."""
         return Rate(self.mean, self.trials).interval()
 
-    def cell(self, with_images: bool = False) -> tables.Cell | None:
+    def cell(self, with_images: bool = False, spread: str = tables.INTERVAL) -> tables.Cell | None:
         """Its interval covers the seeds. `with_images` widens it by the luck of the images."""
         if not self.by_seed:
             return None
-        mean, half_width = evaluate.interval(list(self.by_seed.values()))
+        values = list(self.by_seed.values())
+        mean, half_width = evaluate.interval(values)
+        if spread == tables.STANDARD_ERROR and half_width is not None:
+            half_width = statistics.stdev(values) / math.sqrt(len(values))
         if with_images:
             low, high = self.interval()
             half_width = math.hypot(half_width or 0, max(mean - low, high - mean))
@@ -56,6 +61,8 @@ def _rates(run: Result, side: str, measure: str, rule: str) -> dict[str, Rate]:
         return {name: Rate(*values) for name, values in estimate["by_class"].items()}
     if measure == "balanced accuracy":
         accuracy = run.get(f"balanced_{side}_accuracy")
+    elif measure in NOT_RATES:
+        accuracy = run.get(f"{side}_{NOT_RATES[measure]}")
     else:
         accuracy = target_accuracy(run, rule) if side == "target" else run["in_domain_accuracy"]
     trials = estimate.get("trials") or estimate.get("images") or run.get("n_target") or 1
@@ -84,6 +91,8 @@ def over(runs: Sequence[Result], side: str, measure: str, rule: str = "validatio
 
 def _chance(runs: Sequence[Result], side: str, measure: str) -> float | None:
     """What a model scores if it always names one class. Only runs on a user's own data record it."""
+    if measure in NOT_RATES:
+        return None
     key = "chance" if measure == "accuracy" else "balanced_chance"
     values = [(run.get(f"{side}_estimate") or {}).get(key) for run in runs]
     return None if None in values else statistics.fmean(value or 0 for value in values)

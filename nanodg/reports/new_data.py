@@ -85,6 +85,7 @@ def report(run: opening.FinishedRun, s: settings.Shared, form: str, errors: Path
     grids = [domain_grid, by_class(answers, domains, classes, sorted(set(number_of.values()))), by_confidence(answers)]
     if len(classes) == 2:
         grids.append(sensitivity_and_specificity(answers, classes))
+    grids.append(precision_and_recall(answers, classes))
     notes += seen_notes + confusions(answers, classes)
     if errors:
         notes += write_errors(errors, answers, classes)
@@ -174,6 +175,15 @@ def sensitivity_and_specificity(answers: Answers, classes: list[str]) -> Grid:
         positives = answers.where(answers.y == j)
         negatives = answers.where(answers.y != j)
         grid.append([name, positives.accuracy_text(), negatives.accuracy_text()])
+    return grid
+
+
+def precision_and_recall(answers: Answers, classes: list[str]) -> Grid:
+    grid = [["class", "precision", "recall", "F1"]]
+    if len(answers.y) == 0:
+        return grid
+    for j, values in estimates.f1_by_class(answers.logits.argmax(1), answers.y).items():
+        grid.append([classes[j], *map(tables.percent, values)])
     return grid
 
 

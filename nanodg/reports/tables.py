@@ -1,4 +1,4 @@
-"""Prints a table of methods by targets as Markdown, CSV or LaTeX, or plots it. In each, a user's names stay text."""
+"""Prints a table of methods by targets as Markdown or CSV, or plots it. In each, a user's names stay text."""
 
 import csv
 import io
@@ -11,8 +11,8 @@ from nanodg import console
 from nanodg.reports import plots
 
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")  # a spreadsheet would run a cell that starts so
-LEGEND = "Mean ± 95% interval (seeds). One seed gives no interval."
-LEGEND_WITH_IMAGES = "Mean ± 95% interval (seeds). It covers the seeds and the number of images, and not another site."
+INTERVAL = "95% interval"
+STANDARD_ERROR = "standard error"
 IMAGES = "(images)"  # the label of a row
 
 
@@ -29,10 +29,15 @@ class Scores(NamedTuple):
     notes: list[str]
     signed: bool = False  # the cells are differences
     images: list[int] | None = None  # in each column, if the intervals cover their number
+    spread: str = INTERVAL  # what a cell's half-width is
+    caption: str = ""  # these two are for LaTeX
+    label: str = ""
 
     @property
     def legend(self) -> str:
-        return LEGEND_WITH_IMAGES if self.images else LEGEND
+        if self.images:
+            return f"Mean ± {self.spread} (seeds). It covers the seeds and the number of images, and not another site."
+        return f"Mean ± {self.spread} (seeds). One seed gives no interval."
 
 
 def cell_text(cell: Cell | None, signed: bool = False) -> str:
@@ -122,75 +127,14 @@ def csv_line(cells: Sequence[object]) -> str:
 
 
 def csv_table(table: Scores) -> str:
-    rows = [["method", *(name + part for name in table.columns for part in ("", " interval", " seeds")), "table"]]
+    parts = ("", " interval" if table.spread == INTERVAL else f" {table.spread}", " seeds")
+    rows = [["method", *(name + part for name in table.columns for part in parts), "table"]]
     for label, cells in table.rows.items():
         numbers = [number for cell in cells for number in cell or (None, None, 0)]
         rows.append([label, *("" if number is None else str(round(number, 4)) for number in numbers), table.title])
     if table.images:
         rows.append([IMAGES, *(text for count in table.images for text in (str(count), "", "")), table.title])
     return page(table.title, [rows], table.notes, "csv")
-
-
-# LaTeX
-
-LATEX_ESCAPES = {
-    **{character: "\\" + character for character in "&%$#_{}"},
-    **{character: "{" + character + "}" for character in "[]*"},  # after \\, these would be read as its options
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-}
-LATEX_TABLE = r"""%% needs \usepackage{booktabs}
-\begin{table}
-\centering
-\begin{tabular}{l%s}
-\toprule
-%s \\
-\midrule
-%s
-\bottomrule
-\end{tabular}
-\caption{%s}
-\end{table}"""
-
-
-def escape_latex(text: str) -> str:
-    text = " ".join(text.split())
-    return "".join(LATEX_ESCAPES.get(character, character) for character in text)
-
-
-def latex(table: Scores) -> str:
-    """A booktabs table, with the best cell of each column in bold."""
-    body = []
-    for label, cells in table.rows.items():
-        texts = [escape_latex(label)]
-        for column, cell in enumerate(cells):
-            text = escape_latex(cell_text(cell, table.signed))
-            if cell and table.signed:
-                text = text.replace("-", "$-$")
-            texts.append(rf"\textbf{{{text}}}" if _is_best(table, column, cell) else text)
-        body.append(" & ".join(texts) + r" \\")
-    if table.images:
-        body.append(" & ".join([IMAGES, *(f"{count:,}" for count in table.images)]) + r" \\")
-    caption = escape_latex(" ".join([table.title + ".", table.legend, *table.notes]))
-    header = " & ".join(escape_latex(name) for name in ["method", *table.columns])
-    return LATEX_TABLE % ("r" * len(table.columns), header, "\n".join(body), caption)
-
-
-def _is_best(table: Scores, column: int, cell: Cell | None) -> bool:
-    """Ties, as printed, are all best. Among differences, a cell must also beat the baseline's 0."""
-    rivals = [cells[column] for cells in table.rows.values()]
-    means = [round(rival.mean, 2) for rival in rivals if rival]
-    if table.signed:
-        means.append(0)
-    return cell is not None and round(cell.mean, 2) == max(means)
-
-
-FORMATS = {"markdown": markdown, "csv": csv_table, "latex": latex}
 
 
 # A plot
@@ -209,5 +153,5 @@ def plot(tables: Sequence[Scores], path: Path) -> None:
                 errors = [cell.half_width or 0 for _, cell in points]
                 axes.errorbar([x for x, _ in points], [cell.mean for _, cell in points], errors, **style)
             axes.set_xticks(range(len(table.columns)), [plots.short(name) for name in table.columns])
-            axes.set(title=plots.short(table.title, 90), ylabel="points ± 95%" if table.signed else "% ± 95%")
+            axes.set(title=plots.short(table.title, 90), ylabel=f"{'points' if table.signed else '%'} ± {table.spread}")
             axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))

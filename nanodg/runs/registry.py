@@ -9,6 +9,7 @@ import os
 import re
 import sys
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 from types import ModuleType
 
@@ -17,6 +18,8 @@ from nanodg.runs import code_hash, live_code
 
 REQUIRED = ("METHODS", "Settings", "preset", "build", "train")
 FILE_MODULE = "nanodg_file_"  # how the name of a module from `load` starts
+OTHER_NAMES = {"erm": "unconditional", "vrex": "rex"}
+EXAMPLES = ("coral", "groupdro", "mixstyle", "mixup", "swad")  # each is a file in examples/
 _FOLDERS: list[Path] = []  # that of the last method file from outside nanoDG
 
 
@@ -49,13 +52,40 @@ def find(name: str | Path) -> tuple[ModuleType, str]:
     if as_file:
         loaded = running(load(Path(as_file[1])))
         return loaded, as_file[2] or loaded.METHODS[0]
+    name = own_name(str(name), methods())
     stems = [stem for stem, names in method_files().items() if name in names]
+    if not stems and name in EXAMPLES:
+        return find(_example(name))
     if not stems:
-        raise Error(f"unknown method {name!r}; choose from {', '.join(methods())}, or give the path of a method file")
+        choices = ", ".join([*methods(), *EXAMPLES])
+        raise Error(f"unknown method {name!r}; choose from {choices}, or give the path of a method file")
     if len(stems) > 1:
         choices = " or ".join(f"{stem}.py:{name}" for stem in stems)
         raise Error(f"several files have the method {name!r}; rename it in the METHODS of your copy, or give {choices}")
-    return module(stems[0]), str(name)
+    return module(stems[0]), name
+
+
+def own_name(name: str, known: Collection[str]) -> str:
+    """nanoDG's name for what papers call ERM or CORAL. A known name stays as it is."""
+    return name if name in known else OTHER_NAMES.get(name.lower(), name.lower())
+
+
+def _example(name: str) -> Path:
+    path = SCRIPTS / "examples" / f"{name}.py"
+    if not path.exists():
+        raise Error(f"{name} is examples/{name}.py in a clone of nanoDG; copy that file, and give its path")
+    return path
+
+
+def in_file(script_module: ModuleType, name: str) -> str:
+    """The method that --method names in this script. If another script has it, that is the remedy."""
+    name = own_name(name, script_module.METHODS)
+    if name in script_module.METHODS:
+        return name
+    problem = f"{path_of(script_module).name} has no method {name!r}"
+    if name in methods() or name in EXAMPLES:
+        raise Error(f"{problem}; run python {console.quoted(script(find(name)[0]))} --method {name}")
+    raise Error(f"{problem}; choose from {', '.join(script_module.METHODS)}")
 
 
 def load(path: Path) -> ModuleType:

@@ -83,7 +83,7 @@ class RunFolder:
         """Whether there is nothing to train. A --fresh run that was stopped counts as unfinished."""
         finished = distributed.broadcast(self._has_final_result())
         if finished:
-            console.say(f"{self.path} is finished; --fresh trains it again")
+            console.detail(f"{self.path} is finished; --fresh trains it again")
         return finished
 
     def _has_final_result(self) -> bool:
@@ -100,7 +100,7 @@ class RunFolder:
             return
         if self.versions and not self.path.exists():
             latest = max(self.versions, key=os.path.getmtime)
-            console.say(f"the code has changed, so this is a new run beside {latest}; its config.json names its commit")
+            console.detail(f"the code has changed, so this is a new run beside {latest}; its config names its commit")
         with files.lock(
             self.path / "run", f"another process is running {self.path}; wait, or give another --out", "--out"
         ):
@@ -137,7 +137,7 @@ class RunFolder:
         self.start_time -= state.record.seconds
         console.say(f"resuming from step {self.resumed_from}")
 
-    def write_config(self, facts: dict[str, Any], split_csv: bytes) -> None:
+    def write_config(self, facts: dict[str, Any], summary: str, split_csv: bytes) -> None:
         if not self.writes:
             return
         precisions = [facts["dtype"]]
@@ -166,6 +166,7 @@ class RunFolder:
             "started": datetime.now(UTC).isoformat(timespec="seconds"),
         }
         files.write_json(self.work / "config.json", config)
+        files.write(self.work / "summary.txt", f"{summary}\n".encode(errors="backslashreplace"))
         if self.splits.assignments:
             files.write(self.work / "split.csv", split_csv)
             seen.write(self.work, self.splits.assignments, with_looks=self.settings.own_data)

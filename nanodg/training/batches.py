@@ -117,6 +117,7 @@ class Splits:
     assignments: list[tuple[table.Row, str]] = field(default_factory=list)  # each file, and its side of the split
     trials: Index | None = None  # for a user's own data, a number for each of those files; see units.trials
     how_split: str = ""
+    differs_from_benchmark: bool = False  # this copy has other numbers of images or classes
     bad_rows: list[table.Row] = field(default_factory=list)  # those that --skip-bad-rows has left out
     pixel_range: pixel_ranges.Range | None = None
 

@@ -59,6 +59,10 @@ def _own_target(s: settings.Shared) -> str | None:
     return data.DIGIT_SETS[s.dataset].target if s.dataset in data.DIGIT_SETS else None
 
 
+def source_names(s: settings.Shared, domains: list[str], target: str | None) -> list[str]:
+    return [name for name in domains if name not in (target, _own_target(s))]
+
+
 def targets(s: settings.Shared, domains: list[str]) -> list[str | None]:
     """The domains to hold out, one after another. None holds out nothing."""
     if s.target is None:
@@ -95,8 +99,11 @@ class Dataset:
         self.images = self._decode("each")
         if len(self.images.classes) < 2:
             raise Error(f"{listed.source} has readable images of only one class, {self.images.classes[0]!r}; add more")
+        self.differences = []
         if not s.own_data:
-            benchmarks.report_differences(s.dataset, self.images.rows, len(self.images.classes))
+            self.differences = benchmarks.differences(s.dataset, self.images.rows, len(self.images.classes))
+        for difference in self.differences:
+            console.say(difference)
 
     def _decode(self, scaling: pixel_ranges.Scaling) -> table.Decoded:
         s = self.settings
@@ -108,7 +115,7 @@ class Dataset:
     def split(self, target: str | None, saved_sides: Mapping[str, str] | None = None) -> Splits:
         """`saved_sides` has the side of each path in a finished run. It is used if the paths are still the same."""
         s = self.settings
-        others = [name for name in self.domains if name not in (target, _own_target(s))]
+        others = source_names(s, self.domains, target)
         if not others:
             raise Error("no source domain is left to train on; give --target none, or --exclude less")
         if self.images is None:
@@ -121,6 +128,7 @@ class Dataset:
         if s.own_data:
             splits.trials = units.trials(images.rows, by_looks=s.look_alikes != "keep")
             splits.how_split = splitting.describe(images.rows)
+        splits.differs_from_benchmark = bool(self.differences)
         splits.bad_rows = self.listed.bad_rows
         splits.pixel_range = pixel_range
         if target is not None:
