@@ -89,8 +89,8 @@ class Model(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        first = nn.Sequential(nn.Conv2d(3, 16, 5, padding=2), nn.MaxPool2d(2), nn.ReLU())
-        second = nn.Sequential(nn.Conv2d(16, 32, 5, padding=2), nn.MaxPool2d(2), nn.ReLU())
+        first = nn.Sequential(nn.Conv2d(3, 16, 5, stride=2, padding=2), nn.ReLU())
+        second = nn.Sequential(nn.Conv2d(16, 32, 5, stride=2, padding=2), nn.ReLU())
         self.embed = nn.Sequential(first, second, nn.Flatten(), nn.Linear(32 * 7 * 7, 128), nn.ReLU())
         self.classify = nn.Linear(128, L)
 
