@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -135,7 +136,10 @@ class Run(Generic[S]):
 
     def _say_if_a_class_stays_rare(self) -> None:
         """With an equal share for each source, a class that few of them have cannot get its own."""
-        shares = (self.counts / self.counts.sum(1, keepdim=True)).mean(0)
+        train = self.splits.train
+        repeats = sampling.repeats_of(train, self.settings)
+        share_of_source = repeats / np.bincount(train.d, repeats)[train.d]  # each image's
+        shares = np.bincount(train.y, share_of_source, minlength=self.classes) / self.domains
         if shares.min() < 0.5 / self.classes:
             rarest = f"the class {self.splits.classes[int(shares.argmin())]} gets only {shares.min():.1%} of them"
             console.say(f"{self.settings.method} gives each source an equal share of the batches, so {rarest}")

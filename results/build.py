@@ -5,6 +5,7 @@
 Each table is a function here. On the page, it stands between `<!-- its name -->` and `<!-- end -->`.
 """
 
+import json
 import re
 import statistics
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ import records
 import table_1
 from records import Record, by_seed, find, short, text
 
+from benchmarks import awkward
 from nanodg import evaluate
 from nanodg.reports import measures, plots, published, tables
 from nanodg.runs import registry
@@ -236,12 +238,16 @@ def baselines() -> Rows:
     return rows
 
 
+def awkward_data() -> Rows:
+    return awkward.summary(json.loads((records.HERE / "awkward.json").read_text("utf-8")))
+
+
 def filled(page: Path) -> str:
     builders: list[Callable[[], Rows]] = [crossover_table, priors, photos.photo_priors, photos.pacs, claims.main_claims]
     builders += [shifts, other_priors, invariance, mnist, rotated, claims.all_claims]
     builders += [table_1.variants, table_1.full_network, table_1.directions, table_1.trials]
     builders += [table_1.lucky_gaps, table_1.angle_probes]
-    builders += [photos.frozen, photos.frozen_trials, photos.photo_prior_gains, photos.quick_priors]
+    builders += [photos.frozen, photos.frozen_trials, photos.photo_prior_gains, awkward_data]
     builders += [web, resnets, selection, probes, domain_nets, baselines, examples]
     by_name = {builder.__name__: builder for builder in builders}
 

@@ -74,15 +74,6 @@ def photo_prior_gains() -> Rows:
     return rows
 
 
-def quick_priors() -> Rows:
-    keys = ["target_accuracy", "balanced_validation_accuracy"]
-    rows = [["method", "--balance-domains", "cartoon", "source validation, by pairs"]]
-    for method, balanced in ("deep-all", False), ("deep-all", True), ("ciddg", True):
-        found = find("photo-priors-quick", method, balance_domains=balanced)
-        rows.append([method, "yes" if balanced else "no", *(short(by_seed(found, key)) for key in keys)])
-    return rows
-
-
 def frozen_trials() -> Rows:
     trials = {
         "CLIP ViT-B/32: unconditional": find("film-trials", "unconditional"),
