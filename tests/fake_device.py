@@ -97,7 +97,7 @@ class FakeRun(runner.Run):
             replace(self.settings, precision=PRECISION), self.splits, DEVICE, self.supervisor.folder
         )
         if self.settings.preset == "frozen":
-            self.supervisor.images = self.splits.test
+            self.supervisor.images = copy.copy(self.splits.test)  # a split stays with the device that first read it
             self._use_cached_features(model)
             self._use_cached_features = lambda model: None
             self.supervisor.trunk = features.load_trunk(self._trunk._replace(dtype=self.supervisor.dtype))

@@ -179,7 +179,7 @@ def test_scoring_a_run_on_new_data(train, tmp_path, capsys):
     assert [p.label for p in predict.Predictor(folder)("new/swapped/dog")] == ["cat"] * 2 + ["dog"] * 3
     evaluate.main([str(folder), "--on", "new"])
     printed = capsys.readouterr().out
-    before, _, precisions = printed.partition("| precision")
+    before, _, precisions = printed.rpartition("| class")
     assert table_rows(precisions)["dog"] == ["60.00", "75.00", "66.67"]  # 6 of 10 answers, and 6 of 8 dogs
     rows = table_rows(before)
     assert rows["good"] == ["6", "100.00", "61 to 100", "50.00", "100.00", "100.00"]
