@@ -7,6 +7,7 @@ Each table is a function here. On the page, it stands between `<!-- its name -->
 
 import json
 import re
+import runpy
 import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,7 +19,6 @@ import records
 import table_1
 from records import Record, by_seed, find, short, text
 
-from benchmarks import awkward
 from nanodg import evaluate
 from nanodg.reports import measures, plots, published, tables
 from nanodg.runs import registry
@@ -239,7 +239,8 @@ def baselines() -> Rows:
 
 
 def awkward_data() -> Rows:
-    return awkward.summary(json.loads((records.HERE / "awkward.json").read_text("utf-8")))
+    summary = runpy.run_path(str(DOCS.parent / "benchmarks" / "awkward.py"))["summary"]
+    return summary(json.loads((records.HERE / "awkward.json").read_text("utf-8")))
 
 
 def filled(page: Path) -> str:
