@@ -9,7 +9,9 @@ import tempfile
 import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from helpers import small_weights, tree
 
 from nanodg import runner
@@ -18,12 +20,25 @@ from nanodg.runs import code_hash, opening, version
 PINNED = Path(__file__).with_name("version.json")
 
 
+def fixed_weights(path):
+    """Versions of torch and timm differ in how they draw a transformer's first weights."""
+    rng = np.random.default_rng(0)
+    weights = torch.load(small_weights(path))
+    for name, tensor in sorted(weights.items()):
+        if tensor.ndim > 1:
+            weights[name] = torch.tensor(rng.normal(0, 0.02, tensor.shape), dtype=tensor.dtype)
+        else:
+            tensor.fill_(name.endswith("weight"))
+    torch.save(weights, path)
+    return str(path)
+
+
 def tiny_runs(folder):
     """Each run's split and losses. SGD keeps another processor's rounding small."""
     images = tree(folder / "set", n=12)
     for k in range(8):  # so that balancing has work to do
         (images / "a" / "cat" / f"0-{k}.png").unlink()
-    vit = dict(backbone="test_vit.r160_in1k", weights=small_weights(folder / "vit.pth"), image_size=32)
+    vit = dict(backbone="test_vit.r160_in1k", weights=fixed_weights(folder / "vit.pth"), image_size=32)
     runs = {
         "digits": ("conditional", dict(dataset="digits", image_size=12)),
         "rotated": ("ciddg", dict(dataset="rotated-digits", target="90", image_size=12, prior_shift=0.5)),
