@@ -268,7 +268,7 @@ def _discriminator_width(s: Settings, classes: int) -> int:
 @torch.no_grad()
 def _to_log(parts: dict[str, Tensor], y: Tensor, d: Tensor, counts: Tensor, s: Settings) -> dict[str, meter.Term]:
     """For curves.png alone: each discriminator's loss and accuracy under its own weights, beside chance."""
-    log: dict[str, meter.Term] = {"task": parts["task"]} if "task" in parts else {}
+    log: dict[str, meter.Term] = {"task": parts["task"]}
     if "conditional" in parts:
         l_con, weights = conditional_loss(parts["conditional"], y, d, counts)
         log["conditional"] = (l_con, weights.sum())

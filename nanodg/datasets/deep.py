@@ -32,7 +32,11 @@ def is_deep(image: ImageFile.ImageFile, content: bytes) -> bool:
     if image.format == "PPM":
         arguments: Any = image.tile[0].args  # they end with the largest value, unless that is 255
         return image.mode == "RGB" and isinstance(arguments, tuple) and arguments[-1] > 255
-    return image.format == "JPEG2000" and content[content.index(b"\xff\x4f\xff\x51") + 42] % 128 >= 8  # its depth - 1
+    if image.format == "JPEG2000":
+        header = content.index(b"\xff\x4f\xff\x51")
+        bits = content[header + 42] % 128 + 1  # the byte holds a sign bit, and the depth less one
+        return bits > 8
+    return False
 
 
 def may_be_deep_tiff(content: bytes) -> bool:

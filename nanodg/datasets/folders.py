@@ -58,9 +58,9 @@ def _known_roles(listing: images.Listing) -> dict[Parts, list[str | None]]:
         elif all(names.split_of(name) for name in inside) and not may_be_a_class:
             has_split = any(role_inside.get(parent[:level]) == "split" for level in range(len(parent)))
             role_inside[parent] = "skip" if has_split else "split"
-    if () not in role_inside and any(
-        role_inside.get(parts[:-1]) == "split" and len(parts) == 2 for parts in listing.images
-    ):
+    two_deep = [parts for parts in listing.images if len(parts) == 2]
+    ends_in_a_split = any(role_inside.get(parts[:-1]) == "split" for parts in two_deep)
+    if () not in role_inside and ends_in_a_split:
         role_inside = {}  # in cat/train/1.png, cat may be a class or a domain
     return {parts: [role_inside.get(parts[:level]) for level in range(len(parts))] for parts in listing.images}
 
@@ -177,8 +177,8 @@ def offers(listing: images.Listing, known_classes: Collection[str]) -> list[Offe
             texts.append("/".join([*chosen[: others[0]], "group", *chosen[others[0] + 1 :]]))
         texts.append("/".join(chosen))
     found = [_offer(listing, re.sub("(/skip)+$", "", text)) for text in texts]
+    folders = re.sub("(^|/)(skip/?)+$", "", "/".join(roles))
     for pattern in IN_FILE_NAMES:
-        folders = re.sub("(^|/)(skip/?)+$", "", "/".join(roles))
         in_names = _offer(listing, f"{folders}/{pattern}".lstrip("/"))
         if in_names:
             found.append(in_names)

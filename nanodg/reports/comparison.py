@@ -101,7 +101,9 @@ def _tables_of_one_dataset(found: list[Result], view: View) -> list[tables.Score
     notes += grouping.notes(rows)
     if view.rule != "validation-accuracy" and not all(_has_oracle(run) for run in found):
         notes.append("Some runs scored their target only once. For this rule, run them again with --oracle.")
+    targets = grouping.targets(found)
     name = grouping.dataset_name(found[0])
+    set_up = f"on {latex.as_in_papers(name)} ({_set_up(found)}), {selection}."
     base = grouping.find_baseline(rows, view.baseline)
     own_data = any(run.get("own_data") for run in found)
     spread = tables.STANDARD_ERROR if view.standard_error else tables.INTERVAL
@@ -111,14 +113,13 @@ def _tables_of_one_dataset(found: list[Result], view: View) -> list[tables.Score
 
     made = []
     for measure in wanted:
-        figures = {label: _row(members, grouping.targets(found), view.rule, measure) for label, members in rows.items()}
+        figures = {label: _row(members, targets, view.rule, measure) for label, members in rows.items()}
         columns = list(next(iter(figures.values())))
         with_images = own_data and spread == tables.INTERVAL and measure not in measures.NOT_RATES
         cells = {label: [figure.cell(with_images, spread) for figure in row.values()] for label, row in figures.items()}
         chance = [_chance([row[column] for row in figures.values()]) for column in columns]
         if any(chance):
             cells[CHANCE] = chance
-        set_up = f"on {latex.as_in_papers(name)} ({_set_up(found)}), {selection}."
         table = tables.Scores(
             title=f"{name}: {measure} (%), {selection}",
             columns=[heading for _, heading in columns],
@@ -151,8 +152,12 @@ def _set_up(found: list[Result]) -> str:
     """What a caption must say for its figures to be compared with others."""
     backbones = set()
     for run in found:
-        is_pretrained = run["settings"].get("weights", "none") != "none"
-        kind = "frozen" if run["preset"] == "frozen" else "fine-tuned" if is_pretrained else "randomly initialised"
+        if run["preset"] == "frozen":
+            kind = "frozen"
+        elif run["settings"].get("weights", "none") != "none":
+            kind = "fine-tuned"
+        else:
+            kind = "randomly initialised"
         backbones.add(f"{kind} {run['backbone']}")
     text = " or ".join(sorted(backbones))
     if any(run.get("differs_from_benchmark") for run in found):

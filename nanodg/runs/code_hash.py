@@ -31,7 +31,8 @@ def of(*files: Path) -> str:
 
 
 def _with_package(paths: Iterable[Path]) -> str:
-    edit = "" if of_package() == version.FILES else of_package()
+    package = of_package()
+    edit = "" if package == version.FILES else package
     return _hash([str(version.NUMBER), edit, *(_canonical_file(LOADED[path], path) for path in paths)])
 
 

@@ -113,9 +113,8 @@ def load(path: str | Path, method_file: File = None, backbone: File = None, weig
     values = _saved_settings(folder, config, backbone)
     is_same_code = config.get("code") == code_hash.of(*registry.code_of(module, str(values.get("backbone"))))
     try:
-        known = {
-            f.name for f in fields(module.Settings)
-        }  # a setting may be gone; the checks below still hold the model
+        # A setting may be gone since the run. The checks below still tell whether the model is the same.
+        known = {f.name for f in fields(module.Settings)}
         s = settings.from_dict(module.Settings, {name: value for name, value in values.items() if name in known})
         model = _build(module, s, config, tensors)
     except Error as error:  # any other is a fault in `build`, and keeps its traceback
