@@ -234,5 +234,20 @@ def preset(s: settings.Shared) -> dict[str, Any]:
     return recipe
 
 
+def ranges(s: Settings) -> settings.Ranges:
+    """What `sweep.py --search` draws from."""
+    return settings.ranges(s) | {"strength": (s.strength / 10, s.strength * 10), "confidence": (0.5, 0.99)}
+
+
+def unread(s: Settings) -> list[str]:
+    """The settings that a sweep need not vary."""
+    by_method = {
+        "mcd": ["strength", "rounds", "confidence"],
+        "m3sda": ["rounds", "confidence"],
+        "dctn": ["strength", "generator_steps"],
+    }
+    return by_method.get(s.method, [])
+
+
 if __name__ == "__main__":
     runner.main(__name__)

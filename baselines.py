@@ -430,5 +430,34 @@ def preset(s: Settings) -> dict[str, Any]:
     return recipe
 
 
+# What `sweep.py --search` draws from. Those of dann, irm and rex are DomainBed's.
+RANGES: dict[str, settings.Ranges] = {
+    "adversarial": {"strength": (0.02, 2)},
+    "dann": {"strength": (0.01, 100)},
+    "g2dm": {"strength": (0.02, 0.8)},
+    "entropy": {"strength": (0.1, 10)},
+    "irm": {"strength": (0.1, 1e5), "anneal": (2e-4, 1)},
+    "rex": {"strength": (0.1, 1e5), "anneal": (2e-4, 1)},
+}
+
+
+def ranges(s: Settings) -> settings.Ranges:
+    return settings.ranges(s) | RANGES.get(s.method, {})
+
+
+def unread(s: Settings) -> list[str]:
+    """The settings that a sweep need not vary."""
+    names = [] if s.film else ["film_domain_net", "film_per_element", "film_lr"]
+    if s.method in ("unconditional", "wide", "deep"):
+        names += ["strength", "head_width", "discriminator_steps", "alternate", "anneal"]
+    if s.method in ("irm", "rex"):
+        names += ["head_width", "discriminator_steps", "alternate"]
+    if s.method in ("dann", "g2dm", "entropy"):
+        names += ["alternate", "anneal"]
+    if s.method == "adversarial":
+        names += ["head_width", "anneal"]
+    return names
+
+
 if __name__ == "__main__":
     runner.main(__name__)

@@ -348,5 +348,17 @@ def preset(s: settings.Shared) -> dict[str, Any]:
     return recipe | {"narrow_heads": True}
 
 
+def ranges(s: Settings) -> settings.Ranges:
+    """What `sweep.py --search` draws from. The range of the strength is DomainBed's for its adversaries."""
+    return settings.ranges(s) | {"strength": (0.01, 100)}
+
+
+def unread(s: Settings) -> list[str]:
+    """The settings that a sweep need not vary."""
+    if s.method == "deep-all":
+        return ["lam", "strength", "ramp", "head_width", "narrow_heads", "discriminator_steps"]
+    return [] if s.lam is None else ["strength"]
+
+
 if __name__ == "__main__":
     runner.main(__name__)

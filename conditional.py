@@ -282,5 +282,15 @@ def preset(s: settings.Shared) -> dict[str, Any]:
     return TABLE_12 | (DOMAINNET if s.dataset == "domainnet" else PACS) | {"augment": augment}
 
 
+def ranges(s: Settings) -> settings.Ranges:
+    """What `sweep.py --search` draws from."""
+    return settings.ranges(s) | {"lam": (0.005, 0.5), "gamma": (1e-4, 1), "film_lr": (0.01, 1)}
+
+
+def unread(s: Settings) -> list[str]:
+    """The settings that a sweep need not vary."""
+    return ["lam"] if s.method in ("self-modulated", "embedding") else []
+
+
 if __name__ == "__main__":
     runner.main(__name__)

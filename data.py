@@ -145,8 +145,8 @@ def _hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def digit_domains(s: Any, digits: Digits, sources: list[str], target: str | None) -> dict[str, Domain]:
-    """Gives each source its training, validation and test digits, at random. The target gets all the test images."""
+def digit_domains(s: Any, digits: Digits, sources: list[str], targets: list[str]) -> dict[str, Domain]:
+    """Gives each source its training, validation and test digits, at random. A target gets all the test images."""
     digit_set = DIGIT_SETS[s.dataset]
     if s.clockwise:
         digit_set = digit_set._replace(transform=turn_clockwise)
@@ -187,9 +187,9 @@ def digit_domains(s: Any, digits: Digits, sources: list[str], target: str | None
         return Domain(images.permute(0, 2, 3, 1).numpy(), digits.y[rows], parts)
 
     result = {name: domain(name, trains[m], validations[m], tests[m]) for m, name in enumerate(sources)}
-    if target is not None:
-        nothing = np.arange(0)
-        result[target] = domain(target, nothing, nothing, test)
+    nothing = np.arange(0)
+    for name in targets:
+        result[name] = domain(name, nothing, nothing, test)
     return result
 
 

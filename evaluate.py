@@ -97,6 +97,7 @@ def site_balanced_accuracy(is_right: NDArray[np.bool_], y: NDArray[Any], sites: 
 RULES = {  # the column of the log that each rule reads, and 1 if more is better or -1 if less is
     "validation-accuracy": ("validation_accuracy", 1),
     "validation-loss": ("validation_loss", -1),
+    "leave-one-domain-out": ("held_out_source_accuracy", 1),  # reports/selection.py adds it, from other runs' logs
     "oracle": ("target_accuracy", 1),
 }
 
@@ -143,11 +144,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = console.parser(__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUNS", help="run folders, or folders above them")
     parser.add_argument("--format", choices=comparison.FORMATS, default="markdown")
-    parser.add_argument("--selection", choices=RULES, default="validation-accuracy", help="which checkpoint counts")
+    parser.add_argument("--selection", choices=RULES, default="validation-accuracy", help="picks checkpoints, settings")
     parser.add_argument("--measure", choices=measures.MEASURES, help="what the cells give (default: accuracy)")
     parser.add_argument("--standard-error", action="store_true", help="give that over the seeds, and no interval")
     parser.add_argument("--baseline", metavar="METHOD", help="add the paired difference from this method")
-    parser.add_argument("--choose", action="store_true", help="keep each method's best settings on source validation")
+    parser.add_argument("--choose", action="store_true", help="keep each method's best settings, by that rule")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="where the plot goes (default: table.png in RUNS)")
     on = parser.add_argument_group("scoring one run on new data")
     on.add_argument("--on", metavar="DATA", help="a labelled folder or label file, with or without domains")

@@ -424,5 +424,16 @@ def preset(s: settings.Shared) -> dict[str, Any]:
     return recipe
 
 
+def unread(s: Settings) -> list[str]:
+    """The settings that a sweep need not vary."""
+    names = [] if s.method == "mtae" else ["autoencoder_epochs"]
+    if s.method in ("svm", "mtae"):
+        names.append("anchors")
+    if s.weights != "none":  # then no deep-all is trained
+        names += ["steps", "epochs", "min_epochs", "batch_size", "fixed_batches", "augment", "freeze", "average"]
+        names += ["optimiser", "lr", "head_lr", "beta1", "beta2", "warmup", "schedule", "l2", "label_smoothing", "clip"]
+    return names
+
+
 if __name__ == "__main__":
     runner.main(__name__)

@@ -21,6 +21,11 @@ class Settings(settings.Shared):
     strength: float = settings.option(1.0, "weight of the CORAL penalty")
 
 
+def ranges(s: Settings) -> settings.Ranges:
+    """What `sweep.py --search` draws from, as in DomainBed."""
+    return settings.ranges(s) | {"strength": (0.1, 10)}
+
+
 def build(s: Settings, classes: int, domains: int) -> networks.Network:
     return networks.build(s, classes)
 

@@ -22,6 +22,11 @@ class Settings(settings.Shared):
     eta: float = settings.option(0.01, "step size of the sources' weights")
 
 
+def ranges(s: Settings) -> settings.Ranges:
+    """What `sweep.py --search` draws from, as in DomainBed."""
+    return settings.ranges(s) | {"eta": (1e-3, 0.1)}
+
+
 def build(s: Settings, classes: int, domains: int) -> networks.Network:
     return networks.build(s, classes)
 

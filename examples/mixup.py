@@ -22,6 +22,11 @@ class Settings(settings.Shared):
     alpha: float = settings.option(0.2, "the blend's share is drawn from Beta(alpha, alpha)", low=1e-3)
 
 
+def ranges(s: Settings) -> settings.Ranges:
+    """What `sweep.py --search` draws from, as in DomainBed."""
+    return settings.ranges(s) | {"alpha": (0.1, 10)}
+
+
 def build(s: Settings, classes: int, domains: int) -> networks.Network:
     return networks.build(s, classes)
 

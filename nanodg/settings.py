@@ -1,6 +1,7 @@
 """Settings are data: one frozen dataclass gives the flags, the help and the saved record.
 
 A value comes from the field's default, then the recipe, then the values for a user's own data, then a flag.
+In a search, a random draw comes before the flags.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import difflib
 import math
 import numbers
 import os
+import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import Field, asdict, dataclass, field, fields, replace
 from pathlib import Path
@@ -48,7 +50,7 @@ FLAG_GROUPS = {  # of --help
     "your own images": "layout columns skip skip_bad_rows groups_per_domain shared_groups look_alikes pixel_range",
     "the data": "exclude validation test balance_classes balance_domains augment prior_shift clockwise",
     "training": "weights freeze epochs min_epochs optimiser beta1 beta2 head_lr warmup schedule l2 label_smoothing "
-    "clip average fixed_batches",
+    "clip average fixed_batches draw",
     "scoring and running": "evaluations oracle precision compile data_root cache_dir fresh",
 }
 
@@ -85,7 +87,9 @@ class Shared:
     shared_groups: bool = option(False, "train on the groups that the target has too, for objects that recur by design")
     look_alikes: str = option("ask", "if many images look like the target's, or a run's", LOOK_ALIKES)
     pixel_range: tuple[str, ...] = option((), console.PIXEL_RANGE_HELP)
-    target: str | None = option(None, "the held-out domain, or 'none' (default: a digit set's own, else each in turn)")
+    target: str | None = option(
+        None, "the domain to hold out, A+B, or none (default: a digit set's, else each in turn)"
+    )
     exclude: tuple[str, ...] = option((), "domains that are never loaded")
     preset: str = option("quick", "the recipe that the other flags start from", PRESETS)
     seed: int = option(0, "seeds the weights, the batches and the draw of the MNIST sets", high=2**32 - 1)
@@ -118,6 +122,7 @@ class Shared:
     label_smoothing: float = option(0.0, "label smoothing, of the task loss alone", high=1)
     clip: float = option(0.0, "largest global norm of the gradient; 0 is no limit")
     average: float = option(0.0, "score the mean of the weights over this last share of training", high=1)
+    draw: int | None = option(None, "this draw of the seed's settings and split; see sweep.py --search")
     evaluations: int = option(10, "how often to score, evenly spread over training", low=1)
     oracle: bool = option(True, "score the target at every evaluation, and not only with the selected weights")
     precision: str = option("auto", "auto is 16 bits where they are faster", ("auto", "float32", "bfloat16", "float16"))
@@ -144,6 +149,7 @@ class Shared:
 
 
 S = TypeVar("S", bound=Shared)
+Ranges = dict[str, tuple[float, float]]  # the lowest and the highest value of each setting
 
 
 def preset(s: Shared) -> recipes.Recipe:
@@ -159,6 +165,25 @@ def preset(s: Shared) -> recipes.Recipe:
     else:
         recipe = recipes.RESNET_BEST if s.preset == "best" else recipes.RESNET
     return {"backbone": s.backbone, **recipe}
+
+
+def ranges(s: Shared) -> Ranges:
+    """What a search draws for every method. The learning rate stays near the recipe's, which suits its backbone."""
+    return {"lr": (s.lr / 5, s.lr * 5), "l2": (1e-6, 1e-2)}
+
+
+def to_draw(module: ModuleType, s: Shared) -> Ranges:
+    """The method's ranges, for the settings that it reads."""
+    its_ranges = getattr(module, "ranges", ranges)(s)
+    return {name: limits for name, limits in its_ranges.items() if name not in unread(module, s)}
+
+
+def unread(module: ModuleType, s: Shared) -> set[str]:
+    """The settings that make no difference to this run. A sweep does not vary them."""
+    names = set(module.unread(s)) if hasattr(module, "unread") else set()
+    if s.optimiser == "sgd":
+        names.add("beta2")
+    return names
 
 
 def only_shared(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -288,7 +313,28 @@ def layers(module: ModuleType, flags: Mapping[str, Any]) -> dict[str, dict[str, 
     s = _with_backbone(module, flags)
     recipe = _recipe(module, s, flags)
     own_data = _for_own_data(recipe, flags) if s.own_data else {}
-    return {"default": {"method": s.method}, "recipe": recipe, "own data": own_data, "flag": flags}
+    drawn = _drawn(module, from_dict(module.Settings, {"method": s.method} | recipe | own_data | flags), flags)
+    return {"default": {"method": s.method}, "recipe": recipe, "own data": own_data, "draw": drawn, "flag": flags}
+
+
+def _drawn(module: ModuleType, s: Shared, flags: Mapping[str, Any]) -> dict[str, float]:
+    """Draw 0 keeps the defaults. Any other is uniform in the logarithm of each range.
+
+    A value depends on the seed, the draw and its name, so methods are compared at the same learning rates.
+    """
+    if not s.draw:
+        return {}
+    hints = get_type_hints(module.Settings)
+    values = {}
+    for name, (low, high) in to_draw(module, s).items():
+        if name in flags:
+            continue
+        if name not in hints or not 0 < low <= high:
+            raise Error(f"{module.__file__}: cannot draw {name} from {low} to {high}; name a setting, and stay above 0")
+        share = random.Random(f"{s.seed} {s.draw} {name}").random()
+        value = low * (high / low) ** share
+        values[name] = round(value) if _value_type(hints[name]) is int else float(f"{value:.3g}")
+    return values
 
 
 def _checked_flags(module: ModuleType, flags: Mapping[str, Any]) -> dict[str, Any]:

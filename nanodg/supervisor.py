@@ -13,7 +13,7 @@ from torch import nn
 
 from nanodg import Error, console, evaluate, networks, settings
 from nanodg.backbones import frozen
-from nanodg.reports import estimates, overview, plots
+from nanodg.reports import overview, plots, result
 from nanodg.runs import opening, writing
 from nanodg.training import batches, checkpoint, contexts, devices, distributed, features, meter
 
@@ -55,8 +55,10 @@ class Supervisor:
 
     def begin(self, state: checkpoint.State, steps: int, evaluations: int, weights: dict[str, str] | None) -> None:
         """Opens the run folder and resumes. This comes after all checks, so bad input never touches a folder."""
-        if networks.needs(state.model) == "context" and self.splits.target:
-            contexts.check_size(str(self.splits.held_out), len(self.splits.target))
+        self.targets = self.splits.targets()
+        if networks.needs(state.model) == "context":
+            for name, split in self.targets.items():
+                contexts.check_size(name, len(split))
         self.state = state
         self.steps = steps
         self.has_begun = True
@@ -155,6 +157,9 @@ class Supervisor:
         with self.signals.interruptible():
             return evaluate.score(self.state.scored_model(), split, self.device, dtype)
 
+    def _score_targets(self, dtype: torch.dtype) -> dict[str, evaluate.Score]:
+        return {name: self._score(split, dtype) for name, split in self.targets.items()}
+
     def _evaluate(self) -> None:
         """Adds a row to the log, and keeps the weights if they are the best so far on source validation data."""
         s = self.settings
@@ -169,7 +174,7 @@ class Supervisor:
         is_selected = evaluate.select([*record.rows, row])["step"] == self.done
         # The target is logged for the oracle, and never selects. `finish` scores the final choice, so once is enough.
         if s.oracle and not (is_selected and self.done == self.steps):
-            row["target_accuracy"] = self._score(self.splits.target, self.dtype).accuracy
+            row |= result.target_columns(self._score_targets(self.dtype))
         record.rows.append(row | meter.means(record.sums))
         record.sums = {}
         if is_selected and validation.accuracy is not None:
@@ -198,22 +203,23 @@ class Supervisor:
         self.state.restore_best()
         with devices.tf32(False):
             in_domain = self._score(self.splits.test, torch.float32)
-            target = self._score(self.splits.target, torch.float32)
+            targets = self._score_targets(torch.float32)
         if not self.folder.writes:
             return
-        result = self._result(in_domain, target, adapts)
-        result["reference_logits"] = self._reference_logits(trunk)
-        self.folder.finish(self.state, result, plots.curves(result, self.state.record.rows))
+        rows = self.state.record.rows
+        step = evaluate.select(rows)["step"]
+        selected = next(row for row in rows if row["step"] == step)
+        selected |= result.target_columns(targets)
+        facts = self._facts(sees_target=adapts or (bool(targets) and networks.needs(self.state.model) == "context"))
+        facts |= result.of_sources(self.splits, selected, in_domain)
+        facts |= result.of_targets(self.splits, targets, rows if self.settings.oracle else [])
+        facts["reference_logits"] = self._reference_logits(trunk)
+        self.folder.finish(self.state, facts, plots.curves(facts, rows))
 
-    def _result(self, in_domain: evaluate.Score, target: evaluate.Score, adapts: bool) -> dict[str, Any]:
-        """result.json, which docs/reference.md describes. It also completes the selected row of the log."""
+    def _facts(self, sees_target: bool) -> dict[str, Any]:
+        """What result.json says about the run itself. docs/reference.md describes that file."""
         s = self.settings
         record = self.state.record
-        step = evaluate.select(record.rows)["step"]
-        selected = next(row for row in record.rows if row["step"] == step)
-        selected["target_accuracy"] = target.accuracy
-        has_target = target.accuracy is not None
-        oracle = evaluate.select(record.rows, "oracle")["target_accuracy"] if s.oracle else None
         is_timed = record.timed_steps and self.state.optimisers
         speed = record.timed_steps * s.batch_size / record.timed_seconds if is_timed else None
         backbones = frozen.backbone_names(self.state.model)
@@ -224,52 +230,25 @@ class Supervisor:
             "preset": s.preset,
             "target": self.splits.held_out,
             "seed": s.seed,
-            "selected_step": selected["step"],
             "resumed_from_step": self.folder.resumed_from,
-            "validation_accuracy": selected["validation_accuracy"],
-            "in_domain_accuracy": in_domain.accuracy,
-            "target_accuracy": target.accuracy,
-            "balanced_validation_accuracy": selected["site_balanced_accuracy"],
-            "balanced_in_domain_accuracy": in_domain.balanced_accuracy,
-            "balanced_target_accuracy": target.balanced_accuracy,
-            **_other_measures(in_domain, self.splits.test, "in_domain"),
-            **_other_measures(target, self.splits.target, "target"),
-            "oracle_target_accuracy": oracle,
-            "domain_accuracy": in_domain.domain_accuracy,
-            "n_target": len(self.splits.target or []),
-            "in_domain_estimate": self._estimate(in_domain, self.splits.test, "test"),
-            "target_estimate": self._estimate(target, self.splits.target, "target"),
             "seconds": round(time.monotonic() - self.folder.start_time, 2),
             "train_images_per_second": speed,
-            "sees_target": adapts or (has_target and networks.needs(self.state.model) == "context"),
+            "sees_target": sees_target,
             "own_data": s.own_data,
             "differs_from_benchmark": self.splits.differs_from_benchmark,
             "backbone": backbones[0] if backbones else s.backbone,
             "targets": self.splits.all_targets,
             "fingerprint": self.splits.fingerprint,
             "settings": settings.identity(s),
+            "drawn": [] if s.draw is None else ["draw", *settings.to_draw(self.folder.module, s)],
             "code": self.folder.code,
         }
-
-    def _estimate(self, score: evaluate.Score, split: batches.Split | None, side: str) -> estimates.Estimate | None:
-        if not split or score.accuracy is None or self.splits.trials is None:
-            return None
-        is_scored = [its_side == side for _, its_side in self.splits.assignments]
-        return estimates.of(score.logits, split.y, self.splits.trials[is_scored], self.splits.classes)
 
     def _reference_logits(self, trunk: features.TrunkSpec | None) -> list[list[float]]:
         model: nn.Module = self.state.scored_model()
         if trunk is not None:
             model = frozen.WithTrunk(features.shared_trunk(trunk._replace(dtype=torch.float32), self.device), model)
         return opening.reference_logits(model, self.settings.image_size, self.device).tolist()
-
-
-def _other_measures(score: evaluate.Score, split: batches.Split | None, side: str) -> dict[str, float | None]:
-    auroc = f1 = None
-    if split and score.accuracy is not None:
-        auroc = estimates.auroc(score.logits, split.y)
-        f1 = estimates.macro_f1(score.predicted, split.y)
-    return {f"{side}_auroc": auroc, f"{side}_macro_f1": f1}
 
 
 def schedule(step: int, steps: int, warmup: float, kind: str) -> float:

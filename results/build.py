@@ -98,10 +98,11 @@ def web() -> Rows:
 
 
 def selection() -> Rows:
-    rows = [["method", *evaluate.RULES]]
+    rules = ["validation-accuracy", "validation-loss", "oracle"]
+    rows = [["method", *rules]]
     for method in "unconditional", "conditional", "ciddg":
         row = [method]
-        for rule in evaluate.RULES:
+        for rule in rules:
             picked = [evaluate.select(record["log"], rule) for record in find("pacs", method, seed=0)]
             row.append(f"{statistics.fmean(pick['target_accuracy'] for pick in picked):.2f}")
         rows.append(row)

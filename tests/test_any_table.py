@@ -54,7 +54,7 @@ def table(seed):
 
 @functools.cache
 def sides_of(seed):
-    return splitting.split(table(seed), None, RULES)
+    return splitting.split(table(seed), [], RULES)
 
 
 def as_split(sizes):
@@ -180,7 +180,7 @@ def test_only_what_the_target_has_is_dropped():
             in_target = [row for row in rows if row.domain == "site0"]
             for keep, field in (False, "photo"), (True, "content"):
                 known = {getattr(row, field) for row in in_target}
-                sides = splitting.split(rows, "site0", RULES._replace(keep_look_alikes=keep))
+                sides = splitting.split(rows, ["site0"], RULES._replace(keep_look_alikes=keep))
                 for row, side in zip(rows, sides, strict=True):
                     assert (side == "target") == (row.domain == "site0")
                     assert (side == "dropped") == (row.domain != "site0" and getattr(row, field) in known), seed
@@ -188,7 +188,7 @@ def test_only_what_the_target_has_is_dropped():
 
 def test_the_order_of_the_rows_changes_no_split():
     for seed in SEEDS[::7]:
-        assert splitting.split(table(seed)[::-1], None, RULES)[::-1] == sides_of(seed), seed
+        assert splitting.split(table(seed)[::-1], [], RULES)[::-1] == sides_of(seed), seed
 
 
 def test_a_wrong_likeness_costs_neither_images_nor_validation():
@@ -196,7 +196,7 @@ def test_a_wrong_likeness_costs_neither_images_nor_validation():
         one_scene = [row._replace(photo="scene", content=row.path) for row in table(seed)]
         distinct = [row._replace(photo=row.path, content=row.path) for row in table(seed)]
         if sizes_of(seed).sum(0).max() > 1:
-            assert splitting.split(one_scene, None, RULES) == splitting.split(distinct, None, RULES), seed
+            assert splitting.split(one_scene, [], RULES) == splitting.split(distinct, [], RULES), seed
 
 
 def test_repeating_images_narrows_no_interval():
@@ -222,6 +222,6 @@ def test_a_few_subjects_with_many_images_each_stay_whole(kind):
             name = f"{rng.integers(10**9)}.png" if kind == "look-alikes" else kind.format(subject_of[-1], n)
             photo = str(subject_of[-1]) if kind == "look-alikes" else name
             rows.append(Row(f"{m}/{j}/{name}", f"site{m}", f"class{j}", name, content=name, photo=photo))
-        sides = splitting.split(rows, None, RULES)
+        sides = splitting.split(rows, [], RULES)
         assert len(set(zip(subject_of, sides, strict=True))) == len(set(subject_of)), seed
         assert "validation" in sides and sides.count("train") >= 0.66 * len(rows), seed

@@ -97,7 +97,7 @@ def test_format_1_always_opens(tmp_path, capsys):
     # As the last release computes them. Without FiLM, they would be -0.148, 0.850, -0.450 and 1.290.
     assert out.logits.flatten().tolist() == pytest.approx([0.3086, 0.4952, -0.0974, 1.0537], abs=1e-3)
     assert out.domain_logits.flatten().tolist() == pytest.approx([-0.3594, -0.2955, -0.2927, -0.3174], abs=1e-3)
-    for rule in evaluate.RULES:
+    for rule in "validation-accuracy", "validation-loss", "oracle":
         evaluate.main(["run", "--selection", rule])
         assert "| conditional | 100.00 (1)" in capsys.readouterr().out
 

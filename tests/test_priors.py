@@ -28,7 +28,7 @@ def test_the_shift_keeps_each_class_at_home_and_a_few_elsewhere(seed, p, away):
         for j in "uvwxyz"
         for k in range(100)
     ]
-    sides = splitting.split(rows, "t", splitting.Rules(0.1, 0.1, own_data=False, by_pair=True))
+    sides = splitting.split(rows, ["t"], splitting.Rules(0.1, 0.1, own_data=False, by_pair=True))
     shifted = splitting.shift_priors(rows, sides, p, seed)
     assert all(after in (before, "dropped") for before, after in zip(sides, shifted, strict=True))
     counts = Counter((row.domain, row.label, side) for row, side in zip(rows, shifted, strict=True))
@@ -91,7 +91,7 @@ def test_groups_keep_every_pair_in_training():
         for j in "xy"
         for k in range(20)
     ]
-    sides = splitting.split(rows, None, splitting.Rules(0.1, 0.1, own_data=True))
+    sides = splitting.split(rows, [], splitting.Rules(0.1, 0.1, own_data=True))
     assert set(sides[:40]) == {"train"} and Counter(sides[40:]) == dict(train=24, validation=8, test=8)
 
 

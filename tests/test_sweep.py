@@ -10,7 +10,7 @@ import pytest
 from helpers import ROOT, python, result, tree
 
 from nanodg import Error, baselines, runner, settings, sweep
-from nanodg.runs import opening, registry
+from nanodg.runs import opening, registry, workers
 
 
 def commands(capsys, *flags):
@@ -59,7 +59,7 @@ def test_each_gpu_has_one_job_at_a_time(monkeypatch):
     started, all_started = [], threading.Barrier(3, timeout=60)
 
     class Worker:
-        def __init__(self, gpu):
+        def __init__(self, gpu, threads):
             started.append(gpu)
 
         def run(self, job):
@@ -69,12 +69,33 @@ def test_each_gpu_has_one_job_at_a_time(monkeypatch):
         def close(self):
             return 0
 
-    monkeypatch.setattr(sweep.devices, "gpus", lambda: [0, 1, 2])
-    monkeypatch.setattr(sweep, "Worker", Worker)
-    slots = sweep.device_slots("auto")
-    assert slots == ["cuda:0", "cuda:1", "cuda:2"] and sweep.device_slots("cuda:1") == ["cuda:1"]
-    assert sweep.run_all([sweep.Job(name, [], name, {}) for name in "abcdef"], slots) == list("abcdef")
+    monkeypatch.setattr(workers.devices, "gpus", lambda: [0, 1, 2])
+    monkeypatch.setattr(workers, "Worker", Worker)
+    slots = workers.device_slots("auto")
+    assert slots == ["cuda:0", "cuda:1", "cuda:2"] and workers.device_slots("cuda:1") == ["cuda:1"]
+    assert workers.run_all([sweep.Job(name, [], name, {}) for name in "abcdef"], slots) == list("abcdef")
     assert sorted(started) == slots
+
+
+def test_jobs_that_share_a_device_run_at_once_and_share_its_threads(monkeypatch):
+    started, all_started = [], threading.Barrier(4, timeout=60)
+
+    class Worker:
+        def __init__(self, gpu, threads):
+            started.append((gpu, threads))
+
+        def run(self, job):
+            all_started.wait()
+            return job.method
+
+        def close(self):
+            return 0
+
+    monkeypatch.setattr(workers.devices, "gpus", lambda: [0, 1])
+    monkeypatch.setattr(workers, "Worker", Worker)
+    monkeypatch.setattr(workers.torch, "get_num_threads", lambda: 9)
+    workers.run_all([sweep.Job(name, [], name, {}) for name in "abcd"], workers.device_slots("auto", 2))
+    assert sorted(started) == [("cuda:0", 2), ("cuda:0", 2), ("cuda:1", 2), ("cuda:1", 2)]
 
 
 @pytest.mark.skipif(os.name != "posix", reason="SIGTERM")
@@ -124,7 +145,7 @@ def test_ctrl_c_in_a_job_stops_the_sweep_although_its_own_handler_has_not_run(mo
     started = []
 
     class Interrupted:
-        def __init__(self, device):
+        def __init__(self, device, threads):
             started.append(device)
 
         def run(self, job):
@@ -133,10 +154,10 @@ def test_ctrl_c_in_a_job_stops_the_sweep_although_its_own_handler_has_not_run(mo
         def close(self):
             return 130
 
-    monkeypatch.setattr(sweep, "Worker", Interrupted)
-    monkeypatch.setattr(sweep.multiprocessing, "active_children", list)
+    monkeypatch.setattr(workers, "Worker", Interrupted)
+    monkeypatch.setattr(workers.multiprocessing, "active_children", list)
     with pytest.raises(SystemExit, match="130"):
-        sweep.run_all([sweep.Job(name, [], name, {}) for name in "abc"], ["cpu"])
+        workers.run_all([sweep.Job(name, [], name, {}) for name in "abc"], ["cpu"])
     assert started == ["cpu"]
 
 

@@ -100,9 +100,9 @@ def from_flag(words: Sequence[Any]) -> Scaling:
     return low, high
 
 
-def for_training(sites: Sites, target: str | None, flag: Sequence[str]) -> Range | None:
+def for_training(sites: Sites, targets: Sequence[str], flag: Sequence[str]) -> Range | None:
     """A run's range. It is None if no one range serves all images. The target has no say in it."""
-    sources = [image for site in sites if site != target for image in sites[site]]
+    sources = [image for site in sites if site not in targets for image in sites[site]]
     scaling = from_flag(flag) if flag else None
     if not sources or isinstance(scaling, str):
         return None

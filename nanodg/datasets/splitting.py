@@ -27,15 +27,18 @@ class Rules(NamedTuple):
     keep_look_alikes: bool = False  # so may the images that look like the target's
 
 
-def split(rows: list[Row], target: str | None, rules: Rules) -> list[str]:
-    """The side of each row: "train", "validation", "test", "target" or "dropped"."""
+def split(rows: list[Row], targets: list[str], rules: Rules, seed: int | None = None) -> list[str]:
+    """The side of each row: "train", "validation", "test", "target" or "dropped".
+
+    The same images are always held out, unless there is a seed to draw others.
+    """
     sides = []
     for row in rows:
-        if row.domain != target:
+        if row.domain not in targets:
             sides.append("train")
         else:  # DomainNet scores only the test list of a target
             sides.append("target" if rules.own_data or row.split != "train" else "dropped")
-    _drop_what_the_target_has(rows, sides, target, rules)
+    _drop_what_the_target_has(rows, sides, "+".join(targets), rules)
     _drop_what_many_groups_have(rows, sides)
     _keep_the_given_split(rows, sides)
     free = units.Units(rows, _on(sides, "train"))
@@ -44,7 +47,10 @@ def split(rows: list[Row], target: str | None, rules: Rules) -> list[str]:
     if rules.own_data:
         free.join_look_alikes()
         free.join_neighbours()
-    dealer = Dealer(rows, sides, free.in_order())
+    order = free.in_order()
+    if seed is not None:
+        order = [order[k] for k in np.random.default_rng([seed, 7]).permutation(len(order))]
+    dealer = Dealer(rows, sides, order)
     if rules.own_data:
         dealer.by_class(rules.validation, rules.test)
     else:
@@ -63,7 +69,7 @@ def _drop(sides: list[str], chosen: list[int], what: str) -> None:
         console.say(f"dropped {len(chosen):,} {what}")
 
 
-def _drop_what_the_target_has(rows: list[Row], sides: list[str], target: str | None, rules: Rules) -> None:
+def _drop_what_the_target_has(rows: list[Row], sides: list[str], target: str, rules: Rules) -> None:
     in_target = [rows[i] for i in _on(sides, "target")]
     sources = _on(sides, "train")
     groups = {row.group for row in in_target if row.group and not rules.shared_groups}

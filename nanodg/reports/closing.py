@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nanodg.reports import estimates, published, tables
+from nanodg.reports import estimates, published, result, tables
 from nanodg.runs import opening
 
 Page = tuple[list[list[str]], list[str]]  # a grid, and its notes
@@ -13,9 +13,10 @@ Page = tuple[list[list[str]], list[str]]  # a grid, and its notes
 
 def table(folders: Sequence[Path]) -> str:
     """The runs of one command: one method, with each of its targets."""
-    results = [opening.read_json(folder / "result.json") for folder in folders]
+    runs = [opening.read_json(folder / "result.json") for folder in folders]
+    results = [one for run in runs for one in result.for_each_target(run)]
     first = results[0]
-    rows, notes = _on_own_data(results) if first["own_data"] else _on_a_benchmark(results)
+    rows, notes = _on_own_data(runs, results) if first["own_data"] else _on_a_benchmark(results)
     rule = "the last weights" if first["validation_accuracy"] is None else "selected on source validation data"
     if first["sees_target"]:
         rule += "; this method saw the target's images, without labels"
@@ -27,9 +28,10 @@ def table(folders: Sequence[Path]) -> str:
     return tables.page(title, [rows], [f"target: {rule}", *notes, *run_folders, *curve_files])
 
 
-def _on_own_data(results: list[dict[str, Any]]) -> Page:
+def _on_own_data(runs: list[dict[str, Any]], results: list[dict[str, Any]]) -> Page:
+    """A run has a result for each of its targets."""
     targets = [(f"target {run['target']}", run["target_estimate"]) for run in results if run["target"] is not None]
-    sources = [(f"in-domain, {run['target'] or 'none'} held out", run["in_domain_estimate"]) for run in results]
+    sources = [(f"in-domain, {run['target'] or 'none'} held out", run["in_domain_estimate"]) for run in runs]
     return estimates.table(targets + sources, "scored on")
 
 
@@ -43,9 +45,9 @@ def _on_a_benchmark(results: list[dict[str, Any]]) -> Page:
     if first["domain_accuracy"] is not None:
         keys["names the domain"] = "domain_accuracy"
         notes.append("names the domain: how often the model tells which source those images are from")
-    columns = {heading: [result[key] for result in results] for heading, key in keys.items()}
-    for k, result in enumerate(results):
-        for row in published.comparable(result):
+    columns = {heading: [run[key] for run in results] for heading, key in keys.items()}
+    for k, run in enumerate(results):
+        for row in published.comparable(run):
             heading = "published oracle" if row["selection"] == "oracle" else "published"
             if heading not in columns:
                 columns[heading] = [None] * len(results)
@@ -55,8 +57,8 @@ def _on_a_benchmark(results: list[dict[str, Any]]) -> Page:
         notes.append("--preset paper runs the published set-up")
 
     rows = [["held out", *columns]]
-    for k, result in enumerate(results):
-        rows.append([result["target"] or "none", *(tables.percent(values[k]) for values in columns.values())])
+    for k, run in enumerate(results):
+        rows.append([run["target"] or "none", *(tables.percent(values[k]) for values in columns.values())])
     if len(results) > 1:
         means = [None if None in values else statistics.fmean(values) for values in columns.values()]
         rows.append(["mean", *(tables.percent(mean) for mean in means)])

@@ -1,14 +1,11 @@
 """Compares methods from their finished runs, in tables of methods by targets."""
 
 import os
-import statistics
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nanodg import Error, console, evaluate, files
-from nanodg.reports import grouping, latex, measures, tables
+from nanodg import Error, console, files
+from nanodg.reports import grouping, latex, measures, selection, tables
 from nanodg.reports.grouping import Result
 from nanodg.reports.measures import Measured
 from nanodg.runs import opening
@@ -17,43 +14,10 @@ FORMATS = {"markdown": tables.markdown, "csv": tables.csv_table, "latex": latex.
 CHANCE = "(chance)"  # the label of a row
 
 
-def choose_settings(found: list[Result]) -> list[Result]:
-    """For each method and target, keeps the runs of the settings with the best source validation accuracy."""
-    chosen = []
-    for rivals in grouping.group(found, lambda run: (grouping.version(run), run["target"])):
-        is_balanced = any(run.get("own_data") or grouping.balances(run) for run in rivals)
-        has_figure = all(run.get("balanced_validation_accuracy") is not None for run in rivals)
-        key = "balanced_validation_accuracy" if is_balanced and has_figure else "validation_accuracy"
-        chosen += best_settings(rivals, partial(_mean, key), "validation-accuracy")
-    return chosen
-
-
-def _mean(key: str, runs: list[Result]) -> float:
-    if any(run[key] is None for run in runs):
-        raise Error(f"to choose for {runs[0]['method']}, its runs need --validation")
-    return statistics.fmean(run[key] for run in runs)
-
-
-def best_settings(rivals: list[Result], score: Callable[[list[Result]], float], rule: str) -> list[Result]:
-    """The runs of the settings that `evaluate.select` picks. Only the seeds that all of them have are compared."""
-    candidates = grouping.group(sorted(rivals, key=grouping.recipe), grouping.recipe)  # so ties end alike in any order
-    if len(candidates) == 1:
-        return rivals
-    seeds = set.intersection(*({run["seed"] for run in runs} for runs in candidates))
-    if not seeds:
-        raise Error(f"to choose for {rivals[0]['method']}, its runs need a common seed")
-    key, _ = evaluate.RULES[rule]
-    rows = [{key: score([run for run in runs if run["seed"] in seeds]), "runs": runs} for runs in candidates]
-    return evaluate.select(rows, rule)["runs"]
-
-
-# Tables of methods by targets
-
-
 class View(NamedTuple):
     """What the tables show. These are flags of evaluate.py."""
 
-    rule: str = "validation-accuracy"
+    rule: str = selection.USUAL
     baseline: str | None = None
     choose: bool = False
     measure: str | None = None  # by default the accuracy, and on a user's own data the balanced accuracy before it
@@ -65,7 +29,7 @@ def make_tables(found: list[Result], **options: Any) -> list[tables.Scores]:
     view = View(**options)
     _check_scores(found, view)
     made = []
-    for same_data in grouping.group(found, grouping.data_key):
+    for same_data in _by_table(found, view.rule):
         made += _tables_of_one_dataset(same_data, view)
     if view.baseline and not any(table.signed for table in made):
         methods = console.join(sorted({run["method"] for run in found}), 30)
@@ -73,42 +37,42 @@ def make_tables(found: list[Result], **options: Any) -> list[tables.Scores]:
     return made
 
 
+def _by_table(found: list[Result], rule: str) -> list[list[Result]]:
+    """Each table's runs, at the checkpoint and the draw that the rule picks. Tables with single targets come first."""
+    picked = sorted(selection.checkpoints(found, rule), key=lambda run: "held_out_together" in run)
+    return [selection.best_draws(same_data, rule) for same_data in grouping.group(picked, grouping.data_key)]
+
+
 def _check_scores(found: list[Result], view: View) -> None:
     """Stops where the tables would be empty."""
-    if view.rule != "validation-accuracy":
-        if view.measure not in (None, "accuracy"):
-            raise Error(f"--selection {view.rule} reads the log, which has the accuracy alone; leave --measure out")
-        if not any(_has_oracle(run) for run in found):
-            raise Error(f"--selection {view.rule} needs the target's score at every evaluation; train with --oracle")
+    if view.rule != selection.USUAL and view.measure not in (None, "accuracy"):
+        raise Error(f"--selection {view.rule} reads the log, which has the accuracy alone; leave --measure out")
     key = measures.NOT_RATES.get(view.measure or "")
     if key and not any(f"target_{key}" in run for run in found):
         raise Error(f"these runs are from before 0.5, and did not record their {view.measure}; train them again")
 
 
-def _has_oracle(run: Result) -> bool:
-    return run["settings"].get("oracle", True)
-
-
 def _tables_of_one_dataset(found: list[Result], view: View) -> list[tables.Scores]:
     notes = []
-    selection = grouping.selection_text(found, view.rule)
+    how = grouping.selection_text(found, view.rule)
     if view.choose:
-        chosen = choose_settings(found)
+        chosen = selection.choose_settings(found, view.rule)
         notes += grouping.choice_notes(found, chosen)
-        selection += ", with the settings chosen on source validation data"
         found = chosen
+    if view.choose or any("draws" in run for run in found):
+        how += ", as are the settings"
     rows = grouping.by_label(found, show_settings=not view.choose)
     notes += grouping.notes(rows)
-    if view.rule != "validation-accuracy" and not all(_has_oracle(run) for run in found):
+    if view.rule != selection.USUAL and not all(selection.has_oracle(run) for run in found):
         notes.append("Some runs scored their target only once. For this rule, run them again with --oracle.")
     targets = grouping.targets(found)
     name = grouping.dataset_name(found[0])
-    set_up = f"on {latex.as_in_papers(name)} ({_set_up(found)}), {selection}."
+    set_up = f"on {latex.as_in_papers(name)} ({_set_up(found)}), {how}."
     base = grouping.find_baseline(rows, view.baseline)
     own_data = any(run.get("own_data") for run in found)
     spread = tables.STANDARD_ERROR if view.standard_error else tables.INTERVAL
     wanted = [view.measure or "accuracy"]
-    if view.measure is None and view.rule == "validation-accuracy" and own_data:
+    if view.measure is None and view.rule == selection.USUAL and own_data:
         wanted.insert(0, "balanced accuracy")  # naming the commonest class can have a high accuracy
 
     made = []
@@ -121,7 +85,7 @@ def _tables_of_one_dataset(found: list[Result], view: View) -> list[tables.Score
         if any(chance):
             cells[CHANCE] = chance
         table = tables.Scores(
-            title=f"{name}: {measure} (%), {selection}",
+            title=f"{name}: {measure} (%), {how}",
             columns=[heading for _, heading in columns],
             rows=cells,
             notes=notes,
@@ -135,7 +99,7 @@ def _tables_of_one_dataset(found: list[Result], view: View) -> list[tables.Score
             continue
         others = {label: row for label, row in figures.items() if label != base}
         differences = tables.Scores(
-            title=f"{name}: {measure}, difference from {base}, paired by seed, {selection}",
+            title=f"{name}: {measure}, difference from {base}, paired by seed, {how}",
             columns=table.columns,
             rows={label: _differences(row, figures[base], spread) for label, row in others.items()},
             notes=[],
@@ -160,6 +124,9 @@ def _set_up(found: list[Result]) -> str:
             kind = "randomly initialised"
         backbones.add(f"{kind} {run['backbone']}")
     text = " or ".join(sorted(backbones))
+    draws = {run["draws"] for run in found if "draws" in run}
+    if draws:
+        text += f"; {max(draws)} draws of the settings"
     if any(run.get("differs_from_benchmark") for run in found):
         text += "; not the whole benchmark"
     return text
@@ -175,12 +142,12 @@ def _row(members: list[Result], targets: list[str | None], rule: str, measure: s
     for target in targets:
         if target is not None:
             on_target = [run for run in members if run["target"] == target]
-            row["target", target] = measures.over(on_target, "target", measure, rule)
+            row["target", target] = measures.over(on_target, "target", measure)
     done = {run["target"] for run in members}
     if len(targets) > 1:
         has_all = done >= {*targets, *members[0]["targets"]}
-        row["summary", "mean"] = measures.over(members if has_all else [], "target", measure, rule)
-    if rule == "validation-accuracy":  # the in-domain accuracy is measured for that rule's checkpoint alone
+        row["summary", "mean"] = measures.over(members if has_all else [], "target", measure)
+    if rule == selection.USUAL:  # the in-domain accuracy is measured for that rule's checkpoint alone
         row["summary", "in-domain"] = measures.over(members if done >= set(targets) else [], "in_domain", measure)
     return row
 
@@ -217,12 +184,15 @@ def show(paths: list[str], view: View, form: str, asked_plot: Path | None) -> No
     if asked_plot or os.access(plot.parent, os.W_OK):  # the runs may be in a read-only folder
         tables.plot(made, plot)
         console.say(f"plot: {plot}")
-        if view.choose:
-            _write_chosen_settings(plot.with_name(f"{plot.stem}-settings.json"), found)
+        if view.choose or any(run.get("drawn") for run in found):
+            _write_chosen_settings(plot.with_name(f"{plot.stem}-settings.json"), found, view)
 
 
-def _write_chosen_settings(path: Path, found: list[Result]) -> None:
-    chosen = [run for same_data in grouping.group(found, grouping.data_key) for run in choose_settings(same_data)]
-    keys = ("dataset", "method", "target", "seed", "settings")
-    files.write_json(path, [{key: run[key] for key in keys} for run in chosen])
+def _write_chosen_settings(path: Path, found: list[Result], view: View) -> None:
+    entries = []
+    for runs in _by_table(found, view.rule):
+        for run in selection.choose_settings(runs, view.rule) if view.choose else runs:
+            entry = {key: run[key] for key in ("dataset", "method", "target", "seed")}
+            entries.append(entry | {"settings": run.get("chosen_settings", run["settings"])})
+    files.write_json(path, entries)
     console.say(f"chosen settings: {path}")

@@ -8,18 +8,20 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nanodg import Error, console, data, settings
-from nanodg.reports import published
+from nanodg.reports import published, result
 from nanodg.runs import opening, registry
 
 Result = dict[str, Any]  # result.json, with the run's "folder", "config", "code" and "origin"
 T = TypeVar("T")
 SHARED_DEFAULTS = json.loads(json.dumps(vars(settings.Shared())))  # as config.json has them
+DRAWN = "drawn"  # stands for the values of a search
 ACCURACIES = ["validation_accuracy", "in_domain_accuracy", "target_accuracy"]
 
 
 def read(paths: Iterable[str | Path]) -> list[Result]:
     """Each finished run at or below these paths. Copies count once, and repeats that differ get their own rows."""
-    found = [_read_one(folder) for path in paths for folder in opening.finished(path)]
+    folders = [folder for path in paths for folder in opening.finished(path)]
+    found = [run for folder in folders for run in result.for_each_target(_read_one(folder))]
     for members in group(found, lambda run: (data_key(run), recipe(run))):
         if _has_conflict(members):
             for same_out in group(members, lambda run: run["out"]):
@@ -57,11 +59,17 @@ def group(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
 
 
 def data_key(run: Result) -> tuple[object, ...]:
-    """Equal for runs that may share a table. Image files are identified by their fingerprint, whatever their path."""
+    """Equal for runs that may share a table."""
+    held_out = (run["target"] is None, *run.get("held_out_together", ()))
+    return images_key(run), held_out, published.is_web_pretrained(run)
+
+
+def images_key(run: Result) -> tuple[object, ...]:
+    """Equal for runs on the same images. Files are identified by their fingerprint, whatever their path."""
     digit_set = run["dataset"] if run["dataset"] in data.DIGIT_SETS else None
     excluded = tuple(run["settings"].get("exclude", ()))
     variant = (run["settings"].get("prior_shift", 0), run["settings"].get("clockwise", False))
-    return digit_set, run["fingerprint"], excluded, variant, run["target"] is None, published.is_web_pretrained(run)
+    return digit_set, run["fingerprint"], excluded, variant
 
 
 def recipe(run: Result) -> str:
@@ -146,6 +154,8 @@ def find_baseline(rows: dict[str, list[Result]], baseline: str | None) -> str | 
 def dataset_name(run: Result) -> str:
     excluded = run["settings"].get("exclude")
     name = f"{run['dataset']} without {', '.join(excluded)}" if excluded else run["dataset"]
+    if "held_out_together" in run:
+        name += f", with {'+'.join(run['held_out_together'])} held out"
     if run["settings"].get("clockwise"):
         name += ", clockwise"
     if run["settings"].get("prior_shift"):
@@ -156,6 +166,8 @@ def dataset_name(run: Result) -> str:
 def selection_text(found: list[Result], rule: str) -> str:
     if rule == "oracle":
         return "ORACLE: selected on the target"
+    if rule == "leave-one-domain-out":
+        return "selected by leave-one-domain-out validation"
     if all(run["validation_accuracy"] is None for run in found):
         return "the last weights"
     if rule == "validation-accuracy" and all(balances(run) for run in found):
@@ -179,6 +191,10 @@ def notes(rows: dict[str, list[Result]]) -> list[str]:
     """What a reader must know before comparing the rows."""
     found = [run for members in rows.values() for run in members]
     lines = [published.WEB_NOTE] if published.is_web_pretrained(found[0]) else []
+    draws = sorted({run["draws"] for run in found if "draws" in run})
+    if draws:
+        count = f"{draws[0]} to {draws[-1]}" if len(draws) > 1 else draws[0]
+        lines.append(f"In a search, each target and seed has the best of {count} draws, by the same rule.")
     differing = _differing_settings(found)
     shared = [f.name for f in fields(settings.Shared) if f.name in differing and f.name != "method"]
     if shared:

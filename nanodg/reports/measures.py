@@ -9,7 +9,6 @@ from nanodg import evaluate
 from nanodg.reports import estimates, grouping, tables
 from nanodg.reports.estimates import Rate
 from nanodg.reports.grouping import Result
-from nanodg.runs import opening
 
 BySeed = dict[int, float]
 MEASURES = {"accuracy": "accuracy", "balanced-accuracy": "balanced accuracy", "auroc": "AUROC", "macro-f1": "macro F1"}
@@ -44,17 +43,7 @@ class Measured(NamedTuple):
         return tables.Cell(mean, half_width, len(self.by_seed))
 
 
-def target_accuracy(run: Result, rule: str) -> float | None:
-    """A finished run's accuracy on its target, at the checkpoint that the rule picks."""
-    if rule == "validation-accuracy":
-        return run["target_accuracy"]
-    if rule == "oracle":  # there is none after --no-oracle
-        return run["oracle_target_accuracy"]
-    with opening.reading(run["folder"] / "log.jsonl"):
-        return evaluate.select(opening.read_log(run["folder"]), rule)["target_accuracy"]
-
-
-def _rates(run: Result, side: str, measure: str, rule: str) -> dict[str, Rate]:
+def _rates(run: Result, side: str, measure: str) -> dict[str, Rate]:
     """One run's accuracy on the side "target" or "in_domain", by class if the measure is balanced."""
     estimate = run.get(f"{side}_estimate") or {}
     if measure == "balanced accuracy" and "by_class" in estimate:
@@ -64,18 +53,18 @@ def _rates(run: Result, side: str, measure: str, rule: str) -> dict[str, Rate]:
     elif measure in NOT_RATES:
         accuracy = run.get(f"{side}_{NOT_RATES[measure]}")
     else:
-        accuracy = target_accuracy(run, rule) if side == "target" else run["in_domain_accuracy"]
+        accuracy = run[f"{side}_accuracy"]
     trials = estimate.get("trials") or estimate.get("images") or run.get("n_target") or 1
     return {} if accuracy is None else {ALL: Rate(accuracy, trials)}
 
 
-def over(runs: Sequence[Result], side: str, measure: str, rule: str = "validation-accuracy") -> Measured:
+def over(runs: Sequence[Result], side: str, measure: str) -> Measured:
     """The mean over these runs' targets. There is none unless every target has the same seeds."""
     sites = len({run["target"] for run in runs})
     by_seed = {}
     classes: set[str] = set()
     for same_seed in grouping.group(runs, lambda run: run["seed"]):
-        rates = [_rates(run, side, measure, rule) for run in same_seed]
+        rates = [_rates(run, side, measure) for run in same_seed]
         if len(rates) < sites or not all(rates):
             return Measured({})
         by_seed[same_seed[0]["seed"]] = estimates.classes_first(rates)

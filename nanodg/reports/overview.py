@@ -70,8 +70,8 @@ def _priors(splits: Splits, domain: str) -> str:
     """Each class's share of a source's training images, or of the target's images, for the first classes."""
     if domain in splits.domains:
         counts = splits.counts[splits.domains.index(domain)].numpy()
-    elif domain == splits.held_out and splits.target:
-        counts = np.bincount(splits.target.y, minlength=len(splits.classes))
+    elif domain in splits.targets():
+        counts = np.bincount(splits.targets()[domain].y, minlength=len(splits.classes))
     else:
         return "-"
     shares = (100 * counts / counts.sum()).tolist()

@@ -36,6 +36,8 @@ def comparable(result: dict[str, Any]) -> list[dict[str, str]]:
     """
     if "exclude" in result["settings"] or "prior_shift" in result["settings"] or is_web_pretrained(result):
         return []
+    if "held_out_together" in result:  # it had fewer sources
+        return []
     selection = "last" if result["validation_accuracy"] is None else "validation"
     ours = [result["dataset"], result["target"], str(result["n_target"]), result["method"]]
     same_images = [row for row in ROWS if [row["dataset"], row["target"], row["images"], row["method"]] == ours]

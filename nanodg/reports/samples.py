@@ -53,11 +53,11 @@ def draw(splits: batches.Splits, path: Path, most_pages: int = MAX_PAGES) -> lis
 
 def _cells(splits: batches.Splits, domains: list[str]) -> list[Cell]:
     """Class by class, one for each domain."""
-    not_target = [name for name in domains if name != splits.held_out]
+    not_target = [name for name in domains if name not in splits.target_names]
     parts = [(splits.train, splits.domains), (splits.validation, not_target), (splits.test, not_target)]
     target = splits.target or splits.unlabelled
     if target:
-        parts.append((target, [str(splits.held_out)]))
+        parts.append((target, splits.target_names))
     members = defaultdict(list)
     for split, names in parts:
         for i, (m, j) in enumerate(zip(split.array_of.tolist(), split.y.tolist(), strict=True)):

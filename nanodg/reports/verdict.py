@@ -1,7 +1,7 @@
 """Which method a sweep recommends: the plain classifier, unless the best method is significantly better."""
 
 from nanodg import evaluate
-from nanodg.reports import comparison, grouping, measures
+from nanodg.reports import grouping, measures, selection
 from nanodg.reports.grouping import Result
 from nanodg.reports.measures import Measured
 
@@ -16,7 +16,7 @@ def of(found: list[Result]) -> tuple[list[str], Result | None]:
     measure = "balanced accuracy" if found[0]["own_data"] else "accuracy"
     lines = []
     scores = {}
-    for runs in grouping.group(comparison.choose_settings(found), lambda run: run["method"]):
+    for runs in grouping.group(selection.choose_settings(selection.best_draws(found)), lambda run: run["method"]):
         score = measures.over(runs, "target", measure)
         if runs[0]["sees_target"]:
             lines.append(f"Left out of the verdict: {runs[0]['method']}, because it sees the target's images.")
@@ -38,7 +38,9 @@ def of(found: list[Result]) -> tuple[list[str], Result | None]:
     choice, sentence = _against_plain(best, scores, chance)
     # For a model of all sites, every held-out site was one of its sources, so they may choose its settings.
     its_runs = [run for run in found if run["method"] == choice]
-    take = comparison.best_settings(its_runs, lambda runs: measures.over(runs, "target", measure).mean, "oracle")
+    if its_runs[0].get("drawn"):  # each seed has other draws
+        its_runs = [run for run in its_runs if run["seed"] == its_runs[0]["seed"]]
+    take = selection.best_settings(its_runs, lambda runs: measures.over(runs, "target", measure).mean, "oracle")
     return [*lines, sentence], take[0]
 
 

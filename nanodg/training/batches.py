@@ -1,5 +1,6 @@
 """From stored images to batches on the device."""
 
+import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -49,6 +50,22 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def by_domain(self) -> list["Split"]:
+        """A split for each of the domains that this one was made from."""
+        if len(self.arrays) == 1:
+            return [self]
+        parts = []
+        for m in range(len(self.arrays)):
+            own = self.array_of == m
+            part = copy.copy(self)
+            part.rows = self.rows[own]
+            part.array_of = self.array_of[own]
+            part.y = self.y[own]
+            part.d = self.d[own]
+            part.resident = None
+            parts.append(part)
+        return parts
 
     def batches(self, indices: Iterable[Index], device: torch.device, transform: Transform | None) -> Iterator[Batch]:
         """One batch for each array of indices."""
@@ -106,12 +123,13 @@ class Splits:
     fingerprint: str  # a hash of the images and labels
     classes: list[str]
     domains: list[str]  # the sources
-    held_out: str | None  # the target's name
+    held_out: str | None  # the target's name, or A+B for several
     all_targets: list[str | None]  # the targets of a full row of results
     train: Split
     validation: Split
     test: Split  # source images that give the in-domain accuracy
     target: Split | None = None
+    target_names: list[str] = field(default_factory=list)  # its domains
     unlabelled: Split | None = None  # what an adaptation method may see of the target
     sizes: list[tuple[str, str, list[int]]] = field(default_factory=list)  # each domain, its role and its three parts
     assignments: list[tuple[table.Row, str]] = field(default_factory=list)  # each file, and its side of the split
@@ -120,6 +138,10 @@ class Splits:
     differs_from_benchmark: bool = False  # this copy has other numbers of images or classes
     bad_rows: list[table.Row] = field(default_factory=list)  # those that --skip-bad-rows has left out
     pixel_range: pixel_ranges.Range | None = None
+
+    def targets(self) -> dict[str, Split]:
+        """The labelled images of each held-out domain."""
+        return dict(zip(self.target_names, self.target.by_domain(), strict=True)) if self.target else {}
 
     @property
     def counts(self) -> Tensor:

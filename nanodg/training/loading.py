@@ -59,8 +59,15 @@ def _own_target(s: settings.Shared) -> str | None:
     return data.DIGIT_SETS[s.dataset].target if s.dataset in data.DIGIT_SETS else None
 
 
+def held_out(target: str | None, domains: Collection[str]) -> list[str]:
+    """The domains of a target from `targets`. A+B is two, unless one domain has that name."""
+    if target is None:
+        return []
+    return [target] if target in domains else target.split("+")
+
+
 def source_names(s: settings.Shared, domains: list[str], target: str | None) -> list[str]:
-    return [name for name in domains if name not in (target, _own_target(s))]
+    return [name for name in domains if name not in (*held_out(target, domains), _own_target(s))]
 
 
 def targets(s: settings.Shared, domains: list[str]) -> list[str | None]:
@@ -71,9 +78,22 @@ def targets(s: settings.Shared, domains: list[str]) -> list[str | None]:
         return [*domains] if len(domains) > 1 else [None]
     if s.target == "" or (s.target.lower() == "none" and s.target not in domains):  # a site may be called "none"
         return [None]
-    if s.target in s.exclude:
-        raise Error(f"{s.target} is both --target and --exclude; hold out another domain")
-    return [names.choose("--target", s.target, domains)]
+    if s.target in domains:
+        return [s.target]
+    typed = [s.target] if s.target.endswith("+") else s.target.split("+")  # a site may be called B+
+    for name in typed:
+        if name in s.exclude:
+            raise Error(f"{name} is both --target and --exclude; hold out another domain")
+    return [joined([names.choose("--target", name, domains) for name in typed], domains)]
+
+
+def joined(chosen: Collection[str], domains: list[str]) -> str:
+    """The one way to write these domains as a target: in the dataset's order, with + between them."""
+    in_order = [name for name in domains if name in chosen]
+    target = "+".join(in_order)
+    if held_out(target, domains) != in_order:
+        raise Error(f"{target} cannot be held out together, as a domain has + in its name; rename that domain")
+    return target
 
 
 class Dataset:
@@ -120,8 +140,9 @@ class Dataset:
             raise Error("no source domain is left to train on; give --target none, or --exclude less")
         if self.images is None:
             return self._split_digits(others, target)
-        images, pixel_range = self._scaled_for(self.images, target)
-        sides = _as_saved(images.rows, saved_sides or {}) or self._sides(images, target)
+        in_target = held_out(target, self.domains)
+        images, pixel_range = self._scaled_for(self.images, in_target)
+        sides = _as_saved(images.rows, saved_sides or {}) or self._sides(images, in_target)
         domains = image_domains(images, sides)
         splits = self._splits(domains, target, images.classes, images.fingerprint())
         splits.assignments = list(zip(images.rows, sides, strict=True))
@@ -131,8 +152,9 @@ class Dataset:
         splits.differs_from_benchmark = bool(self.differences)
         splits.bad_rows = self.listed.bad_rows
         splits.pixel_range = pixel_range
-        if target is not None:
-            splits.unlabelled = _unlabelled(domains[target], _to_adapt_to(images, sides, target), s.image_size)
+        if in_target:
+            rows = [_to_adapt_to(images, sides, name) for name in in_target]
+            splits.unlabelled = _unlabelled([domains[name] for name in in_target], rows, s.image_size)
         if target in self.listed.unlabelled_domains:
             splits.target = None
         return splits
@@ -140,16 +162,18 @@ class Dataset:
     def _split_digits(self, sources: list[str], target: str | None) -> Splits:
         s = self.settings
         digits = data.load_digits(settings.request(s))
-        domains = data.digit_domains(s, digits, sources, target)
+        in_target = held_out(target, self.domains)
+        domains = data.digit_domains(s, digits, sources, in_target)
         splits = self._splits(domains, target, list("0123456789"), digits.fingerprint)
-        if target is not None:
-            splits.unlabelled = _unlabelled(domains[target], np.arange(len(domains[target].labels)), s.image_size)
+        if in_target:
+            rows = [np.arange(len(domains[name].labels)) for name in in_target]
+            splits.unlabelled = _unlabelled([domains[name] for name in in_target], rows, s.image_size)
         return splits
 
-    def _scaled_for(self, images: table.Decoded, target: str | None) -> tuple[table.Decoded, pixel_ranges.Range | None]:
+    def _scaled_for(self, images: table.Decoded, unseen: list[str]) -> tuple[table.Decoded, pixel_ranges.Range | None]:
         """Images with more than 8 bits are decoded again, with one range."""
         flag = self.settings.pixel_range
-        found = pixel_ranges.for_training(images.extents(), target, flag)
+        found = pixel_ranges.for_training(images.extents(), unseen, flag)
         if found is not None:
             console.say(f"in images with more than 8 bits, {found.low:g} is black and {found.high:g} is white")
             return self._decode((found.low, found.high)), found
@@ -157,22 +181,23 @@ class Dataset:
             return self._decode("type"), None
         return images, None
 
-    def _sides(self, images: table.Decoded, target: str | None) -> list[str]:
+    def _sides(self, images: table.Decoded, unseen: list[str]) -> list[str]:
         s = self.settings
-        sources = [row for row in images.rows if row.domain != target]
-        in_target = [row for row in images.rows if row.domain == target]
+        sources = [row for row in images.rows if row.domain not in unseen]
+        in_target = [row for row in images.rows if row.domain in unseen]
         if s.look_alikes == "ask" and look_alikes.are_many(sources, in_target):
-            what = f"source images look like images of the target {target}"
+            what = f"source images look like images of the target {'+'.join(unseen)}"
             raise look_alikes.question(sources, in_target, self.listed.root, what, settings.cache_folder(s))
         rules = splitting.Rules(s.validation, s.test, s.own_data, s.balances, s.shared_groups, s.look_alikes == "keep")
-        sides = splitting.split(images.rows, target, rules)
+        sides = splitting.split(images.rows, unseen, rules, seed=None if s.draw is None else s.seed)
         if s.prior_shift:
             sides = splitting.shift_priors(images.rows, sides, s.prior_shift, s.seed)
         return sides
 
     def _splits(self, domains: dict[str, Domain], target: str | None, classes: list[str], fingerprint: str) -> Splits:
         s = self.settings
-        others = [name for name in domains if name != target]
+        in_target = held_out(target, self.domains)
+        others = [name for name in domains if name not in in_target]
         # The user's own split may keep a whole domain for validation or test. That domain is not a source.
         sources = [name for name in others if (domains[name].parts == TRAIN).any()]
 
@@ -186,7 +211,7 @@ class Dataset:
 
         sizes = []
         for name, domain in domains.items():
-            role = "target" if name == target else "source" if name in sources else "not trained on"
+            role = "target" if name in in_target else "source" if name in sources else "not trained on"
             sizes.append((name, role, [int((domain.parts == which).sum()) for which in (TRAIN, VALIDATION, TEST)]))
         return Splits(
             name=self.name,
@@ -194,11 +219,12 @@ class Dataset:
             classes=classes,
             domains=sources,
             held_out=target,
+            target_names=in_target,
             all_targets=targets(replace(s, target=None), self.domains),
             train=part(sources, TRAIN),
             validation=part(others, VALIDATION),
             test=part(others, TEST),
-            target=None if target is None else part([target], TEST),
+            target=part(in_target, TEST) if in_target else None,
             sizes=sizes,
         )
 
@@ -235,8 +261,9 @@ def _to_adapt_to(images: table.Decoded, sides: list[str], target: str) -> Index:
     return np.array([images.places[i] for i in chosen])
 
 
-def _unlabelled(target: Domain, rows: Index, size: int) -> Split:
-    return Split([target._replace(labels=np.full_like(target.labels, -1))], [rows], size, numbers=[-1])
+def _unlabelled(domains: list[Domain], rows: list[Index], size: int) -> Split:
+    without_labels = [domain._replace(labels=np.full_like(domain.labels, -1)) for domain in domains]
+    return Split(without_labels, rows, size, numbers=[-1] * len(domains))
 
 
 def load(s: settings.Shared) -> Splits:

@@ -1,0 +1,135 @@
+"""What a selection rule picks from finished runs: a checkpoint of each, a draw of a search, the best settings."""
+
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from nanodg import Error, evaluate
+from nanodg.reports import grouping, result
+from nanodg.reports.grouping import Result
+from nanodg.runs import opening
+
+USUAL = "validation-accuracy"  # the rule by which training keeps its weights
+LEAVE_ONE_OUT = "leave-one-domain-out"
+Log = list[dict[str, Any]]
+
+
+# Checkpoints
+
+
+def checkpoints(found: list[Result], rule: str) -> list[Result]:
+    """The runs, with the target accuracy of the checkpoint that the rule picks, and the figure that picked it."""
+    if rule == USUAL:
+        return found
+    if not any(has_oracle(run) for run in found):
+        raise Error(f"--selection {rule} needs the target's score at every evaluation; train with --oracle")
+    if rule == "oracle":
+        return [run | {"target_accuracy": run["oracle_target_accuracy"]} for run in found]
+    if rule == LEAVE_ONE_OUT:
+        return _leave_one_out(found)
+    return [_at_best_row(run, _log(run), rule) for run in found]
+
+
+def has_oracle(run: Result) -> bool:
+    return run["settings"].get("oracle", True)
+
+
+def _log(run: Result) -> Log:
+    with opening.reading(run["folder"] / "log.jsonl"):
+        return [result.on_target(row, run["target"]) for row in opening.read_log(run["folder"])]
+
+
+def _at_best_row(run: Result, log: Log, rule: str) -> Result:
+    key, _ = evaluate.RULES[rule]
+    with opening.reading(run["folder"] / "log.jsonl"):
+        row = evaluate.select(log, rule)
+        return run | {"target_accuracy": row["target_accuracy"], key: row[key]}
+
+
+def _leave_one_out(found: list[Result]) -> list[Result]:
+    """A run is judged by its helpers. Each held out one of its sources too, and is read on that source alone."""
+    scored = [run for run in found if run["target"] is not None and has_oracle(run)]
+    picked = []
+    for alike in grouping.group(scored, lambda run: (grouping.images_key(run), grouping.recipe(run), run["seed"])):
+        by_domains = {(_held_out(run), run["target"]): run for run in alike}
+        for run in alike:
+            wanted = [(_held_out(run) | {source}, source) for source in run["config"].get("domains", [])]
+            if wanted and all(domains in by_domains for domains in wanted):
+                log = _with_held_out_sources(_log(run), [by_domains[domains] for domains in wanted])
+                picked.append(_at_best_row(run, log, LEAVE_ONE_OUT))
+    if not picked:
+        remedy = f"give sweep.py --selection {LEAVE_ONE_OUT}"
+        raise Error(f"--selection {LEAVE_ONE_OUT} needs more runs, which each hold out a source too; {remedy}")
+    return picked
+
+
+def _held_out(run: Result) -> frozenset[str]:
+    return frozenset(run.get("held_out_together", [run["target"]]))
+
+
+def _with_held_out_sources(log: Log, helpers: list[Result]) -> Log:
+    """With fewer images a helper may have fewer steps, so evaluations are matched by their order."""
+    accuracies = []
+    for helper in helpers:
+        column = "balanced_target_accuracies" if grouping.balances(helper) else "target_accuracies"
+        accuracies.append([row[column][helper["target"]] for row in _log(helper)])
+    rows = []
+    for row, *of_sources in zip(log, *accuracies, strict=False):
+        mean = None if None in of_sources else statistics.fmean(of_sources)
+        rows.append(row | {"held_out_source_accuracy": mean})
+    return rows
+
+
+# Settings
+
+
+def best_draws(found: list[Result], rule: str = USUAL) -> list[Result]:
+    """Of each search, keeps the best draw for each target and seed. What was drawn no longer sets the runs apart."""
+    kept = [run for run in found if not run.get("drawn")]
+    drawn = [run for run in found if run.get("drawn")]
+    for rivals in grouping.group(drawn, lambda run: (grouping.recipe(_as_search(run)), run["target"], run["seed"])):
+        (best,) = _best_by_rule(rivals, rule)
+        kept.append(_as_search(best) | {"draws": len(rivals), "chosen_settings": best["settings"]})
+    return kept
+
+
+def _as_search(run: Result) -> Result:
+    return run | {"settings": run["settings"] | dict.fromkeys(run["drawn"], grouping.DRAWN)}
+
+
+def choose_settings(found: list[Result], rule: str = USUAL) -> list[Result]:
+    """For each method and target, keeps the runs of the settings that the rule finds best over the seeds."""
+    chosen = []
+    for rivals in grouping.group(found, lambda run: (grouping.version(run), run["target"])):
+        chosen += _best_by_rule(rivals, rule)
+    return chosen
+
+
+def _best_by_rule(rivals: list[Result], rule: str) -> list[Result]:
+    key, _ = evaluate.RULES[rule]
+    is_balanced = any(run.get("own_data") or grouping.balances(run) for run in rivals)
+    has_figure = all(run.get("balanced_validation_accuracy") is not None for run in rivals)
+    if rule == USUAL and is_balanced and has_figure:
+        key = "balanced_validation_accuracy"
+    return best_settings(rivals, partial(_mean, key), rule)
+
+
+def _mean(key: str, runs: list[Result]) -> float:
+    if any(run[key] is None for run in runs):
+        needed = "--validation" if "validation" in key else "a --target and --oracle"
+        raise Error(f"to choose for {runs[0]['method']}, its runs need {needed}")
+    return statistics.fmean(run[key] for run in runs)
+
+
+def best_settings(rivals: list[Result], score: Callable[[list[Result]], float], rule: str) -> list[Result]:
+    """The runs of the settings that `evaluate.select` picks. Only the seeds that all of them have are compared."""
+    candidates = grouping.group(sorted(rivals, key=grouping.recipe), grouping.recipe)  # so ties end alike in any order
+    if len(candidates) == 1:
+        return rivals
+    seeds = set.intersection(*({run["seed"] for run in runs} for runs in candidates))
+    if not seeds:
+        raise Error(f"to choose for {rivals[0]['method']}, its runs need a common seed")
+    key, _ = evaluate.RULES[rule]
+    rows = [{key: score([run for run in runs if run["seed"] in seeds]), "runs": runs} for runs in candidates]
+    return evaluate.select(rows, rule)["runs"]
