@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PY := .venv/bin/python
 
-.PHONY: run test test-quick test-oldest
+.PHONY: run test test-quick test-oldest gpu-check
 
 run: .venv/installed
 	@if $(PY) data.py --dataset mnist; then $(PY) results/crossover.py; \
@@ -14,6 +14,10 @@ test: .venv/installed
 # The equations, and one method for each kind of loop
 test-quick: .venv/installed
 	$(PY) -m pytest -m quick
+
+# Does nanoDG work on your card? FLAGS=--cpu runs the same steps without one.
+gpu-check: .venv/installed
+	$(PY) benchmarks/gpu_check.py $(FLAGS)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

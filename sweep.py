@@ -205,7 +205,7 @@ def report(jobs: list[Job], folders: list[Path | None], has_grid: bool, rule: st
         print(tables.markdown(table) + "\n")
     if None in folders:
         return
-    for same_data in grouping.group([run for run in found if run["target"] is not None], grouping.data_key):
+    for same_data in grouping.group([run for run in found if run["target"] is not None], grouping.task_key):
         lines, take = verdict.of(same_data)
         if take:
             lines.append(_advice(jobs[folders.index(take["folder"])], take["targets"]))

@@ -45,6 +45,7 @@ ROWS: dict[str, dict[str, Any]] = {
 
 SUITES = {
     "all": list(ROWS)[:-2],
+    "plain": list(ROWS)[:2],
     "methods": list(ROWS)[1:4],
     "domain-nets": [*list(ROWS)[1:3], *list(ROWS)[-2:]],
 }

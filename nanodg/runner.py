@@ -97,6 +97,7 @@ class Run(Generic[S]):
         self.state: checkpoint.State
         self.balanced = False
         self._adapt = False
+        self._has_compiled = False
         self._backbone_parameters: set[Tensor] = set()  # they learn at --lr
         self._weights_record: dict[str, str] | None = None  # for config.json
         self._unlabelled: Iterator[batches.Batch] | None = None
@@ -209,6 +210,9 @@ class Run(Generic[S]):
         s = self.settings
         is_long = self.steps * s.batch_size * self.splits.train.size**2 > COMPILE_PIXELS
         if s.compile == "on" or (s.compile == "auto" and is_long and devices.can_compile(self.device)):
+            if not self._has_compiled:  # torch compiles a function eight times at most, and earlier runs count too
+                torch.compiler.reset()
+            self._has_compiled = True
             function = torch.compile(function, dynamic=False)
 
         def in_precision(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -1,4 +1,6 @@
-"""What only a card can show."""
+"""What only a card can show. With NANODG_TEST_DEVICE=cpu, those that can also run on the CPU do so."""
+
+import os
 
 import pytest
 import torch
@@ -8,14 +10,16 @@ from nanodg import analyze, supervisor
 from nanodg.runs import opening
 from nanodg.training import sampling
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA card")
+DEVICE = os.environ.get("NANODG_TEST_DEVICE") or ("cuda" if torch.cuda.is_available() else None)
+pytestmark = pytest.mark.skipif(DEVICE is None, reason="no CUDA card")
+card_only = pytest.mark.skipif(DEVICE != "cuda", reason="no CUDA card")
 
 
-@pytest.mark.parametrize("precision", ["auto", "float16"])
+@pytest.mark.parametrize("precision", ["auto", pytest.param("float16", marks=card_only)])
 @pytest.mark.parametrize("method", DEEP + SHALLOW)
 def test_every_method_trains(train, method, precision):
     flags = dict(samples=200, anchors=100, autoencoder_epochs=2) if method in SHALLOW else {}
-    folder = train(method, device="cuda", precision=precision, steps=120, batch_size=64, **flags)
+    folder = train(method, device=DEVICE, precision=precision, steps=120, batch_size=64, **flags)
     assert result(folder)["in_domain_accuracy"] > 20
 
 
@@ -23,10 +27,11 @@ def test_every_method_trains(train, method, precision):
 @pytest.mark.parametrize("mode", ["off", "on"])
 def test_steps_match_the_cpus(train, method, mode):
     flags = dict(augment=["none"], optimiser="sgd", validation=0)
-    on_card = weights(train(method, device="cuda", compile=mode, out="card", **flags))
+    on_card = weights(train(method, device=DEVICE, compile=mode, out="card", **flags))
     torch.testing.assert_close(on_card, weights(train(method, **flags)), atol=1e-4, rtol=1e-3)
 
 
+@card_only
 @pytest.mark.parametrize("method", ["conditional", "ciddg"])
 def test_a_step_reads_nothing_back(train, method, monkeypatch, tmp_path):
     prepare = supervisor.Supervisor.before_batch
@@ -45,6 +50,7 @@ def test_a_step_reads_nothing_back(train, method, monkeypatch, tmp_path):
     assert (folder / "grad-cam.png").exists()
 
 
+@card_only
 def test_pinned_streaming_gives_the_resident_batches(tmp_path, monkeypatch):
     root, s, card = tree(tmp_path / "set"), resolve(batch_size=5, augment=["none"]), torch.device("cuda", 0)
     expected = list(sampling.for_training(load(root, "c").train, s, range(9), card, False))
@@ -52,6 +58,7 @@ def test_pinned_streaming_gives_the_resident_batches(tmp_path, monkeypatch):
     torch.testing.assert_close(list(sampling.for_training(load(root, "c").train, s, range(9), card, False)), expected)
 
 
+@card_only
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one card")
 def test_nccl():
     torchrun = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2

@@ -103,7 +103,7 @@ def test_each_command_has_only_its_own_scripts_flags():
 def test_every_sweep_in_the_docs_is_valid(capsys):
     commands = [c for page in PAGES for c in re.findall(r"python sweep\.py ([^`\n>#]*)", page.read_text("utf-8"))]
     assert len(commands) > 8
-    for command in (command for command in commands if "--methods coral" not in command and ".csv" not in command):
+    for command in (command for command in commands if "mine.py" not in command and ".csv" not in command):
         sweep.main([*shlex.split(command.replace("examples/", f"{ROOT.as_posix()}/examples/")), "--print"])
         assert "--method" in capsys.readouterr().out
 

@@ -298,6 +298,15 @@ def test_losses_compile_to_one_graph(train, monkeypatch, method, flags, tmp_path
     torch.testing.assert_close(compiled, eager)
 
 
+def test_a_process_compiles_for_any_number_of_runs(train, monkeypatch):
+    compile_, graphs = torch.compile, []
+    monkeypatch.setattr(torch, "compile", lambda f, **options: compile_(f, backend=lambda g, _: graphs.append(g) or g))
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for batch_size in 4, 5, 6:
+            train("unconditional", compile="on", batch_size=batch_size, steps=1)
+    assert len(graphs) == 3
+
+
 def test_devices(monkeypatch):
     for cards, mps, expected in (2, True, "cuda:0"), (0, True, "mps"), (0, False, "cpu"):
         monkeypatch.setattr(devices, "gpus", lambda cards=cards: list(range(cards)))

@@ -57,6 +57,7 @@ def test_a_balanced_accuracys_trials_are_kishs_number_for_its_weights():
 def run_on(site, by_class, method="unconditional", seed=0, lr=0.1, validation=80, trials=50):
     run = dict(method=method, seed=seed, target=site, targets=["a", "b"], code="", origin=None, own_data=True)
     run |= dict(settings={"lr": lr}, sees_target=method == "mcd", validation_accuracy=validation)
+    run["target_accuracy"] = by_class and min(by_class.values())
     estimate = by_class and {"by_class": {name: (accuracy, trials) for name, accuracy in by_class.items()}}
     return run | dict(target_estimate=estimate, n_target=2 * trials)
 
@@ -89,6 +90,18 @@ PLAIN = [[70, 80], [72, 80], [71, 79]]
 def test_the_verdict(found, choice, words):
     lines, run = verdict.of(found)
     assert re.search(words, " ".join(lines)) and (run and run["method"]) == choice and len(lines) <= 3
+
+
+def test_the_plain_classifier_picks_the_backbone_on_held_out_sites_and_methods_are_compared_on_that():
+    def on(backbone, validation, **by_method):
+        return [
+            run | dict(settings={"backbone": backbone}, validation_accuracy=validation) for run in runs(**by_method)
+        ]
+
+    weak = on("weak", 99, unconditional=PLAIN, ciddg=[[95, 95], [96, 96], [95, 96]])
+    lines, take = verdict.of(weak + on("strong", 90, unconditional=[[90, 90]] * 3, ciddg=[[89, 89]] * 3))
+    assert "strong, with 90.00 against 75.33 for weak" in lines[0]
+    assert (take["method"], take["settings"]) == ("unconditional", {"backbone": "strong"})
 
 
 def test_the_settings_for_all_sites_are_the_best_on_held_out_sites():

@@ -60,8 +60,12 @@ def group(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
 
 def data_key(run: Result) -> tuple[object, ...]:
     """Equal for runs that may share a table."""
-    held_out = (run["target"] is None, *run.get("held_out_together", ()))
-    return images_key(run), held_out, published.is_web_pretrained(run)
+    return task_key(run), published.is_web_pretrained(run)
+
+
+def task_key(run: Result) -> tuple[object, ...]:
+    """Equal for runs on the same images that hold out domains in the same way."""
+    return images_key(run), run["target"] is None, *run.get("held_out_together", ())
 
 
 def images_key(run: Result) -> tuple[object, ...]:

@@ -1,4 +1,4 @@
-"""Which method a sweep recommends: the plain classifier, unless the best method is significantly better."""
+"""What a sweep recommends: the best backbone, and on it the plain classifier, unless a method is significantly better."""
 
 from nanodg import evaluate
 from nanodg.reports import grouping, measures, selection
@@ -14,7 +14,7 @@ WHAT_TO_TRY = (
 def of(found: list[Result]) -> tuple[list[str], Result | None]:
     """Some sentences, and a run of the recommended method with the recommended settings."""
     measure = "balanced accuracy" if found[0]["own_data"] else "accuracy"
-    lines = []
+    lines, found = _on_the_best_backbone(found, measure)
     scores = {}
     for runs in grouping.group(selection.choose_settings(selection.best_draws(found)), lambda run: run["method"]):
         score = measures.over(runs, "target", measure)
@@ -42,6 +42,29 @@ def of(found: list[Result]) -> tuple[list[str], Result | None]:
         its_runs = [run for run in its_runs if run["seed"] == its_runs[0]["seed"]]
     take = selection.best_settings(its_runs, lambda runs: measures.over(runs, "target", measure).mean, "oracle")
     return [*lines, sentence], take[0]
+
+
+def _on_the_best_backbone(found: list[Result], measure: str) -> tuple[list[str], list[Result]]:
+    """A sentence, and the runs on that backbone. One method judges them all: the plain classifier, if it has run."""
+    fair = [run for run in found if not run["sees_target"] and run["target_accuracy"] is not None]
+    if not fair:
+        return [], found
+    judge = next((run for run in fair if run["method"] in PLAIN), fair[0])["method"]
+    scores = {}
+    for runs in grouping.group([run for run in fair if run["method"] == judge], _backbone):
+        chosen = selection.choose_settings(selection.best_draws(runs))
+        scores[_backbone(runs[0])] = measures.over(chosen, "target", measure).mean
+    if len(scores) == 1:
+        return [], found
+    best, *others = sorted(scores, key=lambda name: (-scores[name], name))
+    against = ", ".join(f"{scores[name]:.2f} for {name}" for name in others)
+    line = f"Best backbone for {judge}: {best}, with {scores[best]:.2f} against {against}. Methods are compared on it."
+    return [line], [run for run in found if _backbone(run) == best]
+
+
+def _backbone(run: Result) -> str:
+    """As --backbone names it. `deep` has a larger one than that."""
+    return run["settings"].get("backbone", grouping.SHARED_DEFAULTS["backbone"])
 
 
 def _against_plain(best: str, scores: dict[str, Measured], chance: float) -> tuple[str, str]:

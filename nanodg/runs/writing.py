@@ -43,7 +43,7 @@ def _delete(folder: Path, names: list[str]) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def _commit() -> str | None:
+def commit() -> str | None:
     """The commit of a clone, with "-dirty" after it if there are edits."""
     if not (SCRIPTS / ".git").exists():
         return None
@@ -161,7 +161,7 @@ class RunFolder:
             "precisions": sorted(set(precisions)),
             "processes": distributed.world_size(),
             "versions": {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
-            "commit": _commit(),
+            "commit": commit(),
             "code": self.code,
             "started": datetime.now(UTC).isoformat(timespec="seconds"),
         }

@@ -1,0 +1,40 @@
+"""`make gpu-check` around its steps. The steps themselves are too slow for a test; FLAGS=--cpu runs them."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+from helpers import ROOT
+
+from nanodg import Error
+from nanodg.training import devices
+
+
+@pytest.fixture
+def check():
+    return runpy.run_path(str(ROOT / "benchmarks" / "gpu_check.py"))
+
+
+def test_without_a_card_it_says_so_and_fails(check, monkeypatch):
+    monkeypatch.setattr(devices, "gpus", list)
+    with pytest.raises(Error, match="no CUDA card.*FLAGS=--cpu"):
+        check["main"](["--record", "record.md"])
+    assert not Path("record.md").exists()
+
+
+def test_its_steps_get_less_than_ten_minutes(check):
+    assert sum(seconds + 2 for _, seconds in check["STEPS"].values()) < 600
+
+
+def test_it_goes_on_past_a_failure_and_a_hang_and_records_no_path(check):
+    check["STEPS"].clear()
+    check["STEPS"].update(
+        hangs=(lambda bench: bench.run("-c", "import time; time.sleep(600)"), 0.01),
+        fails=(lambda bench: bench.run("-c", f"raise SystemExit({str(ROOT / 'ciddg.py')!r})"), 60),
+        works=(lambda bench: bench.run("-c", "print('fine')"), 60),
+    )
+    with pytest.raises(Error, match="2 of 3 steps failed"):
+        check["main"](["--cpu", "--record", "record.md"])
+    record = Path("record.md").read_text("utf-8")
+    assert all(words in record for words in ("out of time", "status 1", "ciddg.py", "passed", "fine"))
+    assert str(ROOT) not in record
