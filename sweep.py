@@ -103,7 +103,10 @@ def _distinct_jobs(methods: Methods, points: list[Flags], seed: int) -> list[Job
     for name, (module, method) in methods.items():
         for point in points:
             flags = _flags_for(module, method, point | {"seed": seed})
-            identity = settings.identity(settings.resolve(module, flags | {"method": method}))
+            s = settings.resolve(module, flags | {"method": method})
+            if s.draw is not None and s.validation == 0:
+                raise Error(f"--search picks a draw on validation data, and {method} has none; give --validation 0.1")
+            identity = settings.identity(s)
             identity.pop("draw", None)
             key = (module.__file__, json.dumps(identity, sort_keys=True))
             by_settings.setdefault(key, Job(name, registry.script(module), method, flags))

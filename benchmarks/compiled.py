@@ -1,4 +1,4 @@
-"""Do compiled kernels give the losses of eager ones? It trains each kind of loop both ways, in one process as a sweep does.
+"""Do compiled kernels give the losses of eager ones? It trains each kind of loop both ways, in one process.
 
     python benchmarks/compiled.py
 

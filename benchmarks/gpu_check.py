@@ -142,7 +142,7 @@ def _without_paths(text: str) -> str:
     """The record may be published, and a path may hold the user's name."""
     places = {sys.executable: "python", sys.prefix: "ENV", SCRIPTS: ".", tempfile.gettempdir(): "TMP", Path.home(): "~"}
     for place, word in places.items():
-        if len(Path(place).parts) > 1:
+        if len(Path(str(place)).parts) > 1:
             text = text.replace(str(place), word)
     return text
 

@@ -48,7 +48,19 @@ def test_printed_commands_are_quoted(tmp_path, capsys):
     assert result(opening.finished("runs")[0])["target"] == target and not os.path.exists("executed")
 
 
-@pytest.mark.parametrize("flags", ["--grid nope=1", "--grid lr", "--grid lr=-1", "--targets nope", "--seeds 0 -1"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--grid nope=1",
+        "--grid lr",
+        "--grid lr=-1",
+        "--targets nope",
+        "--seeds 0 -1",
+        "--search 2 --preset paper",
+        "--search 0",
+        "--jobs 0",
+    ],
+)
 def test_bad_flags_stop_it_before_any_job(flags):
     with pytest.raises(Error, match=f"{flags.split()[0][:6]}|--lr"):
         sweep.main(["--dataset", "digits", *flags.split()])

@@ -1,4 +1,4 @@
-"""What a sweep recommends: the best backbone, and on it the plain classifier, unless a method is significantly better."""
+"""What a sweep recommends: the best backbone, and the plain classifier unless a method is significantly better."""
 
 from nanodg import evaluate
 from nanodg.reports import grouping, measures, selection
