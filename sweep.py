@@ -11,6 +11,7 @@ import argparse
 import json
 import math
 import shlex
+import statistics
 import sys
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -77,6 +78,8 @@ def plan(args: argparse.Namespace, other_flags: Sequence[str]) -> list[Job]:
     seeds = sorted(set(args.seeds))
     shared = settings.from_dict(settings.Shared, settings.only_shared(given))
     targets = _targets(shared, args.targets or [None], args.selection == selection.LEAVE_ONE_OUT)
+    if args.selection != selection.USUAL and not all(target.name for target in targets):
+        raise Error(f"--selection {args.selection} makes a table of the targets; give --targets, or leave it out")
     count = len(modules) * len(targets) * len(seeds) * math.prod(len(axis) for axis in axes) * (args.search or 1)
     if count > MAX_JOBS:
         remedy = "make --grid, --search or --seeds smaller"
@@ -149,10 +152,10 @@ def _targets(s: settings.Shared, given: list[str | None], with_helpers: bool) ->
         for target in loading.targets(one, domains):
             sources = loading.source_names(one, domains, target)
             columns[target] = Target(target or "", len(sources), is_helper=False)
-            if not with_helpers:
+            if target is None or not with_helpers:
                 continue
-            if target is None or len(sources) < 2:
-                raise Error(f"--selection {selection.LEAVE_ONE_OUT} needs a target and two sources; leave it out")
+            if len(sources) < 2:
+                raise Error(f"--selection {selection.LEAVE_ONE_OUT} needs two sources or more; leave it out")
             for source in sources:
                 both = loading.joined([*loading.held_out(target, domains), source], domains)
                 helpers[both] = Target(both, len(sources) - 1, is_helper=True)
@@ -186,32 +189,47 @@ def _grid_axis(item: str, modules: list[ModuleType], parser: argparse.ArgumentPa
 # Reporting
 
 
-def _advice(job: Job, sites: list[str]) -> str:
-    """The command that trains this job's method and settings on all sites."""
+def _advice(job: Job, runs: list[grouping.Result]) -> list[str]:
+    """The command that trains this job's method and settings on every image. `runs` had those settings."""
     flags = {name: value for name, value in job.flags.items() if name != "fresh"}
     if "draw" not in flags:  # a draw belongs to its seed
         del flags["seed"]
-    no_target = "" if "none" in sites else "none"
-    job = job._replace(flags=flags | {"target": no_target, "out": "final"})
-    return f"Take {job.method}. To train it on all sites: {job.command()}"
+    flags |= {"target": "" if "none" in runs[0]["targets"] else "none", "out": "final", "test": 0}
+    if not any(run["reads_validation"] for run in runs):
+        flags["validation"] = 0
+        if statistics.median_high(run["selected_step"] / run["config"]["steps"] for run in runs) < 1:
+            flags.pop("epochs", None)
+            flags["steps"] = statistics.median_high(run["selected_step"] for run in runs)
+    return [
+        "The final model has no test images, so its row above is its estimate; evaluate.py --on scores a new site.",
+        f"Take {job.method}. To train it on all sites: {job._replace(flags=flags).command()}",
+    ]
+
+
+def _cells(jobs: list[Job]) -> set[str]:
+    """What these jobs fill in the tables. One draw is enough for that, since others may diverge."""
+    return {job._replace(flags=job.flags | {"draw": 0}).command() for job in jobs}
 
 
 def report(jobs: list[Job], folders: list[Path | None], has_grid: bool, rule: str) -> None:
-    """Prints the tables, and the verdict if every job has finished."""
-    found = grouping.read(folder for job, folder in zip(jobs, folders, strict=True) if folder and not job.is_helper)
+    """Prints the tables, and the verdict if they are whole."""
+    finished = [(job, folder) for job, folder in zip(jobs, folders, strict=True) if folder]
+    found = grouping.read(folder for job, folder in finished if not job.is_helper)
     made = comparison.make_tables(found)
     if has_grid:  # after every point of the grid, the points that source validation data chooses
         made += comparison.make_tables(found, choose=True)
-    if rule != selection.USUAL and found:
-        made += comparison.make_tables(grouping.read(filter(None, folders)), rule=rule, choose=has_grid)
+    is_whole = _cells(jobs) == _cells([job for job, _ in finished])
+    if is_whole and rule != selection.USUAL:
+        made += comparison.make_tables(grouping.read(folder for _, folder in finished), rule=rule, choose=has_grid)
     for table in made:
         print(tables.markdown(table) + "\n")
-    if None in folders:
+    if not is_whole:
         return
     for same_data in grouping.group([run for run in found if run["target"] is not None], grouping.task_key):
         lines, take = verdict.of(same_data)
         if take:
-            lines.append(_advice(jobs[folders.index(take["folder"])], take["targets"]))
+            alike = [run for run in same_data if grouping.recipe(run) == grouping.recipe(take)]
+            lines += _advice(jobs[folders.index(take["folder"])], alike)
         print("\n".join(lines))
 
 

@@ -61,6 +61,7 @@ def train(method: str | Path, **flags: Any) -> list[Path]:
 def launch(module: ModuleType, flags: dict[str, Any]) -> list[Path]:
     """Trains one method with each target held out in turn. Returns the run folders."""
     s = settings.resolve(module, flags)
+    drawn = list(settings.layers(module, flags)["draw"])
     code = registry.checked_hash(module, s.backbone)
     device = devices.pick(s.device)
     dataset = loading.Dataset(s)
@@ -70,7 +71,7 @@ def launch(module: ModuleType, flags: dict[str, Any]) -> list[Path]:
         for k, target in enumerate(targets):
             its_settings = replace(s, target=target or "")  # an empty target holds out nothing
             splits = dataset.split(target)
-            folder = writing.RunFolder(its_settings, splits, module, code)
+            folder = writing.RunFolder(its_settings, splits, module, code, drawn)
             folder.later_targets = targets[k + 1 :]
             if not folder.is_finished():
                 Run(its_settings, splits, device, folder).execute(module.train)
@@ -238,6 +239,7 @@ class Run(Generic[S]):
     def trials(self, choices: Sequence[R]) -> Iterator[R]:
         """In place of the batches, for a method that is fitted in one go. The model is scored after each choice."""
         self.steps = len(choices)
+        self.supervisor.reads_validation = True
         self.supervisor.begin(self.state, self.steps, self.steps, self._weights_record)
         for choice in choices[self.done :]:
             yield choice
@@ -278,6 +280,7 @@ class Run(Generic[S]):
 
     def validation_loss(self) -> float:
         """The model's cross-entropy on the source validation images, with the weights that it has now."""
+        self.supervisor.reads_validation = True
         loss = evaluate.score(self.state.model, self.splits.validation, self.device, self.dtype).loss
         if loss is None:
             raise Error(f"{self.settings.method} reads the validation loss; give --validation a share above 0")

@@ -172,12 +172,6 @@ def ranges(s: Shared) -> Ranges:
     return {"lr": (s.lr / 5, s.lr * 5), "l2": (1e-6, 1e-2)}
 
 
-def to_draw(module: ModuleType, s: Shared) -> Ranges:
-    """The method's ranges, for the settings that it reads."""
-    its_ranges = getattr(module, "ranges", ranges)(s)
-    return {name: limits for name, limits in its_ranges.items() if name not in unread(module, s)}
-
-
 def unread(module: ModuleType, s: Shared) -> set[str]:
     """The settings that make no difference to this run. A sweep does not vary them."""
     names = set(module.unread(s)) if hasattr(module, "unread") else set()
@@ -322,18 +316,23 @@ def _drawn(module: ModuleType, s: Shared, flags: Mapping[str, Any]) -> dict[str,
 
     A value depends on the seed, the draw and its name, so methods are compared at the same learning rates.
     """
-    if not s.draw:
+    if s.draw is None:
         return {}
     hints = get_type_hints(module.Settings)
     values = {}
-    for name, (low, high) in to_draw(module, s).items():
-        if name in flags:
+    for name, (low, high) in getattr(module, "ranges", ranges)(s).items():
+        if name in flags or name in unread(module, s):
             continue
         if name not in hints or not 0 < low <= high:
             raise Error(f"{module.__file__}: cannot draw {name} from {low} to {high}; name a setting, and stay above 0")
         share = random.Random(f"{s.seed} {s.draw} {name}").random()
         value = low * (high / low) ** share
-        values[name] = round(value) if _value_type(hints[name]) is int else float(f"{value:.3g}")
+        if s.draw == 0:
+            values[name] = getattr(s, name)
+        elif _value_type(hints[name]) is int:
+            values[name] = round(value)
+        else:
+            values[name] = float(f"{value:.3g}")
     return values
 
 

@@ -32,6 +32,7 @@ class Supervisor:
         self.meter = meter.Meter(distributed.share(s.batch_size), device)
         self.signals = checkpoint.Signals()
         self.has_begun = False
+        self.reads_validation = False  # the method itself needs validation data
         self._cleanup = ExitStack()
 
     @contextmanager
@@ -234,13 +235,14 @@ class Supervisor:
             "seconds": round(time.monotonic() - self.folder.start_time, 2),
             "train_images_per_second": speed,
             "sees_target": sees_target,
+            "reads_validation": self.reads_validation,
             "own_data": s.own_data,
             "differs_from_benchmark": self.splits.differs_from_benchmark,
             "backbone": backbones[0] if backbones else s.backbone,
             "targets": self.splits.all_targets,
             "fingerprint": self.splits.fingerprint,
             "settings": settings.identity(s),
-            "drawn": [] if s.draw is None else ["draw", *settings.to_draw(self.folder.module, s)],
+            "drawn": [] if s.draw is None else ["draw", *self.folder.drawn],
             "code": self.folder.code,
         }
 

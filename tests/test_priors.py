@@ -152,6 +152,28 @@ def test_a_grid_shows_every_point_and_the_last_command_trains_on_all_sites(capsy
     runner.main("nanodg.baselines", words)
     final = opening.load("final")
     assert final.config["domains"] == ["blur", "noise", "none"] and final.settings.lr == 0.01
+    assert {
+        line.rpartition(",")[2] for line in (opening.finished("final")[0] / "split.csv").read_text().split()[1:]
+    } == {"train"}
+
+
+@pytest.mark.parametrize(
+    "method, selected, wanted",
+    [
+        ("unconditional", [2, 4, 4], "--test 0 --validation 0"),
+        ("unconditional", [2, 2, 4], "--test 0 --validation 0 --steps 2"),
+        ("swad", [2, 2, 4], "--test 0"),
+        ("svm", [2, 2, 4], "--test 0"),
+    ],
+)
+def test_the_final_model_takes_the_selected_steps_and_keeps_validation_only_if_its_method_reads_it(
+    method, selected, wanted, train
+):
+    run = result(train(method, steps=4)) | {"config": {"steps": 4}}
+    advice = sweep._advice(
+        sweep.Job(method, [], method, {"seed": 0}), [run | {"selected_step": step} for step in selected]
+    )
+    assert advice[-1].endswith(f"--out final {wanted}")
 
 
 def test_one_source_cannot_be_shifted():

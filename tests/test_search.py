@@ -54,7 +54,8 @@ def test_every_method_can_be_drawn(flags):
         for draw in 1, 2, 3:
             s = settings.resolve(module, flags | {"method": method, "draw": draw})
             changed = {key for key in vars(s) if getattr(s, key) != getattr(default, key)}
-            assert changed <= {"draw", *settings.to_draw(module, default)} and not changed & settings.unread(module, s)
+            drawn = settings.layers(module, flags | {"method": method, "draw": 0})["draw"]
+            assert changed <= {"draw", *drawn} and not changed & settings.unread(module, s)
 
 
 def test_in_a_search_each_seed_draws_its_split_and_otherwise_none_does():
@@ -169,7 +170,32 @@ def test_the_chosen_draws_go_into_a_file_and_their_number_into_the_caption(capsy
     assert (first["target"], first["seed"], first["settings"]) == ("a", 0, {"draw": best, "lr": best})
 
 
+def test_runs_that_lack_what_a_rule_needs_are_left_out_of_its_choice():
+    made_up_sweep(random.Random(0))
+    for draw in range(3):
+        Path(f"runs/set/m/b+c-0-{draw}/result.json").unlink()
+    Path("runs/set/m/a+b-0-0/result.json").unlink()
+    (table,) = comparison.make_tables(grouping.read(["runs"]), rule=LODO)
+    assert table.rows["m"][0].seeds == 2 and table.rows["m"][1:3] == [None, None] and "empty cell" in table.notes[-1]
+
+
 # End to end
+
+
+def test_a_search_has_its_own_row_and_so_has_each_value_that_a_flag_fixes(train):
+    train("unconditional", lr=0.01)
+    for flags in {}, {"lr": 0.01}, {"lr": 0.02}:
+        for draw in 0, 1:
+            train("unconditional", draw=draw, **flags)
+    (table,) = comparison.make_tables(grouping.read(["runs"]))
+    labels = [f"unconditional (lr={lr}, search)" for lr in (0.01, 0.02, "drawn")]
+    assert list(table.rows) == ["unconditional", *labels] and "best of 2 draws" in table.notes[0]
+
+
+def test_a_draw_that_fails_does_not_withhold_the_verdict(train, capsys):
+    jobs = [sweep.Job("erm", [], "unconditional", {"target": "90", "seed": 0, "draw": draw}) for draw in (0, 1)]
+    sweep.report(jobs, [train("unconditional", draw=0), None], False, "validation-accuracy")
+    assert "Best accuracy" in capsys.readouterr().out
 
 
 def test_a_search_with_leave_one_domain_out_ends_with_a_command_that_trains_the_chosen_draw(capsys):
@@ -181,7 +207,10 @@ def test_a_search_with_leave_one_domain_out_ends_with_a_command_that_trains_the_
     assert "leave-one-domain-out validation, as are the settings" in out and "a+b" not in out
     command = shlex.split(out.splitlines()[-1].partition("all sites: ")[2])
     runner.main("nanodg.baselines", command[2:])
-    assert result(opening.finished("final")[0])["settings"] in [result(f)["settings"] for f in opening.finished("runs")]
+    final = opening.load("final").settings
+    assert (final.draw, final.lr, final.l2) in [
+        (s.draw, s.lr, s.l2) for s in (opening.load(f).settings for f in opening.finished("runs"))
+    ]
 
 
 def test_leave_one_domain_out_holds_out_each_pair_once_and_asks_for_what_it_lacks(capsys, finished):

@@ -59,12 +59,14 @@ def _tables_of_one_dataset(found: list[Result], view: View) -> list[tables.Score
         chosen = selection.choose_settings(found, view.rule)
         notes += grouping.choice_notes(found, chosen)
         found = chosen
-    if view.choose or any("draws" in run for run in found):
+    if view.choose or grouping.draws(found):
         how += ", as are the settings"
     rows = grouping.by_label(found, show_settings=not view.choose)
     notes += grouping.notes(rows)
     if view.rule != selection.USUAL and not all(selection.has_oracle(run) for run in found):
         notes.append("Some runs scored their target only once. For this rule, run them again with --oracle.")
+    if view.rule == selection.LEAVE_ONE_OUT and any(run["target_accuracy"] is None for run in found):
+        notes.append("An empty cell lacks the runs that hold out one of its sources too.")
     targets = grouping.targets(found)
     name = grouping.dataset_name(found[0])
     set_up = f"on {latex.as_in_papers(name)} ({_set_up(found)}), {how}."
@@ -124,9 +126,8 @@ def _set_up(found: list[Result]) -> str:
             kind = "randomly initialised"
         backbones.add(f"{kind} {run['backbone']}")
     text = " or ".join(sorted(backbones))
-    draws = {run["draws"] for run in found if "draws" in run}
-    if draws:
-        text += f"; {max(draws)} draws of the settings"
+    if grouping.draws(found):
+        text += f"; {grouping.draws(found)} draws of the settings"
     if any(run.get("differs_from_benchmark") for run in found):
         text += "; not the whole benchmark"
     return text
@@ -193,6 +194,7 @@ def _write_chosen_settings(path: Path, found: list[Result], view: View) -> None:
     for runs in _by_table(found, view.rule):
         for run in selection.choose_settings(runs, view.rule) if view.choose else runs:
             entry = {key: run[key] for key in ("dataset", "method", "target", "seed")}
+            entry |= {"held_out": run.get("held_out_together", [run["target"]]), "folder": str(run["folder"])}
             entries.append(entry | {"settings": run.get("chosen_settings", run["settings"])})
     files.write_json(path, entries)
     console.say(f"chosen settings: {path}")

@@ -78,7 +78,7 @@ def images_key(run: Result) -> tuple[object, ...]:
 
 def recipe(run: Result) -> str:
     """Equal for runs that may share a row: they differ in target and seed alone."""
-    return json.dumps([run["settings"], version(run)], sort_keys=True)
+    return json.dumps([run["settings"], version(run), run.get("drawn") or []], sort_keys=True)
 
 
 def version(run: Result) -> tuple[str | None, ...]:
@@ -110,6 +110,8 @@ def by_label(found: list[Result], show_settings: bool = True) -> dict[str, list[
 def label(run: Result, others: list[Result], show_settings: bool = True) -> str:
     """The method, and what sets this run apart from the others."""
     words = _setting_words(run, others) if show_settings else []
+    if show_settings and "draws" in run and not all("draws" in other for other in others):
+        words.append("search")
     if any(other["method"] == run["method"] and other["code"] != run["code"] for other in others):
         words.append(f"code {run['code'] or 'unknown'}")
     if run["origin"]:
@@ -121,13 +123,17 @@ def label(run: Result, others: list[Result], show_settings: bool = True) -> str:
 
 def _setting_words(run: Result, others: list[Result]) -> list[str]:
     words = [run[key] for key in ("preset", "backbone") if any(other[key] != run[key] for other in others)]
-    peers = [other for other in others if (other["method"], other["preset"]) == (run["method"], run["preset"])]
+    peers = [other for other in others if _kind(other) == _kind(run)]
     for name in _differing_settings([run, *peers]):
         value = _all_settings(run).get(name, "default")
         if isinstance(value, list):
             value = "+".join(str(item) for item in value) or "none"
         words.append(f"{name}={value}")
     return words
+
+
+def _kind(run: Result) -> tuple[str, str, bool]:
+    return run["method"], run["preset"], "draws" in run
 
 
 def _all_settings(run: Result) -> dict[str, Any]:
@@ -191,14 +197,18 @@ def choice_notes(found: list[Result], chosen: list[Result]) -> list[str]:
     return lines
 
 
+def draws(found: list[Result]) -> str:
+    """Among how many draws the runs of a search were chosen. It is empty without a search."""
+    counts = sorted({run["draws"] for run in found if "draws" in run})
+    return f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else "".join(map(str, counts))
+
+
 def notes(rows: dict[str, list[Result]]) -> list[str]:
     """What a reader must know before comparing the rows."""
     found = [run for members in rows.values() for run in members]
     lines = [published.WEB_NOTE] if published.is_web_pretrained(found[0]) else []
-    draws = sorted({run["draws"] for run in found if "draws" in run})
-    if draws:
-        count = f"{draws[0]} to {draws[-1]}" if len(draws) > 1 else draws[0]
-        lines.append(f"In a search, each target and seed has the best of {count} draws, by the same rule.")
+    if draws(found):
+        lines.append(f"In a search, each target and seed has the best of {draws(found)} draws, by the same rule.")
     differing = _differing_settings(found)
     shared = [f.name for f in fields(settings.Shared) if f.name in differing and f.name != "method"]
     if shared:

@@ -48,17 +48,19 @@ def _at_best_row(run: Result, log: Log, rule: str) -> Result:
 
 
 def _leave_one_out(found: list[Result]) -> list[Result]:
-    """A run is judged by its helpers. Each held out one of its sources too, and is read on that source alone."""
-    scored = [run for run in found if run["target"] is not None and has_oracle(run)]
+    """A run is judged by its helpers. For the target a and the source b, that is the run a+b, read on b alone."""
+    key, _ = evaluate.RULES[LEAVE_ONE_OUT]
     picked = []
-    for alike in grouping.group(scored, lambda run: (grouping.images_key(run), grouping.recipe(run), run["seed"])):
-        by_domains = {(_held_out(run), run["target"]): run for run in alike}
+    for alike in grouping.group(found, lambda run: (grouping.images_key(run), grouping.recipe(run), run["seed"])):
+        by_domains = {(_held_out(run), run["target"]): run for run in alike if has_oracle(run)}
         for run in alike:
             wanted = [(_held_out(run) | {source}, source) for source in run["config"].get("domains", [])]
             if wanted and all(domains in by_domains for domains in wanted):
                 log = _with_held_out_sources(_log(run), [by_domains[domains] for domains in wanted])
                 picked.append(_at_best_row(run, log, LEAVE_ONE_OUT))
-    if not picked:
+            elif "held_out_together" not in run:  # it is no helper itself, so it gets an empty cell
+                picked.append(run | {"target_accuracy": None, key: None})
+    if all(run[key] is None for run in picked):
         remedy = f"give sweep.py --selection {LEAVE_ONE_OUT}"
         raise Error(f"--selection {LEAVE_ONE_OUT} needs more runs, which each hold out a source too; {remedy}")
     return picked
@@ -108,6 +110,8 @@ def choose_settings(found: list[Result], rule: str = USUAL) -> list[Result]:
 
 def _best_by_rule(rivals: list[Result], rule: str) -> list[Result]:
     key, _ = evaluate.RULES[rule]
+    if rule != USUAL:  # the table says that some runs lack what this rule needs
+        rivals = [run for run in rivals if run[key] is not None] or rivals[:1]
     is_balanced = any(run.get("own_data") or grouping.balances(run) for run in rivals)
     has_figure = all(run.get("balanced_validation_accuracy") is not None for run in rivals)
     if rule == USUAL and is_balanced and has_figure:
@@ -117,8 +121,7 @@ def _best_by_rule(rivals: list[Result], rule: str) -> list[Result]:
 
 def _mean(key: str, runs: list[Result]) -> float:
     if any(run[key] is None for run in runs):
-        needed = "--validation" if "validation" in key else "a --target and --oracle"
-        raise Error(f"to choose for {runs[0]['method']}, its runs need {needed}")
+        raise Error(f"to choose for {runs[0]['method']}, its runs need --validation")
     return statistics.fmean(run[key] for run in runs)
 
 

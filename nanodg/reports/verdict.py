@@ -39,7 +39,9 @@ def of(found: list[Result]) -> tuple[list[str], Result | None]:
     # For a model of all sites, every held-out site was one of its sources, so they may choose its settings.
     its_runs = [run for run in found if run["method"] == choice]
     if its_runs[0].get("drawn"):  # each seed has other draws
-        its_runs = [run for run in its_runs if run["seed"] == its_runs[0]["seed"]]
+        by_draw = grouping.group([run for run in its_runs if run["seed"] == its_runs[0]["seed"]], grouping.recipe)
+        most = max(len(runs) for runs in by_draw)  # a draw may have failed on some sites
+        its_runs = [run for runs in by_draw if len(runs) == most for run in runs]
     take = selection.best_settings(its_runs, lambda runs: measures.over(runs, "target", measure).mean, "oracle")
     return [*lines, sentence], take[0]
 

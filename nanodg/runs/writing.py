@@ -28,12 +28,13 @@ ANALYSES = ["probes.json", "probes.png", "samples.png", "confusion.png", "grad-c
 ANALYSES += ["projection-features.png", "projection-z.png"]
 
 
-def name_for(s: settings.Shared, splits: batches.Splits, target: str | None) -> str:
+def name_for(s: settings.Shared, splits: batches.Splits, target: str | None, drawn: Sequence[str] = ()) -> str:
     """<target>-seed<n>-<hash of the settings and the data>. The folder's name adds the hash of the code to this."""
     digit_set = "" if s.family == "images" else s.dataset  # image files are identified by their fingerprint alone
     identity: list[object] = [settings.identity(s), digit_set, splits.fingerprint, target, s.seed]
     if s.own_data:  # the fingerprint ignores letter case
         identity.append(splits.classes)
+    identity += drawn  # two searches that fix other settings never share a run
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
     return f"{files.safe_name(target or 'none')}-seed{s.seed}-{digest}"
 
@@ -57,7 +58,10 @@ def commit() -> str | None:
 class RunFolder:
     """<out>/<dataset>/<method>/<name>-<code>"""
 
-    def __init__(self, s: settings.Shared, splits: batches.Splits, module: ModuleType, code: str) -> None:
+    def __init__(
+        self, s: settings.Shared, splits: batches.Splits, module: ModuleType, code: str, drawn: Sequence[str] = ()
+    ) -> None:
+        self.drawn = drawn  # the names of the settings that a search draws
         self.settings = s
         self.splits = splits
         self.module = module
@@ -68,7 +72,7 @@ class RunFolder:
         self.resumed_from = 0
 
         out = files.folder("--out", s.out)
-        name = name_for(s, splits, splits.held_out)
+        name = name_for(s, splits, splits.held_out, drawn)
         self.path = out / files.safe_name(splits.name) / files.safe_name(s.method) / f"{name}-{self.code}"
         self.versions = self._existing(name)  # of this experiment, with any code
         self.path = next((folder for folder in self.versions if folder.name == self.path.name), self.path)
@@ -119,7 +123,7 @@ class RunFolder:
     def _start_again(self) -> None:
         """It marks the later targets too. So if the command is stopped, and goes on without --fresh, all are new."""
         for target in self.splits.held_out, *self.later_targets:
-            for folder in self._existing(f"{name_for(self.settings, self.splits, target)}-{self.code}"):
+            for folder in self._existing(f"{name_for(self.settings, self.splits, target, self.drawn)}-{self.code}"):
                 for place in folder, folder / opening.STAGING:
                     _delete(place, CHECKPOINTS)
                 if (folder / "result.json").exists():
