@@ -8,8 +8,8 @@ On a CPU, compiling needs a C++ compiler.
 import tempfile
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 from torch._dynamo.utils import counters
 
 from nanodg import Error, console, runner
@@ -28,16 +28,30 @@ LOOPS: dict[str, dict[str, Any]] = {
 STEPS = 10
 # Adam would magnify the rounding of a gradient that is nearly 0, and so would a long run.
 SHORT = dict(dataset="rotated-digits", target="90", backbone="digits-small", optimiser="sgd", lr=0.01)
-SHORT |= dict(precision="float32", steps=STEPS, evaluations=STEPS, oracle=False, augment=["none"])
-TOLERANCE = 1e-3  # the log has five digits
+SHORT |= dict(precision="float32", steps=STEPS, evaluations=STEPS, validation=0, oracle=False, augment=["none"])
+TOLERANCE = 1e-3
 
 
-def losses(flags: dict[str, Any]) -> list[float]:
-    """Each step's task loss, and the validation loss after it."""
+def train(flags: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Each step's loss, and the last weights."""
     (folder,) = runner.train(**flags)
-    return [
-        row[name] for row in opening.read_log(folder) for name in ("loss", "task", "validation_loss") if name in row
-    ]
+    losses = [row.get("task") or row["loss"] for row in opening.read_log(folder)]
+    weights = [p.detach().flatten() for p in opening.load(folder).model.parameters()]
+    return torch.tensor(losses), torch.cat(weights)
+
+
+def compare(flags: dict[str, Any]) -> tuple[int, float, float]:
+    """The number of compiled graphs, and the relative differences in the losses and in the change of the weights.
+
+    A few steps hardly move the loss, so a wrong gradient would show only in the weights.
+    """
+    _, start = train(flags | {"compile": "off", "lr": 0})
+    eager_losses, eager = train(flags | {"compile": "off"})
+    counters.clear()
+    losses, compiled = train(flags | {"compile": "on"})
+    in_losses = (losses / eager_losses - 1).abs().max()
+    in_weights = (compiled - eager).norm() / (eager - start).norm()
+    return counters["stats"]["unique_graphs"], float(in_losses), float(in_weights)
 
 
 def main() -> None:
@@ -45,23 +59,18 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     args = parser.parse_args()
     console.be_quiet()
-    rows = [["loop", "graphs", "largest relative difference"]]
+    rows = [["loop", "graphs", "difference in the losses", "in the change of the weights"]]
     failed = []
     for name, loop in LOOPS.items():
         with tempfile.TemporaryDirectory() as scratch:
-            flags = SHORT | loop | dict(device=args.device, out=scratch, fresh=True)
-            eager = np.array(losses(flags | {"compile": "off"}))
-            counters.clear()
-            compiled = np.array(losses(flags | {"compile": "on"}))
-        graphs = counters["stats"]["unique_graphs"]
-        difference = np.abs(compiled / eager - 1).max()
-        rows.append([name, str(graphs), f"{difference:.0e}"])
-        if graphs == 0 or not difference < TOLERANCE:
+            graphs, in_losses, in_weights = compare(SHORT | loop | dict(device=args.device, out=scratch, fresh=True))
+        rows.append([name, str(graphs), f"{in_losses:.0e}", f"{in_weights:.0e}"])
+        if not (graphs > 0 and in_losses < TOLERANCE and in_weights < TOLERANCE):
             failed.append(name)
     print(f"{devices.describe(devices.pick(args.device))}; torch {torch.__version__}; {STEPS} steps\n")
     print(tables.grid(rows))
     if failed:
-        raise Error(f"not compiled, or other losses than eager kernels give: {'; '.join(failed)}; give --compile off")
+        raise Error(f"not compiled, or other results than eager kernels give: {'; '.join(failed)}; give --compile off")
 
 
 if __name__ == "__main__":
