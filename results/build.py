@@ -5,10 +5,11 @@
 Each table is a function here. On the page, it stands between `<!-- its name -->` and `<!-- end -->`.
 """
 
+import importlib
 import json
 import re
-import runpy
 import statistics
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import claims
 import crossover
 import photos
 import records
+import search
 import table_1
 from records import Record, by_seed, find, short, text
 
@@ -24,6 +26,7 @@ from nanodg.reports import measures, plots, published, tables
 from nanodg.runs import registry
 
 DOCS = records.HERE.parent / "docs"
+sys.path.append(str(DOCS.parent / "benchmarks"))
 PAGES = [DOCS / "results.md", records.HERE / "README.md"]
 PACS = ["art_painting", "cartoon", "photo", "sketch"]
 ANGLES = ["0", "30", "60", "90"]
@@ -164,22 +167,23 @@ def invariance() -> Rows:
     runs["ciddg, one step"] = find("single-step", "ciddg")[0]
     for method in "dann", "g2dm", "entropy":
         runs[method] = find("crossover", method, dataset="painted-mnist")[0]
-    rows = [["features of", "target", "all classes", *"0123456789"]]
+    rows = [["features of", "target", "over all classes", "within a class"]]
     for label, record in runs.items():
         probe = record["probes"]["features"]
-        by_class = [f"{mean:.0f}" for mean, _, _ in probe["domain_by_class"].values()]
-        rows.append([label, f"{record['target_accuracy']:.1f}", f"{probe['domain'][0]:.0f}", *by_class])
+        by_class = [mean for mean, _, _ in probe["domain_by_class"].values()]
+        within = f"{statistics.fmean(by_class):.0f} ({min(by_class):.0f} to {max(by_class):.0f})"
+        rows.append([label, f"{record['target_accuracy']:.1f}", f"{probe['domain'][0]:.0f}", within])
     return rows
 
 
 def rotated() -> Rows:
-    rows = [["method", *ANGLES, "mean", "published, 90"]]
+    rows = [["method", "mean of the four angles", "90°", "published, 90°"]]
     for experiment, stem in ("adversaries", "ciddg"), ("rotated-mnist", "shallow"):
         for method in registry.method_files()[stem]:
             found = find(experiment, method)
             *cells, mean, _ = _by_target(found, ANGLES)
             rows.append(
-                [method, *cells, "-" if "-" in cells else mean, f"{claims.in_the_paper(claims.ROTATED, method):.2f}"]
+                [method, "-" if "-" in cells else mean, cells[-1], f"{claims.in_the_paper(claims.ROTATED, method):.2f}"]
             )
     return rows
 
@@ -239,17 +243,25 @@ def baselines() -> Rows:
     return rows
 
 
+def _summary(benchmark: str, record: str) -> Rows:
+    """The table that a benchmark prints, from its record."""
+    summary = importlib.import_module(benchmark).summary
+    return summary(json.loads((records.HERE / record).read_text("utf-8")))
+
+
 def awkward_data() -> Rows:
-    summary = runpy.run_path(str(DOCS.parent / "benchmarks" / "awkward.py"))["summary"]
-    return summary(json.loads((records.HERE / "awkward.json").read_text("utf-8")))
+    return _summary("awkward", "awkward.json")
+
+
+def all_images() -> Rows:
+    return _summary("all_images", "all-images.json")
 
 
 def filled(page: Path) -> str:
     builders: list[Callable[[], Rows]] = [crossover_table, priors, photos.photo_priors, photos.pacs, claims.main_claims]
     builders += [shifts, other_priors, invariance, mnist, rotated, claims.all_claims]
-    builders += [table_1.variants, table_1.full_network, table_1.directions, table_1.trials]
-    builders += [table_1.lucky_gaps, table_1.angle_probes]
-    builders += [photos.frozen, photos.frozen_trials, photos.photo_prior_gains, awkward_data]
+    builders += [table_1.variants, table_1.full_network, table_1.angle_probes, search.tuned]
+    builders += [photos.frozen, photos.photo_prior_gains, awkward_data, all_images, photos.ladder]
     builders += [web, resnets, selection, probes, domain_nets, baselines, examples]
     by_name = {builder.__name__: builder for builder in builders}
 
@@ -291,4 +303,5 @@ if __name__ == "__main__":
     draw_crossover()
     draw_priors()
     photos.draw_priors(DOCS / "photo-priors.png")
+    photos.draw_ladder(DOCS / "ladder.png")
     table_1.draw(DOCS / "table-1.png")

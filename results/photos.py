@@ -1,9 +1,10 @@
 """The tables of frozen features on PACS, and of the prior shift on its photos."""
 
+import json
 import statistics
 from pathlib import Path
 
-from records import Record, by_seed, find, short, text
+from records import HERE, Record, by_seed, find, short, text
 
 from nanodg import evaluate
 from nanodg.reports import measures, plots
@@ -14,6 +15,12 @@ BACKBONES = {"frozen-dinov2": "DINOv2 ViT-S", "frozen-clip32": "CLIP ViT-B/32", 
 EXAMPLES = ["linear-probe", "coral", "groupdro", "mixup"]
 SHIFTS = [0, 0.9, 0.98]
 SHIFTED_METHODS = ["deep-all", "deep-domain", "deep-conditional", "ciddg", "conditional"]
+LADDER = {  # each backbone's experiment, and the method that is the plain classifier on it
+    "DINOv2 ViT-S": ("frozen-dinov2", "unconditional"),
+    "DINOv2 ViT-B": ("frozen-dinov2", "deep"),
+    "CLIP ViT-B/32": ("frozen-clip32", "unconditional"),
+    "CLIP ViT-B/16": ("frozen-clip16", "unconditional"),
+}
 Rows = list[list[str]]
 
 
@@ -34,16 +41,44 @@ def pacs() -> Rows:
     return rows
 
 
+def _first_pass(found: list[Record]) -> float:
+    """The minutes that these runs' backbone takes."""
+    return json.loads((HERE / "first-pass.json").read_text("utf-8"))["minutes"][found[0]["backbone"]]
+
+
+def ladder() -> Rows:
+    rows = [["backbone", "--backbone", "--image-size", "first pass, minutes", "accuracy"]]
+    for name, runs in LADDER.items():
+        found = find(*runs)
+        size = found[0]["settings"]["image_size"]
+        rows.append([name, found[0]["backbone"], str(size), f"{_first_pass(found):.0f}", short(by_seed(found))])
+    return rows
+
+
+def draw_ladder(path: Path) -> None:
+    with plots.figure(path, 5.5, 3.2) as figure:
+        axes = figure.subplots()
+        for name, runs in LADDER.items():
+            found = find(*runs)
+            point = _first_pass(found), statistics.fmean(by_seed(found).values())
+            axes.plot(*point, color=plots.colour(int(name.startswith("CLIP"))), marker="o")
+            axes.annotate(name, point, xytext=(0, -13), textcoords="offset points", ha="center")
+        axes.set(xlabel="first pass on two cores (minutes)", ylabel="accuracy on the target (%)", xscale="log")
+        axes.set_xticks([2, 5, 10, 20, 50], ["2", "5", "10", "20", "50"])
+        axes.set_title("PACS: a head on frozen features")
+        axes.margins(0.15)
+
+
 def frozen() -> Rows:
-    rows = [["method", "seeds", *PACS, "mean", "− unconditional", "in-domain"]]
+    rows = [["method", "target", "− unconditional", "in-domain"]]
     plain = by_seed(find("frozen-dinov2", "unconditional"))
     for method in [*registry.methods(), *EXAMPLES]:
         found = find("frozen-dinov2", method)
         label = f"{method} (sees unlabelled target)" if found[0]["sees_target"] else method
-        gain = measures.paired_difference(by_seed(found), plain) if method != "unconditional" else {}
-        cells = [short(cell) if cell else "none" for cell in _cells(found)]
-        in_domain = by_seed(found, "in_domain_accuracy")
-        rows.append([label, str(len(in_domain)), *cells, short(gain, True) if gain else "none", short(in_domain)])
+        on_targets = by_seed(found)
+        gain = measures.paired_difference(on_targets, plain) if method != "unconditional" else {}
+        cells = [short(on_targets) if on_targets else "none", short(gain, True) if gain else "none"]
+        rows.append([label, *cells, short(by_seed(found, "in_domain_accuracy"))])
     return rows
 
 
@@ -71,25 +106,6 @@ def photo_prior_gains() -> Rows:
             label = f"ciddg − {rival}, both balanced" if balanced else f"ciddg − {rival}"
             pairs = [(_shifted("ciddg", shift, balanced), _shifted(rival, shift, balanced)) for shift in SHIFTS]
             rows.append([label, *(text(measures.paired_difference(a, b), signed=True) for a, b in pairs)])
-    return rows
-
-
-def frozen_trials() -> Rows:
-    trials = {
-        "CLIP ViT-B/32: unconditional": find("film-trials", "unconditional"),
-        "conditional, --film-lr 1": find("film-trials", "conditional", film_lr=1),
-        "conditional, --film-lr 0.1 (chosen)": find("film-trials", "conditional", film_lr=0.1),
-        "DINOv2, shift 0.98: deep-all": find("frozen-trials", "deep-all"),
-    }
-    for strength in 0.5, 1.5, 5, 15:
-        chosen = " (chosen)" if strength == 1.5 else ""
-        trials[f"ciddg, --strength {strength:g}{chosen}"] = find("frozen-trials", "ciddg", strength=strength)
-    for limit in 3, 10, 30, 1000:
-        chosen = " (chosen)" if limit == 30 else ""
-        trials[f"deep-all, balanced, {limit} repeats at most{chosen}"] = find(f"pair-repeats-{limit}", "deep-all")
-    rows = [["trial", "held-out source", "in-domain"]]
-    for label, found in trials.items():
-        rows.append([label, text(by_seed(found)), text(by_seed(found, "in_domain_accuracy"))])
     return rows
 
 

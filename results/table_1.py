@@ -8,7 +8,7 @@ from typing import Any
 import claims
 from records import Record, by_seed, find, gain, short, text
 
-from nanodg.reports import grouping, measures, plots
+from nanodg.reports import plots
 
 VARIANTS = ["deep-all", "deep-domain", "deep-conditional", "deep-normalized", "ciddg"]
 PAIR = ["deep-all", "ciddg"]
@@ -49,62 +49,8 @@ def full_network() -> Rows:
     return rows
 
 
-def directions() -> Rows:
-    """On the seeds that both directions have."""
-    clockwise = by_seed(find("li-clockwise", "deep-all"))
-    anticlockwise = by_seed([record for record in find("li-narrow", "deep-all") if record["seed"] in clockwise])
-    difference = measures.paired_difference(clockwise, anticlockwise)
-    header = ["method", "anticlockwise", "clockwise", "difference"]
-    return [header, ["deep-all", text(anticlockwise), text(clockwise), text(difference, signed=True)]]
-
-
-def trials() -> Rows:
-    rows = [["method", "steps", "learning rate", "adversary", "60°"]]
-    found = find("li-trials", "deep-all") + find("li-trials", "ciddg")
-    for same in grouping.group(found, lambda record: str(record["settings"])):
-        s = same[0]["config"]["settings"]
-        if s["method"] == "deep-all":
-            adversary = "none"
-        else:
-            reading = "full weight" if s["full_weight"] else "Eq. 17"
-            adversary = f"strength {s['strength']:g}, {reading}"
-        rows.append([s["method"], str(s["steps"]), f"{s['lr']:g}", adversary, text(by_seed(same))])
-    return [rows[0], *sorted(rows[1:], reverse=True)]
-
-
 def _curve(record: Record) -> list[float]:
     return [row["target_accuracy"] for row in record["log"]]
-
-
-def _widest_gaps(experiment: str) -> measures.BySeed:
-    """For each seed, ciddg - deep-all at the evaluation where that is largest."""
-    plain = {record["seed"]: _curve(record) for record in find(experiment, "deep-all")}
-    widest = {}
-    for record in find(experiment, "ciddg"):
-        pairs = zip(_curve(record), plain[record["seed"]], strict=True)
-        widest[record["seed"]] = max(ours - theirs for ours, theirs in pairs)
-    return widest
-
-
-def _gaps_by_rule(experiment: str) -> dict[str, measures.BySeed]:
-    best_ciddg = by_seed(find(experiment, "ciddg"), "oracle_target_accuracy")
-    last_plain = by_seed(find(experiment, "deep-all"))
-    return {
-        "the last of both": gain(experiment, "ciddg", "deep-all"),
-        "the best of both (oracle)": gain(experiment, "ciddg", "deep-all", "oracle_target_accuracy"),
-        "the best of ciddg alone (oracle)": measures.paired_difference(best_ciddg, last_plain),
-        "both at the step with the widest gap (oracle)": _widest_gaps(experiment),
-    }
-
-
-def lucky_gaps() -> Rows:
-    """What ciddg - deep-all would be for one seed, by each way of choosing the two checkpoints."""
-    rows = [["checkpoints", "network", "mean gap", "worst seed", "best seed"]]
-    for network, experiment in NETWORKS.items():
-        for rule, gaps in _gaps_by_rule(experiment).items():
-            extremes = [f"{min(gaps.values()):+.1f}", f"{max(gaps.values()):+.1f}"]
-            rows.append([rule, network, short(gaps, signed=True), *extremes])
-    return rows
 
 
 def angle_probes() -> Rows:
