@@ -174,7 +174,7 @@ def main(argv: list[str] | None = None) -> None:
     device = devices.pick("cpu" if args.cpu else "cuda")
     name = files.safe_name(devices.describe(device).partition(",")[0].replace(" ", "-"))
     path = args.record or SCRIPTS / "results" / "gpu-check" / f"{name}.md"
-    files.folder("--record", str(path.parent))
+    files.folder("--record", str(path.parent)).mkdir(parents=True, exist_ok=True)
     outcomes = run_steps(device.type)
     files.write(path, record(device, outcomes).encode())
     print(f"record: {path}")

@@ -63,8 +63,7 @@ def draw_ladder(path: Path) -> None:
             point = _first_pass(found), statistics.fmean(by_seed(found).values())
             axes.plot(*point, color=plots.colour(int(name.startswith("CLIP"))), marker="o")
             axes.annotate(name, point, xytext=(0, -13), textcoords="offset points", ha="center")
-        axes.set(xlabel="first pass on two cores (minutes)", ylabel="accuracy on the target (%)", xscale="log")
-        axes.set_xticks([2, 5, 10, 20, 50], ["2", "5", "10", "20", "50"])
+        axes.set(xlabel="first pass on two cores (minutes)", ylabel="accuracy on the target (%)")
         axes.set_title("PACS: a head on frozen features")
         axes.margins(0.15)
 

@@ -19,6 +19,7 @@ card_only = pytest.mark.skipif(DEVICE != "cuda", reason="no CUDA card")
 @pytest.mark.parametrize("method", DEEP + SHALLOW)
 def test_every_method_trains(train, method, precision):
     flags = dict(samples=200, anchors=100, autoencoder_epochs=2) if method in SHALLOW else {}
+    flags["backbone"] = "digits-pooled"  # the recipe's own; at its rate, some adversaries kill a smaller one
     folder = train(method, device=DEVICE, precision=precision, steps=120, batch_size=64, **flags)
     assert result(folder)["in_domain_accuracy"] > 20
 

@@ -34,7 +34,7 @@ def test_it_goes_on_past_a_failure_and_a_hang_and_records_no_path(check):
         works=(lambda bench: bench.run("-c", "print('fine')"), 60),
     )
     with pytest.raises(Error, match="2 of 3 steps failed"):
-        check["main"](["--cpu", "--record", "record.md"])
-    record = Path("record.md").read_text("utf-8")
+        check["main"](["--cpu", "--record", "new/record.md"])
+    record = Path("new/record.md").read_text("utf-8")
     assert all(words in record for words in ("out of time", "status 1", "ciddg.py", "passed", "fine"))
     assert str(ROOT) not in record
