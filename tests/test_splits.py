@@ -28,7 +28,7 @@ def rows_of(n, domain="a", label="x", **fields):
 def split(rows, target=None, dataset="mine", **flags):
     s = resolve(dataset=dataset, **flags)
     rules = splitting.Rules(s.validation, s.test, s.own_data, s.balances, s.shared_groups)
-    return splitting.split(rows, [target], rules)
+    return splitting.split(rows, [target] if target else [], rules)
 
 
 @pytest.mark.parametrize("n", [10, 95, 1000])
