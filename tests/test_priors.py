@@ -150,6 +150,7 @@ def test_a_grid_shows_every_point_and_the_last_command_trains_on_all_sites(capsy
     assert "(lr=1e-09)" in printed and "(lr=0.01)" in printed
     _, _, *words = shlex.split(printed.partition("on all sites: ")[2])
     runner.main("nanodg.baselines", words)
+    assert "No image was kept for a test" in capsys.readouterr().out
     final = opening.load("final")
     assert final.config["domains"] == ["blur", "noise", "none"] and final.settings.lr == 0.01
     assert {
