@@ -15,7 +15,6 @@ import statistics
 import sys
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from itertools import product
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -75,19 +74,21 @@ def plan(args: argparse.Namespace, other_flags: Sequence[str]) -> list[Job]:
     if args.selection != selection.USUAL:  # the other rules may pick any checkpoint
         given["oracle"] = True
     axes = [_grid_axis(item, modules, parser) for item in args.grid]
+    if args.search:
+        axes.append([{"draw": draw} for draw in range(args.search)])
     seeds = sorted(set(args.seeds))
     shared = settings.from_dict(settings.Shared, settings.only_shared(given))
     targets = _targets(shared, args.targets or [None], args.selection == selection.LEAVE_ONE_OUT)
     if args.selection != selection.USUAL and not all(target.name for target in targets):
         raise Error(f"--selection {args.selection} makes a table of the targets; give --targets, or leave it out")
-    count = len(modules) * len(targets) * len(seeds) * math.prod(len(axis) for axis in axes) * (args.search or 1)
+    count = len(modules) * len(targets) * len(seeds) * math.prod(len(axis) for axis in axes)
     if count > MAX_JOBS:
         remedy = "make --grid, --search or --seeds smaller"
         raise Error(f"that is {count:,} jobs, past the limit of {MAX_JOBS:,}; {remedy}")
 
-    points = [given | {name: value for values in point for name, value in values.items()} for point in product(*axes)]
-    if args.search:
-        points = [point | {"draw": draw} for point in points for draw in range(args.search)]
+    points = [given]
+    for axis in axes:
+        points = [point | values for point in points for values in axis]
     helpers = [target for target in targets if target.is_helper]
     if max(target.sources for target in helpers or targets) < 2:
         methods = _for_one_source(methods, points[0], with_helpers=bool(helpers))
@@ -195,7 +196,7 @@ def _advice(job: Job, runs: list[grouping.Result]) -> list[str]:
     if "draw" not in flags:  # a draw belongs to its seed
         del flags["seed"]
     flags |= {"target": "" if "none" in runs[0]["targets"] else "none", "out": "final", "test": 0}
-    if not any(run["reads_validation"] for run in runs):
+    if not any(run.get("reads_validation") for run in runs):
         flags["validation"] = 0
         if statistics.median_high(run["selected_step"] / run["config"]["steps"] for run in runs) < 1:
             flags.pop("epochs", None)
@@ -242,17 +243,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--targets", "--target", nargs="+", help="A+B holds out two at once (default: each in turn)")
     parser.add_argument("--seeds", "--seed", nargs="+", type=int, default=[0])
     parser.add_argument("--grid", nargs="+", action="extend", default=[], metavar="NAME=A,B", help="values to try")
-    parser.add_argument(
-        "--search", type=int, metavar="N", help="draw N settings for each seed; the first is the default"
-    )
+    parser.add_argument("--search", type=int, metavar="N", help="draw N settings for each seed, the defaults first")
     help_text = "make the runs that this rule needs, and add its table"
     parser.add_argument("--selection", choices=evaluate.RULES, default=selection.USUAL, help=help_text)
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="how many jobs share each device")
     parser.add_argument("--print", action="store_true", help="print one shell command for each job, and run nothing")
     args, other_flags = parser.parse_known_args(argv)
     for flag, count in ("--search", args.search), ("--jobs", args.jobs):
-        if count is not None and count < 1:
-            raise Error(f"{flag} is {count}; give 1 or more")
+        if count is not None and not 1 <= count <= MAX_JOBS:
+            raise Error(f"{flag} is {count}; give a number from 1 to {MAX_JOBS:,}")
     jobs = plan(args, other_flags)
     if args.print:
         print("\n".join(job.command() for job in jobs))
