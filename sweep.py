@@ -90,7 +90,8 @@ def plan(args: argparse.Namespace, other_flags: Sequence[str]) -> list[Job]:
     for axis in axes:
         points = [point | values for point in points for values in axis]
     helpers = [target for target in targets if target.is_helper]
-    if max(target.sources for target in helpers or targets) < 2:
+    smallest_runs = helpers or targets  # a helper has one source less
+    if max(target.sources for target in smallest_runs) < 2:
         methods = _for_one_source(methods, points[0], with_helpers=bool(helpers))
 
     jobs = []
@@ -198,7 +199,8 @@ def _advice(job: Job, runs: list[grouping.Result]) -> list[str]:
     flags |= {"target": "" if "none" in runs[0]["targets"] else "none", "out": "final", "test": 0}
     if not any(run.get("reads_validation") for run in runs):
         flags["validation"] = 0
-        if statistics.median_high(run["selected_step"] / run["config"]["steps"] for run in runs) < 1:
+        shares = [run["selected_step"] / run["config"]["steps"] for run in runs]  # of the way through training
+        if statistics.median_high(shares) < 1:  # otherwise the recipe's length, which grows with the data, is right
             flags.pop("epochs", None)
             flags["steps"] = statistics.median_high(run["selected_step"] for run in runs)
     return [

@@ -4,13 +4,14 @@
 
 Each dataset is a folder with an awkward mix of sites and classes, and a site `new` that has equal classes. The plain
 classifier trains on it twice: with the defaults, and with --no-balance-classes. A seed draws the images too.
+The seeds are 3, 4 and 5, since the rule for balancing was chosen on 0, 1 and 2.
 """
 
 import json
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from PIL import Image
 
 from nanodg import console, evaluate, files, runner, settings
 from nanodg.datasets import benchmarks
-from nanodg.reports import tables
+from nanodg.reports import grouping, tables
 from nanodg.runs import opening
 
 Cell = tuple[str, str, int]  # a site, a class, and its number of images
@@ -81,55 +82,75 @@ def write_photos(root: Path, wanted: list[Cell], rng: np.random.Generator) -> No
             shutil.copy(paths[site, label][k], root / site / label)
 
 
-def measure(kind: str, name: str, seed: int, cache: str) -> Record:
+def write_dataset(kind: str, wanted: list[Cell], seed: int, scratch: str, cache: str) -> dict[str, Any]:
+    """Writes the images into the scratch folder. Returns the flags that train on them."""
     rng = np.random.default_rng(seed)
-    record: Record = {"data": f"{kind}, {name}", "seed": seed}
+    root = Path(scratch, "images")
+    flags: dict[str, Any] = dict(dataset=root, target="new", seed=seed, precision="float32")
+    flags |= dict(out=Path(scratch, "runs"), cache_dir=cache)
+    if kind == "digits":
+        write_digits(root, wanted, rng)
+        return flags | dict(backbone="digits-small", image_size=28)
+    write_photos(root, wanted, rng)
+    return flags | dict(preset="frozen")
+
+
+def train(**flags: Any) -> Record:
+    """The plain classifier's config.json and result.json, as one."""
+    (folder,) = runner.train("unconditional", **flags)
+    return opening.read_json(folder / "config.json") | opening.read_json(folder / "result.json")
+
+
+def measure(kind: str, name: str, seed: int, cache: str) -> Record:
+    wanted = DIGITS[name] if kind == "digits" else PHOTOS[name]
     with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch, "images")
-        flags: dict[str, Any] = dict(dataset=root, target="new", seed=seed, precision="float32")
-        flags |= dict(out=Path(scratch, "runs"), cache_dir=cache)
-        if kind == "digits":
-            write_digits(root, DIGITS[name], rng)
-            flags |= dict(backbone="digits-small", image_size=28)
-        else:
-            write_photos(root, PHOTOS[name], rng)
-            flags |= dict(preset="frozen")
-        for column, more in ("default", {}), ("plain", {"balance_classes": False}):
-            (folder,) = runner.train("unconditional", **flags, **more)
-            record[column] = opening.read_json(folder / "result.json")["balanced_target_accuracy"]
-        config = opening.read_json(folder / "config.json")
-    return record | {key: config[key] for key in ("commit", "device")}
+        flags = write_dataset(kind, wanted, seed, scratch, cache)
+        runs = {"default": train(**flags), "plain": train(**flags, balance_classes=False)}
+    record: Record = {"data": f"{kind}, {name}", "seed": seed}
+    record |= {column: run["balanced_target_accuracy"] for column, run in runs.items()}
+    return record | {key: runs["plain"][key] for key in ("commit", "device")}
+
+
+def mean(records: list[Record], column: str) -> str:
+    return f"{np.mean([record[column] for record in records]):.1f}"
+
+
+def gain(records: list[Record], column: str, baseline: str) -> str:
+    difference, half_width = evaluate.interval([record[column] - record[baseline] for record in records])
+    if half_width is None:
+        return f"{difference:+.1f}"
+    return f"{difference:+.1f} ± {half_width:.1f}"
 
 
 def summary(records: list[Record]) -> list[list[str]]:
-    by_data = defaultdict(list)
-    for record in records:
-        by_data[record["data"]].append(record)
     rows = [["data", "plain", "default", "gain"]]
-    for name, same in by_data.items():
-        means = [f"{np.mean([record[column] for record in same]):.1f}" for column in ("plain", "default")]
-        gain, half_width = evaluate.interval([record["default"] - record["plain"] for record in same])
-        rows.append([name, *means, f"{gain:+.1f}" if half_width is None else f"{gain:+.1f} ± {half_width:.1f}"])
+    for same in grouping.group(records, lambda record: record["data"]):
+        rows.append([same[0]["data"], mean(same, "plain"), mean(same, "default"), gain(same, "default", "plain")])
     return rows
 
 
-def main() -> None:
-    parser = console.parser(__doc__)
-    parser.add_argument(
-        "--seeds", type=int, nargs="+", default=[3, 4, 5], help="the rule for balancing was chosen on 0, 1 and 2"
-    )
+def command(
+    description: str | None, datasets: Sequence[tuple[str, Any]], seeds: list[int], measure_one: Callable[..., Record]
+) -> list[Record]:
+    """Reads the flags, and measures each dataset with each seed. all_images.py does that too."""
+    parser = console.parser(description)
+    parser.add_argument("--seeds", type=int, nargs="+", default=seeds)
     parser.add_argument("--record", type=Path, metavar="FILE", help="write every run's accuracy as JSON")
     parser.add_argument("--cache-dir", help="a cache that may hold PACS's features (default: a temporary one)")
     args = parser.parse_args()
-    datasets = [("digits", name) for name in DIGITS] + [("photos", name) for name in PHOTOS]
     records = []
     with tempfile.TemporaryDirectory() as cache:
-        for (kind, name), seed in product(datasets, args.seeds):
-            records.append(measure(kind, name, seed, args.cache_dir or cache))
+        for (kind, which), seed in product(datasets, args.seeds):
+            records.append(measure_one(kind, which, seed, args.cache_dir or cache))
             console.say(json.dumps(records[-1]))
     if args.record:
         files.write_json(args.record, records)
-    print(tables.grid(summary(records)))
+    return records
+
+
+def main() -> None:
+    datasets = [("digits", name) for name in DIGITS] + [("photos", name) for name in PHOTOS]
+    print(tables.grid(summary(command(__doc__, datasets, [3, 4, 5], measure))))
 
 
 if __name__ == "__main__":

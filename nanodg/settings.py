@@ -307,7 +307,10 @@ def layers(module: ModuleType, flags: Mapping[str, Any]) -> dict[str, dict[str, 
     s = _with_backbone(module, flags)
     recipe = _recipe(module, s, flags)
     own_data = _for_own_data(recipe, flags) if s.own_data else {}
-    drawn = _drawn(module, from_dict(module.Settings, {"method": s.method} | recipe | own_data | flags), flags)
+    drawn = {}
+    undrawn = {"method": s.method} | recipe | own_data | flags
+    if undrawn.get("draw") is not None:
+        drawn = _drawn(module, from_dict(module.Settings, undrawn), flags)
     return {"default": {"method": s.method}, "recipe": recipe, "own data": own_data, "draw": drawn, "flag": flags}
 
 
@@ -316,12 +319,12 @@ def _drawn(module: ModuleType, s: Shared, flags: Mapping[str, Any]) -> dict[str,
 
     A value depends on the seed, the draw and its name, so methods are compared at the same learning rates.
     """
-    if s.draw is None:
-        return {}
+    its_ranges = module.ranges(s) if hasattr(module, "ranges") else ranges(s)
+    fixed = {*flags, *unread(module, s)}
     hints = get_type_hints(module.Settings)
     values = {}
-    for name, (low, high) in getattr(module, "ranges", ranges)(s).items():
-        if name in flags or name in unread(module, s):
+    for name, (low, high) in its_ranges.items():
+        if name in fixed:
             continue
         if name not in hints or not 0 < low <= high:
             raise Error(f"{module.__file__}: cannot draw {name} from {low} to {high}; name a setting, and stay above 0")

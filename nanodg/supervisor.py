@@ -211,7 +211,8 @@ class Supervisor:
         step = evaluate.select(rows)["step"]
         selected = next(row for row in rows if row["step"] == step)
         selected |= result.target_columns(targets)
-        facts = self._facts(sees_target=adapts or (bool(targets) and networks.needs(self.state.model) == "context"))
+        has_read_a_target = bool(targets) and networks.needs(self.state.model) == "context"
+        facts = self._facts(sees_target=adapts or has_read_a_target)
         facts |= result.of_sources(self.splits, selected, in_domain)
         facts |= result.of_targets(self.splits, targets, rows if self.settings.oracle else [])
         facts["reference_logits"] = self._reference_logits(trunk)

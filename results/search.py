@@ -5,6 +5,7 @@ python results/search.py runs
 
 import csv
 import statistics
+from functools import cache
 
 import records
 from photos import PACS
@@ -35,6 +36,7 @@ def add(paths: list[str]) -> None:
         writer.writerows(lines)
 
 
+@cache
 def _find(method: str, column: str, value: str) -> list[Record]:
     with FILE.open(encoding="utf-8", newline="") as file:
         lines = [line for line in csv.DictReader(file) if line["method"] == method and line[column] == value]

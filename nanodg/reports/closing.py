@@ -16,10 +16,10 @@ def table(folders: Sequence[Path]) -> str:
     runs = [opening.read_json(folder / "result.json") for folder in folders]
     results = [one for run in runs for one in result.for_each_target(run)]
     first = results[0]
-    rows, notes = _on_own_data(runs, results) if first["own_data"] else _on_a_benchmark(results)
     if first["target"] is None and first["in_domain_accuracy"] is None:
         advice = "No image was kept for a test, so there is no accuracy. evaluate.py RUN --on DATA scores new images."
         return f"{advice}\nrun: {folders[0]}"
+    rows, notes = _on_own_data(runs, results) if first["own_data"] else _on_a_benchmark(results)
     rule = "the last weights" if first["validation_accuracy"] is None else "selected on source validation data"
     if first["sees_target"]:
         rule += "; this method saw the target's images, without labels"

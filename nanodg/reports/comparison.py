@@ -126,8 +126,9 @@ def _set_up(found: list[Result]) -> str:
             kind = "randomly initialised"
         backbones.add(f"{kind} {run['backbone']}")
     text = " or ".join(sorted(backbones))
-    if grouping.draws(found):
-        text += f"; {grouping.draws(found)} draws of the settings"
+    draws = grouping.draws(found)
+    if draws:
+        text += f"; {draws} draws of the settings"
     if any(run.get("differs_from_benchmark") for run in found):
         text += "; not the whole benchmark"
     return text
@@ -192,9 +193,11 @@ def show(paths: list[str], view: View, form: str, asked_plot: Path | None) -> No
 def _write_chosen_settings(path: Path, found: list[Result], view: View) -> None:
     entries = []
     for runs in _by_table(found, view.rule):
-        for run in selection.choose_settings(runs, view.rule) if view.choose else runs:
+        if view.choose:
+            runs = selection.choose_settings(runs, view.rule)
+        for run in runs:
             entry = {key: run[key] for key in ("dataset", "method", "target", "seed")}
-            entry |= {"held_out": run.get("held_out_together", [run["target"]]), "folder": str(run["folder"])}
+            entry |= {"held_out": selection.held_out(run), "folder": str(run["folder"])}
             entries.append(entry | {"settings": run.get("chosen_settings", run["settings"])})
     files.write_json(path, entries)
     console.say(f"chosen settings: {path}")

@@ -14,7 +14,6 @@ from nanodg.runs import opening, registry
 Result = dict[str, Any]  # result.json, with the run's "folder", "config", "code" and "origin"
 T = TypeVar("T")
 SHARED_DEFAULTS = json.loads(json.dumps(vars(settings.Shared())))  # as config.json has them
-DRAWN = "drawn"  # stands for the values of a search
 ACCURACIES = ["validation_accuracy", "in_domain_accuracy", "target_accuracy"]
 
 
@@ -133,6 +132,7 @@ def _setting_words(run: Result, others: list[Result]) -> list[str]:
 
 
 def _kind(run: Result) -> tuple[str, str, bool]:
+    """A label names the settings that differ among runs of one method and preset, in a search or outside it."""
     return run["method"], run["preset"], "draws" in run
 
 
@@ -200,15 +200,20 @@ def choice_notes(found: list[Result], chosen: list[Result]) -> list[str]:
 def draws(found: list[Result]) -> str:
     """Among how many draws the runs of a search were chosen. It is empty without a search."""
     counts = sorted({run["draws"] for run in found if "draws" in run})
-    return f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else "".join(map(str, counts))
+    if not counts:
+        return ""
+    if len(counts) == 1:
+        return str(counts[0])
+    return f"{counts[0]} to {counts[-1]}"
 
 
 def notes(rows: dict[str, list[Result]]) -> list[str]:
     """What a reader must know before comparing the rows."""
     found = [run for members in rows.values() for run in members]
     lines = [published.WEB_NOTE] if published.is_web_pretrained(found[0]) else []
-    if draws(found):
-        lines.append(f"In a search, each target and seed has the best of {draws(found)} draws, by the same rule.")
+    count = draws(found)
+    if count:
+        lines.append(f"In a search, each target and seed has the best of {count} draws, by the same rule.")
     differing = _differing_settings(found)
     shared = [f.name for f in fields(settings.Shared) if f.name in differing and f.name != "method"]
     if shared:

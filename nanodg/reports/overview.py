@@ -68,10 +68,11 @@ def of_data(splits: Splits, images_drawn: int | None) -> str:
 
 def _priors(splits: Splits, domain: str) -> str:
     """Each class's share of a source's training images, or of the target's images, for the first classes."""
+    targets = splits.targets()
     if domain in splits.domains:
         counts = splits.counts[splits.domains.index(domain)].numpy()
-    elif domain in splits.targets():
-        counts = np.bincount(splits.targets()[domain].y, minlength=len(splits.classes))
+    elif domain in targets:
+        counts = np.bincount(targets[domain].y, minlength=len(splits.classes))
     else:
         return "-"
     shares = (100 * counts / counts.sum()).tolist()

@@ -52,11 +52,10 @@ def _leave_one_out(found: list[Result]) -> list[Result]:
     key, _ = evaluate.RULES[LEAVE_ONE_OUT]
     picked = []
     for alike in grouping.group(found, lambda run: (grouping.images_key(run), grouping.recipe(run), run["seed"])):
-        by_domains = {(_held_out(run), run["target"]): run for run in alike if has_oracle(run)}
         for run in alike:
-            wanted = [(_held_out(run) | {source}, source) for source in run["config"].get("domains", [])]
-            if wanted and all(domains in by_domains for domains in wanted):
-                log = _with_held_out_sources(_log(run), [by_domains[domains] for domains in wanted])
+            helpers = _helpers(run, alike)
+            if helpers:
+                log = _with_held_out_sources(_log(run), helpers)
                 picked.append(_at_best_row(run, log, LEAVE_ONE_OUT))
             elif "held_out_together" not in run:  # it is no helper itself, so it gets an empty cell
                 picked.append(run | {"target_accuracy": None, key: None})
@@ -66,8 +65,22 @@ def _leave_one_out(found: list[Result]) -> list[Result]:
     return picked
 
 
-def _held_out(run: Result) -> frozenset[str]:
-    return frozenset(run.get("held_out_together", [run["target"]]))
+def held_out(run: Result) -> list[str]:
+    return run.get("held_out_together", [run["target"]])
+
+
+def _helpers(run: Result, alike: list[Result]) -> list[Result]:
+    """A helper for each of the run's sources. It is empty if one is missing."""
+    if not has_oracle(run):  # then none of them has, since they have the same settings
+        return []
+    helpers = []
+    for source in run["config"].get("domains", []):
+        wanted = {*held_out(run), source}
+        matches = [other for other in alike if other["target"] == source and set(held_out(other)) == wanted]
+        if not matches:
+            return []
+        helpers.append(matches[0])
+    return helpers
 
 
 def _with_held_out_sources(log: Log, helpers: list[Result]) -> Log:
@@ -97,7 +110,8 @@ def best_draws(found: list[Result], rule: str = USUAL) -> list[Result]:
 
 
 def _as_search(run: Result) -> Result:
-    return run | {"settings": run["settings"] | dict.fromkeys(run["drawn"], grouping.DRAWN)}
+    """The run with one word in place of each drawn value, so that all draws of a search have equal settings."""
+    return run | {"settings": run["settings"] | dict.fromkeys(run["drawn"], "drawn")}
 
 
 def choose_settings(found: list[Result], rule: str = USUAL) -> list[Result]:
@@ -110,11 +124,14 @@ def choose_settings(found: list[Result], rule: str = USUAL) -> list[Result]:
 
 def _best_by_rule(rivals: list[Result], rule: str) -> list[Result]:
     key, _ = evaluate.RULES[rule]
-    if rule != USUAL:  # the table says that some runs lack what this rule needs
-        rivals = [run for run in rivals if run[key] is not None] or rivals[:1]
+    if rule != USUAL:
+        scored = [run for run in rivals if run[key] is not None]
+        if not scored:  # one run keeps its empty cell, and the table says what it lacks
+            return rivals[:1]
+        return best_settings(scored, partial(_mean, key), rule)
     is_balanced = any(run.get("own_data") or grouping.balances(run) for run in rivals)
     has_figure = all(run.get("balanced_validation_accuracy") is not None for run in rivals)
-    if rule == USUAL and is_balanced and has_figure:
+    if is_balanced and has_figure:
         key = "balanced_validation_accuracy"
     return best_settings(rivals, partial(_mean, key), rule)
 

@@ -38,12 +38,18 @@ def of(found: list[Result]) -> tuple[list[str], Result | None]:
     choice, sentence = _against_plain(best, scores, chance)
     # For a model of all sites, every held-out site was one of its sources, so they may choose its settings.
     its_runs = [run for run in found if run["method"] == choice]
-    if its_runs[0].get("drawn"):  # each seed has other draws
-        by_draw = grouping.group([run for run in its_runs if run["seed"] == its_runs[0]["seed"]], grouping.recipe)
-        most = max(len(runs) for runs in by_draw)  # a draw may have failed on some sites
-        its_runs = [run for runs in by_draw if len(runs) == most for run in runs]
+    if its_runs[0].get("drawn"):
+        its_runs = _comparable_draws(its_runs)
     take = selection.best_settings(its_runs, lambda runs: measures.over(runs, "target", measure).mean, "oracle")
     return [*lines, sentence], take[0]
+
+
+def _comparable_draws(runs: list[Result]) -> list[Result]:
+    """Each seed has other draws, so these are the first seed's. A draw that failed on some site is left out."""
+    first_seed = [run for run in runs if run["seed"] == runs[0]["seed"]]
+    by_draw = grouping.group(first_seed, grouping.recipe)
+    sites = max(len(same) for same in by_draw)
+    return [run for same in by_draw if len(same) == sites for run in same]
 
 
 def _on_the_best_backbone(found: list[Result], measure: str) -> tuple[list[str], list[Result]]:
@@ -51,13 +57,15 @@ def _on_the_best_backbone(found: list[Result], measure: str) -> tuple[list[str],
     fair = [run for run in found if not run["sees_target"] and run["target_accuracy"] is not None]
     if not fair:
         return [], found
-    judge = next((run for run in fair if run["method"] in PLAIN), fair[0])["method"]
+    plain = [run for run in fair if run["method"] in PLAIN]
+    judge = (plain or fair)[0]["method"]
+    by_backbone = grouping.group([run for run in fair if run["method"] == judge], _backbone)
+    if len(by_backbone) == 1:
+        return [], found
     scores = {}
-    for runs in grouping.group([run for run in fair if run["method"] == judge], _backbone):
+    for runs in by_backbone:
         chosen = selection.choose_settings(selection.best_draws(runs))
         scores[_backbone(runs[0])] = measures.over(chosen, "target", measure).mean
-    if len(scores) == 1:
-        return [], found
     best, *others = sorted(scores, key=lambda name: (-scores[name], name))
     against = ", ".join(f"{scores[name]:.2f} for {name}" for name in others)
     line = f"Best backbone for {judge}: {best}, with {scores[best]:.2f} against {against}. Methods are compared on it."

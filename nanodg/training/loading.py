@@ -211,7 +211,12 @@ class Dataset:
 
         sizes = []
         for name, domain in domains.items():
-            role = "target" if name in in_target else "source" if name in sources else "not trained on"
+            if name in in_target:
+                role = "target"
+            elif name in sources:
+                role = "source"
+            else:
+                role = "not trained on"
             sizes.append((name, role, [int((domain.parts == which).sum()) for which in (TRAIN, VALIDATION, TEST)]))
         return Splits(
             name=self.name,
