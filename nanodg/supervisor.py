@@ -175,7 +175,7 @@ class Supervisor:
         is_selected = evaluate.select([*record.rows, row])["step"] == self.done
         # The target is logged for the oracle, and never selects. `finish` scores the final choice, so once is enough.
         if s.oracle and not (is_selected and self.done == self.steps):
-            row |= result.target_columns(self._score_targets(self.dtype))
+            row |= result.target_columns(self._score_targets(self.dtype), self.targets)
         record.rows.append(row | meter.means(record.sums))
         record.sums = {}
         if is_selected and validation.accuracy is not None:
@@ -210,7 +210,7 @@ class Supervisor:
         rows = self.state.record.rows
         step = evaluate.select(rows)["step"]
         selected = next(row for row in rows if row["step"] == step)
-        selected |= result.target_columns(targets)
+        selected |= result.target_columns(targets, self.targets)
         has_read_a_target = bool(targets) and networks.needs(self.state.model) == "context"
         facts = self._facts(sees_target=adapts or has_read_a_target)
         facts |= result.of_sources(self.splits, selected, in_domain)

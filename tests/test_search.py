@@ -8,11 +8,12 @@ import statistics
 from dataclasses import fields
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import load, own, resolve, result, same_weights, small_weights, tree
 
 from nanodg import Error, analyze, evaluate, runner, settings, sweep
-from nanodg.reports import closing, comparison, grouping
+from nanodg.reports import closing, comparison, grouping, selection
 from nanodg.runs import opening, registry
 
 TINY = ["--backbone", "digits-small", "--image-size", "8", "--steps", "2", "--evaluations", "2"]
@@ -179,6 +180,18 @@ def test_runs_that_lack_what_a_rule_needs_are_left_out_of_its_choice():
     assert table.rows["m"][0].seeds == 2 and table.rows["m"][1:3] == [None, None] and "empty cell" in table.notes[-1]
 
 
+def test_a_model_with_one_answer_scores_chance_on_held_out_sources_with_one_class(train, monkeypatch):
+    def always_cat(model, split, device):
+        return np.tile([1.0, 0.0], (len(split), 1)), np.ones(len(split)), np.full(len(split), -1)
+
+    monkeypatch.setattr(evaluate, "_answers", always_cat)
+    root = tree(Path("set"), "abc")
+    tree(root, "de", classes=["cat"], seed=1)
+    folders = [train("unconditional", **own(root, target)) for target in ("a", "a+b", "a+c", "a+d", "a+e")]
+    (run,) = selection.checkpoints(grouping.read(folders), LODO)
+    assert run["held_out_source_accuracy"] == 50  # the mean of the four sites' own figures is 75
+
+
 # End to end
 
 
@@ -248,6 +261,7 @@ def test_training_on_one_domain_is_one_run_and_one_row(train):
 def test_a_site_may_have_a_plus_in_its_name():
     root = tree(Path("set"), ["a", "b", "a+b", "O+"])
     assert load(root, "a+b").target_names == ["a+b"] and load(root, "o+").target_names == ["O+"]
+    assert load(root, "A+B").target_names == ["a+b"]
     for target, message in ("b+a", "rename that domain"), ("a+z", "unknown --target 'z'"):
         with pytest.raises(Error, match=message):
             load(root, target)

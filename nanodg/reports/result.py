@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from nanodg import evaluate
 from nanodg.reports import estimates
 from nanodg.training.batches import Split, Splits
@@ -12,13 +14,21 @@ Figures = dict[str, Any]
 MEANS = ("target_accuracy", "balanced_target_accuracy", "target_auroc", "target_macro_f1")  # over several targets
 
 
-def target_columns(scores: dict[str, evaluate.Score]) -> Figures:
+def target_columns(scores: dict[str, evaluate.Score], targets: dict[str, Split]) -> Figures:
     """For a row of the log: the mean accuracy over the targets, and each one's if there are several."""
     columns: Figures = {"target_accuracy": _mean(score.accuracy for score in scores.values())}
     if len(scores) > 1:
         columns["target_accuracies"] = {name: score.accuracy for name, score in scores.items()}
-        columns["balanced_target_accuracies"] = {name: score.balanced_accuracy for name, score in scores.items()}
+        columns["class_accuracies"] = {name: _by_class(score, targets[name]) for name, score in scores.items()}
     return columns
+
+
+def _by_class(score: evaluate.Score, split: Split) -> dict[str, float]:
+    """The accuracy on each class that the split has, by the class's number."""
+    if score.accuracy is None:
+        return {}
+    is_right = score.predicted == split.y
+    return {str(j): evaluate.accuracy(is_right[split.y == j]) for j in np.unique(split.y)}
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

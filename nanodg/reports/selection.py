@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from nanodg import Error, evaluate
-from nanodg.reports import grouping, result
+from nanodg.reports import estimates, grouping, result
 from nanodg.reports.grouping import Result
 from nanodg.runs import opening
 
@@ -85,15 +85,26 @@ def _helpers(run: Result, alike: list[Result]) -> list[Result]:
 
 def _with_held_out_sources(log: Log, helpers: list[Result]) -> Log:
     """With fewer images a helper may have fewer steps, so evaluations are matched by their order."""
-    accuracies = []
-    for helper in helpers:
-        column = "balanced_target_accuracies" if grouping.balances(helper) else "target_accuracies"
-        accuracies.append([row[column][helper["target"]] for row in _log(helper)])
+    logs = [_log(helper) for helper in helpers]
+    sources = [helper["target"] for helper in helpers]
     rows = []
-    for row, *of_sources in zip(log, *accuracies, strict=False):
-        mean = None if None in of_sources else statistics.fmean(of_sources)
-        rows.append(row | {"held_out_source_accuracy": mean})
+    for row, *of_helpers in zip(log, *logs, strict=False):
+        by_source = dict(zip(sources, of_helpers, strict=True))
+        rows.append(row | {"held_out_source_accuracy": _mean_over_sources(by_source, grouping.balances(helpers[0]))})
     return rows
+
+
+def _mean_over_sources(by_source: dict[str, dict[str, Any]], is_balanced: bool) -> float | None:
+    """`by_source` has a row of each helper's log. If it is balanced, a model with one answer scores chance."""
+    accuracies = [row["target_accuracies"][source] for source, row in by_source.items()]
+    if None in accuracies:
+        return None
+    if not is_balanced:
+        return statistics.fmean(accuracies)
+    sites = []
+    for source, row in by_source.items():
+        sites.append({j: estimates.Rate(accuracy, 1) for j, accuracy in row["class_accuracies"][source].items()})
+    return estimates.classes_first(sites).accuracy
 
 
 # Settings

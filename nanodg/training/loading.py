@@ -78,9 +78,8 @@ def targets(s: settings.Shared, domains: list[str]) -> list[str | None]:
         return [*domains] if len(domains) > 1 else [None]
     if s.target == "" or (s.target.lower() == "none" and s.target not in domains):  # a site may be called "none"
         return [None]
-    if s.target in domains:
-        return [s.target]
-    typed = [s.target] if s.target.endswith("+") else s.target.split("+")  # a site may be called B+
+    is_one_name = names.fold(s.target) in [names.fold(name) for name in (*domains, *s.exclude)]  # such as B+
+    typed = [s.target] if is_one_name else s.target.split("+")
     for name in typed:
         if name in s.exclude:
             raise Error(f"{name} is both --target and --exclude; hold out another domain")
