@@ -20,8 +20,10 @@ from nanodg.training import batches, devices, features, loading
 BACKBONES = {  # and their image sizes
     "vit_small_patch14_dinov2.lvd142m": 126,
     "vit_base_patch14_dinov2.lvd142m": 126,
+    "vit_large_patch14_dinov2.lvd142m": 126,
     "vit_base_patch32_clip_quickgelu_224.openai": 224,
     "vit_base_patch16_clip_quickgelu_224.openai": 224,
+    "vit_large_patch14_clip_quickgelu_224.openai": 182,
 }
 BATCHES = 2
 
