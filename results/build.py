@@ -92,12 +92,8 @@ def resnets() -> Rows:
     return rows
 
 
-def web() -> Rows:
-    rows = [["method", *PACS, "mean", "in-domain"]]
-    for method in "unconditional", "conditional":
-        rows.append([f"{method}, DINOv2 ViT-S", *_by_target(find("dinov2", method), PACS)])
-    rows.append(["conditional, CLIP ViT-B/32", *_by_target(find("clip", "conditional"), PACS)])
-    return rows
+def best() -> Rows:
+    return [["method", *PACS, "mean", "in-domain"], ["conditional", *_by_target(find("clip", "conditional"), PACS)]]
 
 
 def selection() -> Rows:
@@ -262,7 +258,7 @@ def filled(page: Path) -> str:
     builders += [shifts, other_priors, invariance, mnist, rotated, claims.all_claims]
     builders += [table_1.variants, table_1.full_network, table_1.angle_probes, search.tuned]
     builders += [photos.frozen, photos.photo_prior_gains, awkward_data, all_images, photos.ladder]
-    builders += [web, resnets, selection, probes, domain_nets, baselines, examples]
+    builders += [photos.default, best, resnets, selection, probes, domain_nets, baselines, examples]
     by_name = {builder.__name__: builder for builder in builders}
 
     def fill(match: re.Match[str]) -> str:

@@ -1,10 +1,10 @@
-"""The tables of frozen features on PACS, and of the prior shift on its photos."""
+"""The tables of PACS with DINOv2 and CLIP, and of the prior shift on its photos."""
 
 import json
 import statistics
 from pathlib import Path
 
-from records import HERE, Record, by_seed, find, short, text
+from records import HERE, Record, by_seed, find, gain, short, text
 
 from nanodg import evaluate
 from nanodg.reports import measures, plots
@@ -12,6 +12,7 @@ from nanodg.runs import registry
 
 PACS = ["art_painting", "cartoon", "photo", "sketch"]
 BACKBONES = {"frozen-dinov2": "DINOv2 ViT-S", "frozen-clip32": "CLIP ViT-B/32", "frozen-clip16": "CLIP ViT-B/16"}
+MAIN_METHODS = ["unconditional", "conditional", "ciddg"]
 EXAMPLES = ["linear-probe", "coral", "groupdro", "mixup"]
 SHIFTS = [0, 0.9, 0.98]
 SHIFTED_METHODS = ["deep-all", "deep-domain", "deep-conditional", "ciddg", "conditional"]
@@ -30,14 +31,28 @@ def _cells(found: list[Record]) -> list[measures.BySeed]:
     return [*on_each, by_seed(found)]
 
 
+def _means(cells: list[measures.BySeed]) -> list[str]:
+    return [f"{statistics.fmean(cell.values()):.1f}" for cell in cells]
+
+
+def default() -> Rows:
+    rows = [["method", *PACS, "mean", "gain", "in-domain"]]
+    for method in MAIN_METHODS:
+        found = find("default", method)
+        *on_each, mean = _cells(found)
+        gained = "baseline"
+        if method != "unconditional":
+            gained = short(gain("default", method, "unconditional"), signed=True)
+        rows.append([method, *_means(on_each), short(mean), gained, short(by_seed(found, "in_domain_accuracy"))])
+    return rows
+
+
 def pacs() -> Rows:
     rows = [["backbone", "method", *PACS, "mean"]]
-    runs = [("fine-tuned DINOv2 ViT-S", "default", "conditional")]
     for experiment, backbone in BACKBONES.items():
-        runs += [(f"frozen {backbone}", experiment, method) for method in ("unconditional", "conditional", "ciddg")]
-    for backbone, experiment, method in runs:
-        *on_each, mean = _cells(find(experiment, method))
-        rows.append([backbone, method, *(f"{statistics.fmean(cell.values()):.1f}" for cell in on_each), short(mean)])
+        for method in MAIN_METHODS:
+            *on_each, mean = _cells(find(experiment, method))
+            rows.append([backbone, method, *_means(on_each), short(mean)])
     return rows
 
 
@@ -75,8 +90,8 @@ def frozen() -> Rows:
         found = find("frozen-dinov2", method)
         label = f"{method} (sees unlabelled target)" if found[0]["sees_target"] else method
         on_targets = by_seed(found)
-        gain = measures.paired_difference(on_targets, plain) if method != "unconditional" else {}
-        cells = [short(on_targets) if on_targets else "none", short(gain, True) if gain else "none"]
+        gained = measures.paired_difference(on_targets, plain) if method != "unconditional" else {}
+        cells = [short(on_targets) if on_targets else "none", short(gained, True) if gained else "none"]
         rows.append([label, *cells, short(by_seed(found, "in_domain_accuracy"))])
     return rows
 
@@ -92,9 +107,9 @@ def photo_priors() -> Rows:
     variants += [(method, True) for method in SHIFTED_METHODS]
     for method, balanced in variants:
         cells = [_shifted(method, shift, balanced) for shift in SHIFTS]
-        gain = short(measures.paired_difference(cells[-1], plain), signed=True) if cells[-1] != plain else "baseline"
+        gained = short(measures.paired_difference(cells[-1], plain), signed=True) if cells[-1] != plain else "baseline"
         label = f"{method}, balanced" if balanced else method
-        rows.append([label, *(f"{statistics.fmean(cell.values()):.1f}" for cell in cells), gain])
+        rows.append([label, *_means(cells), gained])
     return rows
 
 
