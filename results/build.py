@@ -93,7 +93,9 @@ def resnets() -> Rows:
 
 
 def best() -> Rows:
-    return [["method", *PACS, "mean", "in-domain"], ["conditional", *_by_target(find("clip", "conditional"), PACS)]]
+    rows = [["method", *PACS, "mean", "in-domain"]]
+    rows.append(["conditional", *_by_target(find("clip", "conditional"), PACS)])
+    return rows
 
 
 def selection() -> Rows:

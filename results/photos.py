@@ -85,12 +85,11 @@ def draw_ladder(path: Path) -> None:
 
 def frozen() -> Rows:
     rows = [["method", "target", "− unconditional", "in-domain"]]
-    plain = by_seed(find("frozen-dinov2", "unconditional"))
     for method in [*registry.methods(), *EXAMPLES]:
         found = find("frozen-dinov2", method)
         label = f"{method} (sees unlabelled target)" if found[0]["sees_target"] else method
         on_targets = by_seed(found)
-        gained = measures.paired_difference(on_targets, plain) if method != "unconditional" else {}
+        gained = gain("frozen-dinov2", method, "unconditional") if method != "unconditional" else {}
         cells = [short(on_targets) if on_targets else "none", short(gained, True) if gained else "none"]
         rows.append([label, *cells, short(by_seed(found, "in_domain_accuracy"))])
     return rows

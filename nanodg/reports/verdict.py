@@ -49,7 +49,11 @@ def _comparable_draws(runs: list[Result]) -> list[Result]:
     first_seed = [run for run in runs if run["seed"] == runs[0]["seed"]]
     by_draw = grouping.group(first_seed, grouping.recipe)
     sites = max(len(same) for same in by_draw)
-    return [run for same in by_draw if len(same) == sites for run in same]
+    comparable = []
+    for same in by_draw:
+        if len(same) == sites:
+            comparable += same
+    return comparable
 
 
 def _on_the_best_backbone(found: list[Result], measure: str) -> tuple[list[str], list[Result]]:
