@@ -19,8 +19,10 @@ SHIFTED_METHODS = ["deep-all", "deep-domain", "deep-conditional", "ciddg", "cond
 LADDER = {  # each backbone's experiment, and the method that is the plain classifier on it
     "DINOv2 ViT-S": ("frozen-dinov2", "unconditional"),
     "DINOv2 ViT-B": ("frozen-dinov2", "deep"),
+    "DINOv2 ViT-L": ("frozen-dinov2-large", "unconditional"),
     "CLIP ViT-B/32": ("frozen-clip32", "unconditional"),
     "CLIP ViT-B/16": ("frozen-clip16", "unconditional"),
+    "CLIP ViT-L/14": ("frozen-clip-large", "unconditional"),
 }
 Rows = list[list[str]]
 
@@ -77,10 +79,11 @@ def draw_ladder(path: Path) -> None:
             found = find(*runs)
             point = _first_pass(found), statistics.fmean(by_seed(found).values())
             axes.plot(*point, color=plots.colour(int(name.startswith("CLIP"))), marker="o")
-            axes.annotate(name, point, xytext=(0, -13), textcoords="offset points", ha="center")
+            axes.annotate(name, point, xytext=(6, 0), textcoords="offset points", va="center")
         axes.set(xlabel="first pass on two cores (minutes)", ylabel="accuracy on the target (%)")
         axes.set_title("PACS: a head on frozen features")
-        axes.margins(0.15)
+        axes.margins(0.3, 0.1)
+        axes.set_xlim(left=0)
 
 
 def frozen() -> Rows:
