@@ -109,7 +109,9 @@ def photo_priors() -> Rows:
     variants += [(method, True) for method in SHIFTED_METHODS]
     for method, balanced in variants:
         cells = [_shifted(method, shift, balanced) for shift in SHIFTS]
-        gained = short(measures.paired_difference(cells[-1], plain), signed=True) if cells[-1] != plain else "baseline"
+        gained = "baseline"
+        if cells[-1] != plain:
+            gained = short(measures.paired_difference(cells[-1], plain), signed=True)
         label = f"{method}, balanced" if balanced else method
         rows.append([label, *_means(cells), gained])
     return rows
