@@ -152,6 +152,16 @@ def test_a_killed_job_costs_only_itself_and_the_others_share_a_process(capsys):
     assert first == second == third != fourth and len(opening.finished("runs")) == 3
 
 
+@pytest.mark.skipif(os.name != "posix", reason="Windows has no SIGKILL")
+def test_a_killed_worker_leaves_no_semaphore_for_python_to_warn_of():
+    text = (ROOT / "examples" / "coral.py").read_text("utf-8").replace("import torch\n", "import os, torch\n")
+    hook = "    from nanodg import console\n    console.say('a note')\n    os.kill(os.getpid(), 9)\n"
+    Path("mine.py").write_text(text.replace("    run.need_domains()\n", hook), "utf-8")
+    said = python(ROOT / "sweep.py", "--dataset", "digits", "--methods", "mine.py", check=False).stderr
+    assert "a note" in said and "killed by SIGKILL" in said
+    assert "semaphore" not in said
+
+
 def test_ctrl_c_in_a_job_stops_the_sweep_although_its_own_handler_has_not_run(monkeypatch):
     """On Windows, Ctrl-C reaches the job, and does not wake the sweep's waiting thread."""
     started = []

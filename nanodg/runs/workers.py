@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import shlex
 import signal
+import threading
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Protocol
 
 import torch
+from tqdm import tqdm
 
 from nanodg import console
 from nanodg.training import devices
@@ -31,6 +33,7 @@ class Job(Protocol):
 def serve(device: str, threads: int, connection: Connection) -> None:
     """Runs in a worker's process. For each job that it receives, it sends the run's folder back."""
     console.be_quiet()
+    tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which outlives a worker that is killed
     torch.set_num_threads(threads)
     os.environ["OMP_NUM_THREADS"] = str(threads)  # for SciPy
     with console.command():
