@@ -35,8 +35,8 @@ Rows = list[list[str]]
 
 def _by_target(found: list[Record], targets: Sequence[str]) -> list[str]:
     """A cell for each target, then their mean, then the in-domain accuracy."""
-    cells = [text(by_seed([record for record in found if record["target"] == target])) for target in targets]
-    return [*cells, text(by_seed(found)), text(by_seed(found, "in_domain_accuracy"))]
+    cells = [text(values) for values in records.by_target(found, targets)]
+    return [*cells, text(by_seed(found, "in_domain_accuracy"))]
 
 
 def _label(method: str) -> str:

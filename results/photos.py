@@ -4,7 +4,7 @@ import json
 import statistics
 from pathlib import Path
 
-from records import HERE, Record, by_seed, find, gain, short, text
+from records import HERE, Record, by_seed, by_target, find, gain, short, text
 
 from nanodg import evaluate
 from nanodg.reports import measures, plots
@@ -27,12 +27,6 @@ LADDER = {  # each backbone's experiment, and the method that is the plain class
 Rows = list[list[str]]
 
 
-def _cells(found: list[Record]) -> list[measures.BySeed]:
-    """One for each target, and then their mean."""
-    on_each = [by_seed([record for record in found if record["target"] == target]) for target in PACS]
-    return [*on_each, by_seed(found)]
-
-
 def _means(cells: list[measures.BySeed]) -> list[str]:
     return [f"{statistics.fmean(cell.values()):.1f}" for cell in cells]
 
@@ -41,7 +35,7 @@ def default() -> Rows:
     rows = [["method", *PACS, "mean", "gain", "in-domain"]]
     for method in MAIN_METHODS:
         found = find("default", method)
-        *on_each, mean = _cells(found)
+        *on_each, mean = by_target(found, PACS)
         gained = "baseline"
         if method != "unconditional":
             gained = short(gain("default", method, "unconditional"), signed=True)
@@ -53,7 +47,7 @@ def pacs() -> Rows:
     rows = [["backbone", "method", *PACS, "mean"]]
     for experiment, backbone in BACKBONES.items():
         for method in MAIN_METHODS:
-            *on_each, mean = _cells(find(experiment, method))
+            *on_each, mean = by_target(find(experiment, method), PACS)
             rows.append([backbone, method, *_means(on_each), short(mean)])
     return rows
 

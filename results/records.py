@@ -59,6 +59,12 @@ def by_seed(found: Sequence[Record], key: str = "target_accuracy") -> measures.B
     return {seed: statistics.fmean(cell[seed] for cell in cells.values()) for seed in sorted(seeds)}
 
 
+def by_target(found: Sequence[Record], targets: Sequence[str]) -> list[measures.BySeed]:
+    """The accuracy on each target, and then their mean."""
+    on_each = [by_seed([record for record in found if record["target"] == target]) for target in targets]
+    return [*on_each, by_seed(found)]
+
+
 def gain(
     experiment: str, method: str, baseline: str, key: str = "target_accuracy", **wanted: object
 ) -> measures.BySeed:
