@@ -205,7 +205,8 @@ def _advice(job: Job, runs: list[grouping.Result]) -> list[str]:
             flags["steps"] = statistics.median_high(run["selected_step"] for run in runs)
     return [
         "The final model has no test images, so its row above is its estimate; evaluate.py --on scores a new site.",
-        f"Take {job.method}. To train it on all sites: {job._replace(flags=flags).command()}",
+        f"Take {job.method}. To train it on all sites:",
+        job._replace(flags=flags).command(),
     ]
 
 

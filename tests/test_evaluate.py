@@ -45,6 +45,13 @@ def test_intervals_agree_with_scipy(n):
     assert (mean - half, mean + half) == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
 
 
+def test_a_label_names_its_backbone_once():
+    for backbone, weights in ("small", "timm/small"), ("large", "timm/large"), ("large", "none"):
+        write(backbone=backbone, settings=dict(backbone=backbone, weights=weights))
+    rows = grouping.by_label(grouping.read(["runs"]))
+    assert set(rows) == {"erm (small)", "erm (large)", "erm (large, weights=none)"}
+
+
 def test_worked_intervals():
     assert evaluate.interval([1, 2, 3]) == pytest.approx((2, 4.302653 / 3**0.5)) and evaluate.interval([5]) == (5, None)
 
@@ -166,7 +173,7 @@ def test_what_a_mean_lacks_is_named(capsys):
     Path("runs/night-seed0-0123456789/config.json").write_text("{}")
     evaluate.main(["runs"])
     printed = capsys.readouterr()
-    assert "No mean for erm. Missing or unfinished: dusk with seed 1, night." in printed.out
+    assert "No mean for erm. Targets that are missing or unfinished: dusk with seed 1, night." in printed.out
     assert "unfinished: " + str(Path("runs/night-seed0-0123456789")) in printed.err
 
 

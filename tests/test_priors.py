@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 from collections import Counter
 from itertools import product
 from pathlib import Path
@@ -148,7 +149,8 @@ def test_a_grid_shows_every_point_and_the_last_command_trains_on_all_sites(capsy
     printed = capsys.readouterr().out
     assert printed.startswith("set: balanced accuracy") and re.search(r"\| \(chance\) +\| +33.33", printed)
     assert "(lr=1e-09)" in printed and "(lr=0.01)" in printed
-    _, _, *words = shlex.split(printed.partition("on all sites: ")[2])
+    python, script, *words = shlex.split(printed.splitlines()[-1])  # the whole line can be pasted
+    assert python == sys.executable and Path(script).name == "baselines.py"
     runner.main("nanodg.baselines", words)
     assert "No image was kept for a test" in capsys.readouterr().out
     final = opening.load("final")

@@ -218,7 +218,7 @@ def test_a_search_with_leave_one_domain_out_ends_with_a_command_that_trains_the_
     out, said = capsys.readouterr()
     assert "too few sites for ciddg" in said and len(opening.finished("runs")) == 2 * (3 + 3)
     assert "leave-one-domain-out validation, as are the settings" in out and "a+b" not in out
-    command = shlex.split(out.splitlines()[-1].partition("all sites: ")[2])
+    command = shlex.split(out.splitlines()[-1])
     runner.main("nanodg.baselines", command[2:])
     final = opening.load("final").settings
     assert (final.draw, final.lr, final.l2) in [

@@ -125,6 +125,8 @@ def _setting_words(run: Result, others: list[Result]) -> list[str]:
     peers = [other for other in others if _kind(other) == _kind(run)]
     for name in _differing_settings([run, *peers]):
         value = _all_settings(run).get(name, "default")
+        if run["backbone"] in words and value in (run["backbone"], f"timm/{run['backbone']}"):
+            continue  # the backbone's name already says so
         if isinstance(value, list):
             value = "+".join(str(item) for item in value) or "none"
         words.append(f"{name}={value}")
@@ -230,7 +232,7 @@ def notes(rows: dict[str, list[Result]]) -> list[str]:
     for names in group(rows, lambda name: _missing(rows[name])):
         missing = _missing(rows[names[0]])
         if missing:
-            lines.append(f"No mean for {', '.join(names)}. Missing or unfinished: {missing}.")
+            lines.append(f"No mean for {', '.join(names)}. Targets that are missing or unfinished: {missing}.")
     return lines
 
 

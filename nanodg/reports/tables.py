@@ -35,9 +35,10 @@ class Scores(NamedTuple):
 
     @property
     def legend(self) -> str:
+        form = f"Mean ± {self.spread} (number of seeds)."
         if self.images:
-            return f"Mean ± {self.spread} (seeds). It covers the seeds and the number of images, and not another site."
-        return f"Mean ± {self.spread} (seeds). One seed gives no interval."
+            return f"{form} It covers the seeds and the number of images, and not another site."
+        return f"{form} One seed gives no interval."
 
 
 def cell_text(cell: Cell | None, signed: bool = False) -> str:
