@@ -5,22 +5,19 @@
 `make run` runs this. `--digits` uses the bundled digits in place of MNIST, and needs no download.
 """
 
-import multiprocessing
 import statistics
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from nanodg import console, data, runner, settings  # noqa: E402
+from nanodg import Error, console, data, settings, sweep  # noqa: E402
 from nanodg.reports import plots, tables  # noqa: E402
-from nanodg.runs import opening  # noqa: E402
+from nanodg.runs import opening, registry, workers  # noqa: E402
 from nanodg.training import batches  # noqa: E402
 
 METHODS = {
@@ -88,6 +85,23 @@ def draw(accuracies: Accuracies, path: Path) -> None:
                 axes[1, column].set_yticklabels([])
 
 
+def _train(digits: str, shared: dict[str, Any]) -> dict[tuple[Panel, str], Path]:
+    """The run folder of each panel and method."""
+    jobs = {}
+    for panel, method in product(PANELS, METHODS):
+        module, _ = registry.find(method)
+        flags = {"dataset": f"{panel.family}-{digits}", "prior_shift": panel.prior_shift, **shared}
+        jobs[panel, method] = sweep.Job(method, registry.script(module), method, flags)
+    # Two runs at once, each on half of the cores, are faster than one on all: the networks are too small to share well.
+    finished = workers.run_all(list(jobs.values()), workers.device_slots("auto", jobs_each=2))
+    folders = {}
+    for key, folder in zip(jobs, finished, strict=True):
+        if folder is None:
+            raise Error(f"this run failed, and its message is above: {jobs[key].command()}")
+        folders[key] = folder
+    return folders
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = console.parser(__doc__)
     parser.add_argument("--digits", action="store_true", help="use the bundled digits in place of MNIST")
@@ -95,20 +109,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("runs"), help="root of the run folders")
     args = parser.parse_args(argv)
     digits = "digits" if args.digits else "mnist"
+    shared = {"out": args.out} if args.steps is None else {"out": args.out, "steps": args.steps}
+    folders = _train(digits, shared)
     accuracies: Accuracies = {panel: {} for panel in PANELS}
     rows = [["dataset", "prior shift", *METHODS]]
-    # Two runs at once, each on half of the cores, are faster than one on all: the networks are too small to share well.
-    threads = max(torch.get_num_threads() // 2, 1)
-    spawn = multiprocessing.get_context("spawn")
-    pool = ProcessPoolExecutor(2, mp_context=spawn, initializer=torch.set_num_threads, initargs=(threads,))
-    jobs = {}
-    for panel, method in product(PANELS, METHODS):
-        flags = dict(dataset=f"{panel.family}-{digits}", prior_shift=panel.prior_shift, steps=args.steps, out=args.out)
-        jobs[panel, method] = pool.submit(runner.train, method, **flags)
-    try:
-        folders = {key: job.result()[0] for key, job in jobs.items()}
-    finally:
-        pool.shutdown(cancel_futures=True)  # after an error or Ctrl-C, no further run starts
     for panel in PANELS:
         dataset = f"{panel.family}-{digits}"
         for method in METHODS:

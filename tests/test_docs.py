@@ -158,6 +158,7 @@ def test_a_verdict_follows_the_interval(gains, verdict, builder):
 
 def test_make_run_ends_with_a_table_and_a_figure(builder, capsys, tmp_path):
     builder.crossover.main(["--digits", "--steps", "1"])
-    printed = capsys.readouterr().out
+    printed, progress = capsys.readouterr()
+    assert "job 12 of 12" in progress
     assert all(f"{result(folder)['target_accuracy']:.2f}" in printed for folder in opening.finished("runs"))
     assert len(opening.finished("runs")) == 12 and (tmp_path / "runs" / "crossover.png").stat().st_size > 10_000
