@@ -1,6 +1,6 @@
 """Li et al. 2018, conditional invariant deep domain generalization, in one file that needs only torch and torchvision.
 
-    python examples/ciddg_standalone.py
+    python examples/ciddg_standalone.py    # downloads MNIST into data/, or reads it from --data-root
 
 Each source paints the ten classes in its own ten colours, so colour gives the class there, and misleads on the target.
 The sources also have different class priors. Discriminators learn to name the domain from the features, which

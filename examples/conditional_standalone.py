@@ -1,6 +1,6 @@
 """Monteiro et al. 2021, domain conditional predictors, in one file that needs only torch and torchvision.
 
-    python examples/conditional_standalone.py
+    python examples/conditional_standalone.py    # downloads MNIST into data/, or reads it from --data-root
 
 The digits are turned all around the circle, so a 6 and a 9 differ only by the domain. M_domain learns to name the
 angle, and its hidden layer z tells the classifier M_task how to read the image. It trains a plain classifier too, and
