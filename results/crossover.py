@@ -33,6 +33,9 @@ class Panel(NamedTuple):
     family: str
     prior_shift: float
 
+    def dataset(self, digits: str) -> str:
+        return f"{self.family}-{digits}"
+
 
 PANELS = [
     Panel("The domain tells how to read the image:\ncondition on it", "circle", 0.0),
@@ -45,7 +48,7 @@ Accuracies = dict[Panel, dict[str, list[float]]]  # by panel, then by method: on
 def _samples(panel: Panel) -> np.ndarray:
     """Three of scikit-learn's digits in three sources and in the target, as one picture."""
     digits = data.load_digits(settings.request(settings.Shared(dataset="digits")))
-    digit_set = data.DIGIT_SETS[f"{panel.family}-digits"]
+    digit_set = data.DIGIT_SETS[panel.dataset("digits")]
     domains = ["0", "90", "180", "200"] if panel.family == "circle" else digit_set.domains
     strips = []
     for m, name in enumerate(domains):
@@ -85,21 +88,27 @@ def draw(accuracies: Accuracies, path: Path) -> None:
                 axes[1, column].set_yticklabels([])
 
 
-def _train(digits: str, shared: dict[str, Any]) -> dict[tuple[Panel, str], Path]:
-    """The run folder of each panel and method."""
+def _train(digits: str, steps: int | None, out: Path) -> Accuracies:
+    """Runs every method on every panel's dataset, with one seed."""
     jobs = {}
     for panel, method in product(PANELS, METHODS):
+        flags = {"dataset": panel.dataset(digits), "prior_shift": panel.prior_shift, "out": out}
+        if steps is not None:
+            flags["steps"] = steps
         module, _ = registry.find(method)
-        flags = {"dataset": f"{panel.family}-{digits}", "prior_shift": panel.prior_shift, **shared}
         jobs[panel, method] = sweep.Job(method, registry.script(module), method, flags)
+
     # Two runs at once, each on half of the cores, are faster than one on all: the networks are too small to share well.
-    finished = workers.run_all(list(jobs.values()), workers.device_slots("auto", jobs_each=2))
-    folders = {}
-    for key, folder in zip(jobs, finished, strict=True):
+    slots = workers.device_slots("auto", jobs_each=2)
+    folders = workers.run_all(list(jobs.values()), slots)
+
+    accuracies: Accuracies = {panel: {} for panel in PANELS}
+    for (panel, method), folder in zip(jobs, folders, strict=True):
         if folder is None:
-            raise Error(f"this run failed, and its message is above: {jobs[key].command()}")
-        folders[key] = folder
-    return folders
+            raise Error(f"this run failed, and its message is above: {jobs[panel, method].command()}")
+        result = opening.read_json(folder / "result.json")
+        accuracies[panel][method] = [result["target_accuracy"]]
+    return accuracies
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -109,15 +118,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("runs"), help="root of the run folders")
     args = parser.parse_args(argv)
     digits = "digits" if args.digits else "mnist"
-    shared = {"out": args.out} if args.steps is None else {"out": args.out, "steps": args.steps}
-    folders = _train(digits, shared)
-    accuracies: Accuracies = {panel: {} for panel in PANELS}
+    accuracies = _train(digits, args.steps, args.out)
     rows = [["dataset", "prior shift", *METHODS]]
     for panel in PANELS:
-        dataset = f"{panel.family}-{digits}"
-        for method in METHODS:
-            accuracies[panel][method] = [opening.read_json(folders[panel, method] / "result.json")["target_accuracy"]]
-        rows.append([dataset, str(panel.prior_shift), *(f"{accuracies[panel][method][0]:.2f}" for method in METHODS)])
+        cells = [f"{accuracies[panel][method][0]:.2f}" for method in METHODS]
+        rows.append([panel.dataset(digits), str(panel.prior_shift), *cells])
     draw(accuracies, args.out / "crossover.png")
     print("Accuracy (%) on the unseen domain, seed 0, selected on source validation data\n")
     print(tables.grid(rows))

@@ -122,11 +122,14 @@ def label(run: Result, others: list[Result], show_settings: bool = True) -> str:
 
 def _setting_words(run: Result, others: list[Result]) -> list[str]:
     words = [run[key] for key in ("preset", "backbone") if any(other[key] != run[key] for other in others)]
+    already_said = []
+    if run["backbone"] in words:  # its name stands for the backbone and for its weights on the hub
+        already_said = [run["backbone"], f"timm/{run['backbone']}"]
     peers = [other for other in others if _kind(other) == _kind(run)]
     for name in _differing_settings([run, *peers]):
         value = _all_settings(run).get(name, "default")
-        if run["backbone"] in words and value in (run["backbone"], f"timm/{run['backbone']}"):
-            continue  # the backbone's name already says so
+        if value in already_said:
+            continue
         if isinstance(value, list):
             value = "+".join(str(item) for item in value) or "none"
         words.append(f"{name}={value}")
