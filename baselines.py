@@ -344,6 +344,7 @@ def build(s: Settings, classes: int, domains: int) -> nn.Module:
             image_size=s.image_size,
             domain_net=s.film_domain_net,
             per_element=s.film_per_element,
+            film_from=s.film_from,
         )
         task = conditional.build(twin, classes, domains)
         width = task.task.width
@@ -391,6 +392,7 @@ class Settings(settings.Shared):
     film: bool = settings.option(False, "use the conditional model's architecture, without its domain loss")
     film_domain_net: str = settings.option("full", "--film: conditional.py's --domain-net", ("full", "small", "shared"))
     film_per_element: bool = settings.option(False, "--film: conditional.py's --per-element")
+    film_from: int = settings.option(1, "--film: the first stage of the backbone that FiLM follows", low=1)
     film_lr: float = settings.option(1.0, "--film: FiLM's learning rate, as a multiple of --lr")
 
 
@@ -426,6 +428,7 @@ def preset(s: Settings) -> dict[str, Any]:
             raise Error(f"{s.method} adds capacity without FiLM, to compare with it; leave --film out")
         recipe["film_domain_net"] = conditional_recipe.get("domain_net", "full")
         recipe["film_per_element"] = conditional_recipe.get("per_element", False)
+        recipe["film_from"] = conditional_recipe.get("film_from", 1)
         recipe["film_lr"] = conditional_recipe.get("film_lr", 1.0)
     return recipe
 
@@ -447,7 +450,7 @@ def ranges(s: Settings) -> settings.Ranges:
 
 def unread(s: Settings) -> list[str]:
     """The settings that a sweep need not vary."""
-    names = [] if s.film else ["film_domain_net", "film_per_element", "film_lr"]
+    names = [] if s.film else ["film_domain_net", "film_per_element", "film_from", "film_lr"]
     if s.method in ("unconditional", "wide", "deep"):
         names += ["strength", "head_width", "discriminator_steps", "alternate", "anneal"]
     if s.method in ("irm", "rex"):

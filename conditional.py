@@ -10,9 +10,9 @@ authors' notebook; docs/monteiro.md lists the choices that those leave open.
 - On images, M_task is DINOv2's small vision transformer at 126 pixels, which was pretrained on web images. Its last
   six blocks train for one pass over the images, and 150 steps at least. The mean of the weights over the last two
   thirds of the steps is scored. The paper trains an ImageNet ResNet-50 at 224 pixels for 100 epochs.
-- On images, M_domain is a small network that starts from random weights, where the paper implies a second ResNet-50.
-  M_domain and M_task's last layer learn at 50 times --lr. FiLM learns at a tenth of --lr. gamma is 0, so there is
-  no FiLM penalty.
+- On images, M_domain is one hidden layer on the style of M_task's first stage, where the paper implies a second
+  ResNet-50. FiLM begins after the frozen blocks, and learns at 5 times --lr. M_domain and M_task's last layer learn
+  at 50 times --lr. lambda is 0.5, and gamma is 0, so there is no FiLM penalty.
 - On the paper's MNIST, the networks are far smaller, FiLM acts on channels and not on elements, gamma is 1, and the
   images get a jitter of sharpness and contrast.
 """
@@ -32,8 +32,9 @@ from nanodg.backbones import digit_nets
 from nanodg.training import distributed
 
 # The paper's model, then its ablations: without the domain loss, without FiLM's scale, without FiLM's offset,
-# and with z looked up by the true domain. `context` goes beyond the paper.
-METHODS = ("conditional", "self-modulated", "no-scale", "no-offset", "embedding", "context")
+# and with z looked up by the true domain. `constant` and `context` go beyond the paper.
+METHODS = ("conditional", "self-modulated", "no-scale", "no-offset", "embedding", "constant", "context")
+WITH_DOMAIN_LOSS = ("conditional", "no-scale", "no-offset", "context")
 
 
 def total_loss(task_loss: Tensor, domain_loss: Tensor, omega: Tensor, lam: float, gamma: float) -> Tensor:
@@ -46,7 +47,7 @@ def total_loss(task_loss: Tensor, domain_loss: Tensor, omega: Tensor, lam: float
 
 
 class Model(nn.Module):
-    """M_domain, and M_task with a FiLM layer after each of its stages.
+    """M_domain, and M_task with a FiLM layer after each of its stages from --film-from on.
 
     The predicted class is the largest of `logits` (Eq. 5), and the predicted domain that of `domain_logits` (Eq. 6).
     """
@@ -54,10 +55,11 @@ class Model(nn.Module):
     def __init__(self, s: Settings, classes: int, domains: int) -> None:
         super().__init__()
         self.task = networks.build(s, classes)
-        self.domain, z_width = _domain_model(s, self.task, domains)
-        self.films = _film_layers(s, self.task, z_width)
+        self.domain, self.z_width = _domain_model(s, self.task, domains)
+        self.films = _film_layers(s, self.task, self.z_width)
         self.stages = self.task.stages()
-        self.predicts_domain = s.method not in ("self-modulated", "embedding")
+        self.plain_stages = s.film_from - 1  # how many come before the first stage with FiLM
+        self.predicts_domain = s.method in WITH_DOMAIN_LOSS
         if s.per_element and s.backbone == "digits-monteiro":  # the authors' FiLM does not start as the identity
             digit_nets.init_truncated_normal(self.domain)
             digit_nets.init_truncated_normal(self.films)
@@ -66,8 +68,10 @@ class Model(nn.Module):
         """Algorithm 1. x: (B, 3, H, W). It never reads the true `domain`. A given `z` takes the place of M_domain's."""
         if z is None:
             z = self.domain.embed(x)  # z = M_domain(x). It is not detached, so the task loss trains M_domain too.
+        for stage in self.stages[: self.plain_stages]:
+            x = stage(x)
         pairs = []  # each FiLM layer's input and output, for Eq. 7
-        for stage, film_layer in zip(self.stages, self.films, strict=True):
+        for stage, film_layer in zip(self.stages[self.plain_stages :], self.films, strict=True):
             before = stage(x)
             x = film_layer(before, z)  # Eq. 4: scale(z) * before + offset(z)
             pairs.append((before, x))
@@ -78,26 +82,26 @@ class Model(nn.Module):
 
 
 def objective(out: networks.Output, y: Tensor, d: Tensor, s: Settings) -> tuple[Tensor, dict[str, Tensor]]:
-    """Computes the terms of Eq. 8 for one batch. Returns the total, and the terms that this run uses.
+    """Computes the terms of Eq. 8 for one batch. Returns the total, and the terms for the log.
 
     y, d: (B,), the classes and the source domains.
     """
-    zero = out.logits.new_zeros(())
     terms = {"task": F.cross_entropy(out.logits, y, label_smoothing=s.label_smoothing)}
     lam = 0.0  # for a model that does not predict the domain (section 6.5.1)
     if out.domain_logits is not None:
         terms["domain"] = F.cross_entropy(out.domain_logits, d)  # its labels are never smoothed (Appendix A)
         lam = s.lam
-    if s.gamma > 0:
-        terms["omega"] = film.penalty(list(out.pairs))
-    loss = total_loss(terms["task"], terms.get("domain", zero), terms.get("omega", zero), lam, s.gamma)
+    omega = film.penalty(list(out.pairs))  # it is logged even if gamma is 0, to show whether FiLM does anything
+    terms["omega"] = omega if s.gamma > 0 else omega.detach()
+    domain_loss = terms.get("domain", torch.zeros_like(omega))
+    loss = total_loss(terms["task"], domain_loss, terms["omega"], lam, s.gamma)
     return loss, terms
 
 
 def train(run: runner.Run[Settings]) -> None:
     """Algorithm 1's loop."""
     s = run.settings
-    if s.method != "self-modulated":
+    if s.method not in ("self-modulated", "constant"):
         run.need_domains()
     model = run.setup(build(s, run.classes, run.domains), balanced=s.method == "context")
     optimiser = run.optimiser(parameter_groups(model, s.lr * s.film_lr))
@@ -129,6 +133,8 @@ def parameter_groups(model: nn.Module, film_lr: float) -> list[dict[str, Any]]:
 def build(s: Settings, classes: int, domains: int) -> Model:
     if s.method == "embedding":
         return Embedding(s, classes, domains)
+    if s.method == "constant":
+        return Constant(s, classes, domains)
     if s.method == "context":
         return Context(s, classes, domains)
     if s.domain_net == "shared":
@@ -137,7 +143,10 @@ def build(s: Settings, classes: int, domains: int) -> Model:
 
 
 def _film_layers(s: Settings, task: networks.Network, z_width: int) -> nn.ModuleList:
-    shapes = task.shapes
+    stages = len(task.shapes)
+    if s.film_from > stages:
+        raise Error(f"--film-from is {s.film_from}, past this backbone's last stage; give a number from 1 to {stages}")
+    shapes = task.shapes[s.film_from - 1 :]
     if not s.per_element:
         shapes = [(shape[0], 1, 1) for shape in shapes]
     outputs = sum(math.prod(shape) for shape in shapes)
@@ -177,6 +186,23 @@ class Embedding(Model):
         return super().forward(x, z=z)
 
 
+class Constant(Model):
+    """A control that the paper lacks: the same FiLM layers, driven by one learnt z for all images.
+
+    What `conditional` gains over this model comes from the domain. The rest comes from FiLM's extra parameters.
+    """
+
+    def __init__(self, s: Settings, classes: int, domains: int) -> None:
+        super().__init__(s, classes, domains)
+        self.domain = nn.Embedding(1, self.z_width)  # a table with one row replaces M_domain
+        nn.init.uniform_(self.domain.weight, 0, 1)  # M_domain's z comes from a ReLU, so it is positive too
+
+    def forward(self, x: Tensor, domain: Tensor | None = None, z: Tensor | None = None) -> networks.Output:
+        if z is None:
+            z = self.domain.weight.expand(x.shape[0], -1)
+        return super().forward(x, z=z)
+
+
 def context(z: Tensor, d: Tensor) -> Tensor:
     """Each image's z becomes the mean z of its domain. z: (B, width) and d: (B,)."""
     same_domain = (d[:, None] == d).to(z.dtype)
@@ -212,7 +238,8 @@ class StyleStatistics(nn.Module):
 
     def __init__(self, channels: int, domains: int) -> None:
         super().__init__()
-        self.hidden = nn.Sequential(nn.LayerNorm(2 * channels), nn.Linear(2 * channels, self.width), nn.ReLU())
+        # The statistics differ little from image to image, so they are standardised first.
+        self.hidden = nn.Sequential(networks.Standardise(2 * channels), nn.Linear(2 * channels, self.width), nn.ReLU())
         self.fc = nn.Linear(self.width, domains) if domains else nn.Identity()
 
     def embed(self, x: Tensor) -> Tensor:
@@ -250,22 +277,27 @@ class Settings(settings.Shared):
         ("full", "small", "shared"),
     )
     per_element: bool = settings.option(False, "FiLM for each element of a feature map, not each channel")
+    film_from: int = settings.option(1, "the first stage of the backbone that FiLM follows", low=1)
     film_lr: float = settings.option(1.0, "FiLM's learning rate, as a multiple of --lr")
 
 
 # `quick`, `frozen` and `best` add these to the tables in nanodg/recipes.py.
-ADDED: dict[str, dict[str, Any]] = {
-    "images": dict(domain_net="small", film_lr=0.1),
+ON_DIGITS: dict[str, dict[str, Any]] = {
     "transformed": dict(domain_net="small", lam=0.5, gamma=1.0),
     "rotated": dict(domain_net="small", lam=0.5, gamma=1.0),
     "dense": dict(domain_net="small", lam=0.5),
 }
+ON_FEATURES = dict(domain_net="small", film_lr=0.1)
+FROM_SCRATCH = dict(domain_net="small", lam=0.5)  # an untrained first stage has no style to read
+ON_RESNETS = dict(domain_net="shared", lam=0.5, film_from=2)
+# A pretrained transformer's first blocks are frozen. FiLM begins after them, so they need no backward pass.
+ON_TRANSFORMERS = dict(domain_net="shared", lam=0.5, film_lr=5.0, film_from=2)
+ON_TRANSFORMERS_BEST = ON_TRANSFORMERS | dict(film_lr=10.0, film_from=3)
 
 # `paper` on MNIST: section 5, as the authors' notebook has it. That has L_task + L_domain at a rate of 0.01.
 # lambda = 1/2 halves that loss, so the rate doubles for the methods that have a domain loss.
 NOTEBOOK = dict(backbone="digits-monteiro", per_element=True, precision="float32", validation=0.0)
 NOTEBOOK |= dict(optimiser="sgd", beta1=0.0, lr=0.01, lam=0.5, epochs=10.0, batch_size=100, fixed_batches=True)
-WITH_DOMAIN_LOSS = ("conditional", "no-scale", "no-offset", "context")
 
 # `paper` elsewhere: Table 12. The paper names no augmentation, so images get DomainBed's.
 TABLE_12 = dict(backbone="resnet50", image_size=224, batch_size=32, lr=3e-5, clip=200.0)
@@ -275,21 +307,33 @@ DOMAINNET = dict(epochs=50, evaluations=50, beta1=0.25, beta2=0.99, l2=7e-4, lab
 
 def preset(s: settings.Shared) -> dict[str, Any]:
     if s.preset != "paper":
-        return settings.preset(s) | ADDED[s.family]
+        return settings.preset(s) | _added(s)
     if s.family == "transformed":
         return NOTEBOOK | ({"lr": 0.02} if s.method in WITH_DOMAIN_LOSS else {})
     augment = ("crop", "flip", "colour", "grey") if s.family == "images" else ()
     return TABLE_12 | (DOMAINNET if s.dataset == "domainnet" else PACS) | {"augment": augment}
 
 
+def _added(s: settings.Shared) -> dict[str, Any]:
+    if s.family != "images":
+        return ON_DIGITS[s.family]
+    if s.preset == "frozen":
+        return ON_FEATURES
+    if s.weights == "none" or s.backbone.startswith("digits-") or s.backbone.endswith(".py"):
+        return FROM_SCRATCH
+    if not settings.has_pretrained_transformer(s):
+        return ON_RESNETS
+    return ON_TRANSFORMERS_BEST if s.preset == "best" else ON_TRANSFORMERS
+
+
 def ranges(s: Settings) -> settings.Ranges:
     """What `sweep.py --search` draws from."""
-    return settings.ranges(s) | {"lam": (0.005, 0.5), "gamma": (1e-4, 1), "film_lr": (0.01, 1)}
+    return settings.ranges(s) | {"lam": (0.005, 0.5), "gamma": (1e-4, 1), "film_lr": (s.film_lr / 10, s.film_lr * 10)}
 
 
 def unread(s: Settings) -> list[str]:
     """The settings that a sweep need not vary."""
-    return ["lam"] if s.method in ("self-modulated", "embedding") else []
+    return ["lam"] if s.method not in WITH_DOMAIN_LOSS else []
 
 
 if __name__ == "__main__":

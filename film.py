@@ -31,10 +31,15 @@ class FiLM(nn.Module):
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         if self.scale is not None:
-            x = x * self.scale(z).view(-1, *self.shape)
+            x = x * self._linear(self.scale, z).to(x.dtype)
         if self.offset is not None:
-            x = x + self.offset(z).view(-1, *self.shape)
+            x = x + self._linear(self.offset, z).to(x.dtype)
         return x
+
+    def _linear(self, layer: nn.Linear, z: Tensor) -> Tensor:
+        """W z + b in the precision of the weights. With 16-bit autocast, a scale of 1.001 would round to 1."""
+        with torch.autocast(z.device.type, enabled=False):
+            return layer(z.to(layer.weight.dtype)).view(-1, *self.shape)
 
 
 def penalty(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:

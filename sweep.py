@@ -46,14 +46,7 @@ class Job(NamedTuple):
 
     def words(self) -> list[str]:
         """The flags as they are typed."""
-        words = ["--method", self.method]
-        for name, value in self.flags.items():
-            flag = settings.flag(name)
-            if isinstance(value, bool):
-                words.append(flag if value else settings.flag(f"no_{name}"))
-                continue
-            words += console.flag_words(flag, value if isinstance(value, list) else [str(value)])
-        return words
+        return settings.words({"method": self.method, **self.flags})
 
     def command(self) -> str:
         return shlex.join([sys.executable, *self.script, *self.words()])

@@ -12,11 +12,12 @@ import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from nanodg import Error
+from nanodg import PACKAGE, Error
 
 DEVICE_HELP = "cuda, cuda:N, mps or cpu (default: the first of these that is available)"
 COLUMNS_HELP = "a label file's columns, such as path=image_id class=dx domain=site group=patient (default: by name)"
@@ -89,6 +90,17 @@ def flag_words(flag: str, values: list[str]) -> list[str]:
 
 def quoted(words: list[str]) -> str:
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def python_command(script: Path, words: list[str]) -> str:
+    """The command that runs this script, for the user to paste."""
+    if script.parent == PACKAGE:  # nanoDG is installed, and this is one of its scripts
+        start = ["-m", f"nanodg.{script.stem}"]
+    elif script.is_relative_to(Path.cwd()):
+        start = [str(script.relative_to(Path.cwd()))]
+    else:
+        start = [str(script)]
+    return quoted([sys.orig_argv[0], *start, *words])
 
 
 def _this_command() -> list[str]:
@@ -171,6 +183,14 @@ def reason(error: BaseException) -> str:
     """Another library's error, in one line."""
     lines = str(error).strip().splitlines()
     return lines[0][:500] if lines else type(error).__name__
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def join(names: Iterable[object], limit: int = 10) -> str:

@@ -13,6 +13,7 @@ from nanodg.backbones import base, choosing, digit_nets, frozen, imagenet
 Network = base.Network
 Output = base.Output
 Classifier = base.Classifier
+Standardise = base.Standardise
 Needs = base.Needs
 needs = base.needs
 style = base.style

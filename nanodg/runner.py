@@ -46,7 +46,7 @@ def main(name: str, argv: Sequence[str] | None = None) -> None:
             return
         folders = launch(module, flags)
         if console.is_main_process():
-            print(closing.table(folders))
+            print(closing.table(folders, registry.name_of(module, flags), flags))
 
 
 def train(method: str | Path, **flags: Any) -> list[Path]:

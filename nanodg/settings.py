@@ -160,11 +160,16 @@ def preset(s: Shared) -> recipes.Recipe:
         return dict(recipes.DIGITS[s.family])
     if s.preset == "frozen":
         recipe = recipes.FROZEN_DINOV2 if s.backbone == choosing.DINOV2_SMALL else recipes.FROZEN
-    elif s.weights != "none" and choosing.is_transformer_or_convnext(s.backbone):
+    elif has_pretrained_transformer(s):
         recipe = recipes.TRANSFORMER_BEST if s.preset == "best" else recipes.TRANSFORMER
     else:
         recipe = recipes.RESNET_BEST if s.preset == "best" else recipes.RESNET
     return {"backbone": s.backbone, **recipe}
+
+
+def has_pretrained_transformer(s: Shared) -> bool:
+    """A ConvNeXt counts too, since it is fine-tuned in the same way."""
+    return s.weights != "none" and choosing.is_transformer_or_convnext(s.backbone)
 
 
 def ranges(s: Shared) -> Ranges:
@@ -187,6 +192,17 @@ def only_shared(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def words(flags: Mapping[str, Any]) -> list[str]:
+    """These flags as they are typed."""
+    typed = []
+    for name, value in flags.items():
+        if isinstance(value, bool):
+            typed.append(flag(name) if value else flag(f"no_{name}"))
+        else:
+            typed += console.flag_words(flag(name), value if isinstance(value, list) else [str(value)])
+    return typed
 
 
 def _value_type(hint: Any) -> Any:

@@ -18,6 +18,7 @@ from nanodg.runs import opening, writing
 from nanodg.training import batches, checkpoint, contexts, devices, distributed, features, meter
 
 CHECKPOINT_SECONDS = 60.0
+SCORING_COST = 0.6  # the time to score an image, as a share of the time to train on one; it is only for the time left
 
 
 class Supervisor:
@@ -73,6 +74,7 @@ class Supervisor:
             "parameters": size,
             "weights": weights,
             "device": devices.describe(self.device),
+            "device_type": self.device.type,
             "dtype": str(self.dtype),
         }
         self.folder.write_config(facts, summary, overview.split_csv(self.splits))
@@ -122,6 +124,7 @@ class Supervisor:
         if distributed.any_process(self.signals.received != 0, self.device):
             raise checkpoint.Stopped
         self._read_clock()
+        self._show_progress()
         if must_evaluate:
             self._evaluate()
         if self.done == self.steps or time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
@@ -145,6 +148,25 @@ class Supervisor:
         if self._clock_step >= self.folder.resumed_from + 2:  # the first two steps warm up
             self.state.record.timed_steps += self.done - self._clock_step
             self.state.record.timed_seconds += time.monotonic() - self._clock_time
+
+    def _show_progress(self) -> None:
+        record = self.state.record
+        notes = []
+        if record.rows and record.rows[-1]["validation_accuracy"] is not None:
+            notes.append(f"source validation {record.rows[-1]['validation_accuracy']:.1f}%")
+        if self.folder.later_targets and record.timed_steps:
+            notes.append(f"about {console.duration(self._seconds_for_all_targets())} until the last target is done")
+        self._bar.set_postfix_str(", ".join(notes), refresh=False)
+
+    def _seconds_for_all_targets(self) -> float:
+        """The time left for this run and for the command's later targets, if each of those takes as long."""
+        s = self.settings
+        evaluations = len(self._evaluation_steps)
+        scored = evaluations * len(self.splits.validation) + len(self.splits.test)
+        scored += len(self.splits.target or []) * (evaluations if s.oracle else 1)
+        whole_run = self.steps + SCORING_COST * scored / s.batch_size  # in steps
+        steps_left = whole_run * (1 + len(self.folder.later_targets)) - self.done
+        return steps_left * self.state.record.timed_seconds / self.state.record.timed_steps
 
     def _save(self) -> None:
         self.folder.save(self.state)
@@ -181,8 +203,6 @@ class Supervisor:
         if is_selected and validation.accuracy is not None:
             self.state.keep_as_best()
         self.folder.write_log_so_far(record.rows)
-        if validation.accuracy is not None:
-            self._bar.set_postfix_str(f"source validation {validation.accuracy:.1f}%", refresh=False)
         self._bar.unpause()
 
     def _check_finite(self, validation: evaluate.Score) -> None:

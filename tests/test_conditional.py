@@ -1,13 +1,18 @@
+import json
+import shlex
+import shutil
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from helpers import build, load, own, picture, resolve, result, tree, weights
 
-from nanodg import Error, conditional, film, networks, predict
+from nanodg import Error, conditional, console, film, networks, predict, runner, sweep
+from nanodg.runs import opening
 from nanodg.training import batches
 
 
@@ -47,7 +52,7 @@ def test_objective_is_equation_8_and_smooths_only_the_task():
 @pytest.mark.parametrize("net", ["full", "small", "shared"])
 def test_a_new_conditional_resnet_is_its_backbone(net):
     model, x = (
-        build("conditional", dataset="pacs", backbone="resnet18", domain_net=net, image_size=32),
+        build("conditional", dataset="pacs", backbone="resnet18", domain_net=net, image_size=32, film_from=1),
         torch.rand(2, 3, 32, 32),
     )
     out = model(x)
@@ -172,3 +177,93 @@ def test_neither_order_nor_labels_change_what_context_predicts(train, tmp_path, 
 def test_the_full_domain_net_is_wider_than_the_small_one(dataset):
     full, small = (build("conditional", dataset=dataset, domain_net=net).domain for net in ("full", "small"))
     assert full.shapes[0][0] == 16 and small.shapes[0][0] == 8
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_autocast_does_not_round_film_away(dtype):
+    layer, x = film.FiLM(4, (3, 1, 1)), torch.ones(2, 3, 2, 2)
+    torch.nn.init.constant_(layer.scale.bias, 1.001)
+    with torch.autocast("cpu", dtype):
+        out = layer(x, torch.ones(2, 4, dtype=dtype))
+        assert layer(x.to(dtype), torch.ones(2, 4)).dtype == dtype  # a 16-bit network stays in 16 bits
+    assert torch.equal(out, x * 1.001)
+
+
+def test_film_from_leaves_the_earlier_stages_alone():
+    flags = dict(dataset="pacs", backbone="resnet18", image_size=32)
+    model, x = build("conditional", film_from=3, **flags).eval(), torch.rand(2, 3, 32, 32)
+    assert [layer.shape[0] for layer in model.films] == [256, 512]
+    for layer in model.films:
+        torch.nn.init.constant_(layer.offset.bias, 0.5)
+    first, second, third, fourth = model.task.stages()
+    torch.testing.assert_close(model(x).features, model.task.pool(fourth(third(second(first(x))) + 0.5) + 0.5))
+    with pytest.raises(Error, match="--film-from is 5.*from 1 to 4"):
+        build("conditional", film_from=5, **flags)
+
+
+def test_by_default_no_gradient_passes_through_the_frozen_blocks():
+    model = build("conditional", dataset="pacs", image_size=28)
+    model.task.freeze(resolve(dataset="pacs").freeze)
+    before, after = model(torch.rand(2, 3, 28, 28)).pairs[0]
+    assert after.requires_grad and not before.requires_grad
+
+
+@pytest.mark.parametrize("batch_size", [1, 8])
+def test_standardising_does_not_depend_on_the_scale_or_on_the_batch(batch_size):
+    torch.manual_seed(0)
+    x, layer = 3 + 1e-3 * torch.randn(400, 5), networks.Standardise(5)
+    for batch in x.split(batch_size):
+        layer(batch)
+    torch.testing.assert_close(layer.eval()(x), (x - x.mean(0)) / x.std(0), atol=0.15, rtol=0)
+
+
+def test_constant_has_conditionals_film_layers_and_one_learnt_z(train):
+    control, model = (build(method, dataset="pacs", image_size=28) for method in ("constant", "conditional"))
+    assert [p.shape for p in control.films.parameters()] == [p.shape for p in model.films.parameters()]
+    out = control(torch.rand(3, 3, 28, 28))
+    assert (out.z == out.z[0]).all() and out.domain_logits is None
+    start = build("constant", dataset="rotated-digits", backbone="digits-small", image_size=12).domain.weight
+    assert not torch.equal(weights(train("constant"))["domain.weight"], start)
+
+
+def test_omega_is_logged_without_the_penalty(train):
+    assert opening.read_log(train("conditional", gamma=0))[-1]["omega"] > 0
+
+
+def test_the_default_recipe_conditions_a_pretrained_transformer(real):
+    for domain, label in product(["cartoon", "photo", "sketch"], ["dog", "horse"]):
+        Path("set", domain, label).mkdir(parents=True)
+        for k, file in enumerate(sorted(next(real.glob(f"[Pp][Aa][Cc][Ss]/**/{domain}/{label}")).iterdir())[:60]):
+            shutil.copy(file, Path("set", domain, label, f"{k}{file.suffix}"))
+    flags = dict(dataset="set", target="none", image_size=42, steps=40, test=0.3, evaluations=1, look_alikes="keep")
+    (folder,) = runner.train("conditional", device="cpu", precision="bfloat16", **flags)
+    assert result(folder)["domain_accuracy"] > 75  # chance is 33
+    model, test = predict.Predictor(folder, "cpu").model, load("set", "", image_size=42).test
+    x = batches.to_images(test.read(np.arange(len(test))), 42)
+    with torch.no_grad():
+        out = model(x)
+        moved = (model(x, z=out.z.flip(0)).logits - out.logits).abs().mean()
+    assert moved > 2e-3 and opening.read_log(folder)[-1]["omega"] > 1e-5
+
+
+def test_a_run_with_a_layer_norm_in_m_domain_keeps_it(train):
+    folder = train("conditional", domain_net="shared")
+    model = opening.load(folder).model
+    model.domain.hidden[0] = torch.nn.LayerNorm(32)  # as before 0.6
+    safetensors.torch.save_file(model.state_dict(), folder / "model.safetensors")
+    (folder / "result.json").write_text(json.dumps(result(folder) | {"model_sha256": None}))
+    x = torch.rand(2, 3, 12, 12)
+    assert torch.equal(opening.load(folder).model(x).z, model(x).z)
+
+
+def test_the_command_ends_with_a_sweep_that_adds_erm_to_its_runs(capsys, monkeypatch):
+    monkeypatch.setattr(console.sys, "orig_argv", ["python"])
+    flags = "--dataset rotated-digits --steps 12 --backbone digits-small --image-size 12 --evaluations 1 --device cpu"
+    shown = []
+    monkeypatch.setattr(console.tqdm, "set_postfix_str", lambda bar, text, refresh: shown.append(text))
+    runner.main(conditional.__name__, flags.split())
+    lines = capsys.readouterr().out.splitlines()
+    assert "until the last target is done" in shown[10] and "last target" not in shown[-1]
+    assert [line[:4] for line in lines[-4:]] == ["run:"] * 4 and not any("--preset paper" in line for line in lines)
+    sweep.main(shlex.split(lines[-5])[2:])
+    assert len(opening.finished("runs")) == 8 and len(opening.finished("runs/rotated-digits/unconditional")) == 4

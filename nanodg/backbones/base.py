@@ -44,6 +44,30 @@ def style(x: Tensor) -> tuple[Tensor, Tensor]:
     return mean, (variance + 1e-5).sqrt()
 
 
+class Standardise(nn.Module):
+    """Gives each column of x: (B, width) a mean of 0 and a variance of 1 over the training batches so far.
+
+    Batch norm would do too, but it fails on a batch of one, and its running variance is wrong after a short run.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.batches = nn.Buffer(torch.zeros(()))
+        self.mean = nn.Buffer(torch.zeros(width))
+        self.variance = nn.Buffer(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training:
+            self._update(x.detach())
+        floor = 0.01 * self.variance.mean() + 1e-12  # so that a column that hardly varies is not magnified
+        return (x - self.mean) / (self.variance + floor).sqrt()
+
+    def _update(self, x: Tensor) -> None:
+        self.batches += 1
+        self.mean.lerp_(x.mean(0), 1 / self.batches)
+        self.variance.lerp_((x - self.mean).square().mean(0), 1 / self.batches)
+
+
 class Network(nn.Module):
     """images -> stages -> pool -> features -> classify -> logits."""
 

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from nanodg import SCRIPTS, console, settings
 from nanodg.reports import estimates, published, result, tables
-from nanodg.runs import opening
+from nanodg.runs import opening, registry
 
 Page = tuple[list[list[str]], list[str]]  # a grid, and its notes
+LARGE_CLIP = {"preset": "frozen", "backbone": "vit_large_patch14_clip_quickgelu_224.openai", "image_size": 182}
 
 
-def table(folders: Sequence[Path]) -> str:
-    """The runs of one command: one method, with each of its targets."""
+def table(folders: Sequence[Path], method: str, flags: dict[str, Any]) -> str:
+    """The runs of one command: one method, with each of its targets. `method` is its name for sweep.py."""
     runs = [opening.read_json(folder / "result.json") for folder in folders]
     results = [one for run in runs for one in result.for_each_target(run)]
     first = results[0]
@@ -23,12 +25,35 @@ def table(folders: Sequence[Path]) -> str:
     rule = "the last weights" if first["validation_accuracy"] is None else "selected on source validation data"
     if first["sees_target"]:
         rule += "; this method saw the target's images, without labels"
+    notes = [f"target: {rule}", *notes, *_about_film(folders)]
     if published.is_web_pretrained(first):
         notes.append(published.WEB_NOTE)
     title = f"{first['method']} on {first['dataset']}, preset {first['preset']}, seed {first['seed']}: accuracy (%)"
-    curve_files = [f"curves: {folder / 'curves.png'}" for folder in folders]
-    run_folders = [f"run: {folder}" for folder in folders]
-    return tables.page(title, [rows], [f"target: {rule}", *notes, *run_folders, *curve_files])
+    ending = _next_commands(folders[0], first, method, flags) + [f"run: {folder}" for folder in folders]
+    return tables.page(title, [rows], [*notes, "", *ending])
+
+
+def _about_film(folders: Sequence[Path]) -> list[str]:
+    omegas = [opening.read_log(folder)[-1].get("omega") for folder in folders]
+    if None in omegas:
+        return []
+    omega = statistics.fmean(value or 0 for value in omegas)
+    return [f"FiLM changed its inputs by a mean square of {omega:.2g} (omega in log.jsonl; 0 means no change)"]
+
+
+def _next_commands(folder: Path, run: dict[str, Any], method: str, flags: dict[str, Any]) -> list[str]:
+    sweep = SCRIPTS / "sweep.py"
+    lines = []
+    is_on_a_gpu = opening.read_json(folder / "config.json").get("device_type") == "cuda"
+    if is_on_a_gpu and run["dataset"] == "pacs" and run["preset"] == "quick":
+        words = [*settings.words({"dataset": "pacs"} | LARGE_CLIP), "--methods", "erm"]
+        lines += ["A frozen CLIP ViT-L/14 gives 98% on PACS:", f"  {console.python_command(sweep, words)}"]
+    if run["method"] not in ("unconditional", "deep-all") and run["target"] is not None:
+        same_flags = {name: value for name, value in flags.items() if name not in ("method", "fresh")}
+        is_as_in_li = run["preset"] == "paper" and registry.methods().get(method) in ("ciddg", "shallow")
+        words = [*settings.words(same_flags), "--methods", method, "deep-all" if is_as_in_li else "erm"]
+        lines += ["To compare it with the plain classifier (ERM):", f"  {console.python_command(sweep, words)}"]
+    return lines
 
 
 def _on_own_data(runs: list[dict[str, Any]], results: list[dict[str, Any]]) -> Page:
@@ -56,7 +81,7 @@ def _on_a_benchmark(results: list[dict[str, Any]]) -> Page:
                 columns[heading] = [None] * len(results)
                 notes.append(f"{heading}: {row['source']}")
             columns[heading][k] = float(row["accuracy"])
-    if first["preset"] != "paper":
+    if first["preset"] != "paper" and published.has(first["dataset"], first["method"]):
         notes.append("--preset paper runs the published set-up")
 
     rows = [["held out", *columns]]

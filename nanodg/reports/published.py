@@ -42,3 +42,8 @@ def comparable(result: dict[str, Any]) -> list[dict[str, str]]:
     ours = [result["dataset"], result["target"], str(result["n_target"]), result["method"]]
     same_images = [row for row in ROWS if [row["dataset"], row["target"], row["images"], row["method"]] == ours]
     return [row for row in same_images if row["selection"] in (selection, "oracle")]
+
+
+def has(dataset: str, method: str) -> bool:
+    """Whether one of the papers reports this method on this dataset."""
+    return any((row["dataset"], row["method"]) == (dataset, method) for row in ROWS)

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from nanodg import Error, console, files, settings
+from nanodg import Error, console, files, networks, settings
 from nanodg.backbones import frozen, weights
 from nanodg.datasets import pixel_ranges
 from nanodg.runs import code_hash, registry
@@ -164,10 +164,18 @@ def _as_first_released(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
 def _build(module: ModuleType, s: settings.Shared, config: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
     with torch.random.fork_rng(devices=[]):  # the caller's random state stays as it is
         model: nn.Module = module.build(s, len(config["classes"]), len(config["domains"]))
+    _restore_layer_norms(model, tensors)
     if {name: x.shape for name, x in model.state_dict().items()} != {name: x.shape for name, x in tensors.items()}:
         raise Error("the weights do not fit")
     model.load_state_dict(tensors)
     return model
+
+
+def _restore_layer_norms(model: nn.Module, tensors: dict[str, Tensor]) -> None:
+    """Before 0.6, the M_domain of --domain-net shared had a layer norm where it now standardises."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, networks.Standardise) and f"{name}.weight" in tensors:
+            model.set_submodule(name, nn.LayerNorm(len(layer.mean)))
 
 
 def _code_has_changed(folder: Path, config: dict[str, Any]) -> Error:

@@ -9,9 +9,10 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from nanodg import PACKAGE, SCRIPTS, Error, console, networks
 from nanodg.runs import code_hash, live_code
@@ -166,6 +167,12 @@ def script(module: ModuleType) -> list[str]:
     if SCRIPTS == PACKAGE and not is_outside(module):  # it is installed
         return ["-m", module.__name__]
     return [str(path_of(module))]
+
+
+def name_of(module: ModuleType, flags: Mapping[str, Any]) -> str:
+    """What `find` takes for the method that these flags choose in this file."""
+    method = flags.get("method", module.METHODS[0])
+    return f"{path_of(module)}:{method}" if is_outside(module) else method
 
 
 def checked_hash(method: ModuleType, backbone: str) -> str:

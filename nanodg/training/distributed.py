@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from nanodg import Error
+from nanodg import Error, networks
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=4)  # one machine may have a large dataset to decode
@@ -165,5 +165,5 @@ def synchronise_layers(model: nn.Module, batch_size: int) -> None:
     _BATCH_SIZE.set(batch_size)
     for layer in model.modules():
         drops = isinstance(layer, nn.Dropout) and layer.p > 0  # a transformer has dozens that drop nothing
-        if drops or isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+        if drops or isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | networks.Standardise):
             layer.forward = partial(_forward_on_whole_batch, layer, layer.forward)
