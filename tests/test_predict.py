@@ -14,7 +14,7 @@ from nanodg import Error, evaluate, predict
 from nanodg.runs import opening
 from nanodg.training import loading
 
-FIXTURE = ROOT / "tests" / "format-1"
+FIXTURE = ROOT / "tests" / "released" / "0.1.0-conditional"
 
 
 @pytest.mark.parametrize("method", [method for method in DEEP + SHALLOW if method != "embedding"])
