@@ -286,8 +286,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = devices.pick(args.device)
     run = opening.load(args.run, args.method, args.backbone, args.weights)
     s = _settings_now(run, {name: value for name, value in vars(args).items() if name in DATA_FLAGS})
-    dataset = loading.Dataset(s)
-    splits = dataset.split(loading.targets(s, dataset.domains)[0], opening.saved_sides(run.folder))
+    splits = loading.load(s, opening.saved_sides(run.folder))
     if splits.classes != run.config["classes"] or splits.domains != run.config["domains"]:
         raise Error(f"{splits.name} has other classes or domains than {run.folder}; give the run's --dataset")
     if splits.fingerprint != run.config["fingerprint"]:

@@ -163,18 +163,20 @@ class Model(nn.Module):
 
 def adversarial_loss(
     model: Model, out: networks.Output, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """Figure 1 and Eq. 15, for out = model(x). Returns the total, and L_cla and the logits for the log."""
+) -> tuple[Tensor, adversary.Parts]:
+    """Figure 1 and Eq. 15, for out = model(x). Returns the total, and its parts for the log."""
     l_cla = F.cross_entropy(out.logits, y, label_smoothing=s.label_smoothing)
     features = reverse(out.features, ramp(progress) if s.ramp else 1.0)
-    parts = {"task": l_cla}
     l_con = l_norm = torch.zeros_like(l_cla)
+    parts = adversary.Parts(l_cla)
     if model.conditional is not None:  # each image meets the discriminator of its own class
-        parts["conditional"] = model.conditional(features, y)
-        l_con, _ = conditional_loss(parts["conditional"], y, d, counts)
+        logits = model.conditional(features, y)
+        l_con, weights = conditional_loss(logits, y, d, counts)
+        parts.conditional = (l_con, logits, weights)
     if model.marginal is not None:  # all images meet this one, weighted by beta
-        parts["marginal"] = model.marginal(features)
-        l_norm, _ = marginal_loss(parts["marginal"], y, d, counts, betas_for(s, counts))
+        logits = model.marginal(features)
+        l_norm, weights = marginal_loss(logits, y, d, counts, betas_for(s, counts))
+        parts.marginal = (l_norm, logits, weights)
     return total_loss(l_cla, l_con, l_norm, lambda_for(s, counts)), parts
 
 
@@ -183,7 +185,7 @@ def objective(
 ) -> tuple[Tensor, dict[str, meter.Term]]:
     """All of Figure 1, from the images x. Returns Eq. 15, and what to log."""
     loss, parts = adversarial_loss(model, model(x), y, d, counts, progress, s)
-    return loss, _to_log(parts, y, d, counts, s)
+    return loss, parts.to_log(y, d, counts, betas_for(s, counts))
 
 
 def train_together(run: runner.Run[Settings], model: Model) -> None:
@@ -222,7 +224,7 @@ def train_in_turns(run: runner.Run[Settings], model: Model) -> None:
         normalised = discriminators.catch_up(out.features, y, d)
         out = networks.Output(out.logits.float(), normalised)
         loss, parts = adversarial_loss(model, out, y, d, counts, run.progress, s)
-        run.step(loss, optimiser, **_to_log(parts, y, d, counts, s))  # the network's turn
+        run.step(loss, optimiser, **parts.to_log(y, d, counts, betas_for(s, counts)))  # the network's turn
 
 
 def train(run: runner.Run[Settings]) -> None:
@@ -236,7 +238,7 @@ def train(run: runner.Run[Settings]) -> None:
         train_together(run, model)
 
 
-# The parts of the model, and the log
+# The parts of the model
 
 
 def build(s: Settings, classes: int, domains: int) -> Model:
@@ -263,24 +265,6 @@ def _discriminator_width(s: Settings, classes: int) -> int:
         return s.head_width
     fair_share = 11 * 1024 // classes  # so up to 11 classes keep the paper's width
     return min(s.head_width, max(fair_share, 32))
-
-
-@torch.no_grad()
-def _to_log(parts: dict[str, Tensor], y: Tensor, d: Tensor, counts: Tensor, s: Settings) -> dict[str, meter.Term]:
-    """For curves.png alone: each discriminator's loss and accuracy under its own weights, beside chance."""
-    log: dict[str, meter.Term] = {"task": parts["task"]}
-    if "conditional" in parts:
-        l_con, weights = conditional_loss(parts["conditional"], y, d, counts)
-        log["conditional"] = (l_con, weights.sum())
-        by_class = weights[:, None] * (y[:, None] == torch.arange(counts.shape[1], device=y.device))
-        log |= meter.discriminator_terms("conditional", parts["conditional"], d, by_class, (counts > 0).float())
-    if "marginal" in parts:
-        betas = betas_for(s, counts)
-        l_norm, weights = marginal_loss(parts["marginal"], y, d, counts, betas)
-        log["marginal"] = (l_norm, weights.sum())
-        mass = (betas * counts).sum(1, keepdim=True) / counts.sum(1, keepdim=True)
-        log |= meter.discriminator_terms("marginal", parts["marginal"], d, weights[:, None], mass)
-    return log
 
 
 # Settings

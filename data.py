@@ -21,10 +21,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nanodg import console, files
-from nanodg.datasets import benchmarks
-from nanodg.datasets.table import TEST, TRAIN, VALIDATION, Domain
+from nanodg.datasets import data_root, mnist
 
 Index = NDArray[np.int64]
+TRAIN, VALIDATION, TEST = range(3)
 COLOURS = [
     (1.0, 0.0, 0.0),
     (0.0, 1.0, 0.0),
@@ -115,6 +115,15 @@ DIGIT_SETS: dict[str, DigitSet] = {
 }
 
 
+class Domain(NamedTuple):
+    """One domain's images, split."""
+
+    images: NDArray[Any]  # (N, H, W, C): bytes, or floats in [0, 1]
+    labels: NDArray[np.int64]
+    parts: NDArray[np.int64]  # TRAIN, VALIDATION or TEST for each image, or -1 to leave it out
+    contents: NDArray[Any] | None = None  # for image files, a hash of each one's pixels
+
+
 class Digits(NamedTuple):
     x: Tensor  # (N, 1, 28, 28) in [0, 1]
     y: Index
@@ -122,10 +131,10 @@ class Digits(NamedTuple):
     fingerprint: str
 
 
-def load_digits(wanted: benchmarks.Request) -> Digits:
+def load_digits(wanted: data_root.Request) -> Digits:
     """The digits before any transformation: MNIST, or scikit-learn's, which need no download."""
     if not wanted.dataset.endswith("digits"):
-        train_x, train_y, test_x, test_y = benchmarks.mnist(wanted)
+        train_x, train_y, test_x, test_y = mnist.read(wanted)
         pixels = np.concatenate([train_x, test_x])
         y = np.concatenate([train_y, test_y]).astype(np.int64)
         x = torch.from_numpy(pixels)[:, None] / 255
@@ -219,6 +228,7 @@ def _take_by_class(pool: Index, y: Index, counts: Index, angle: int) -> Index:
 def main(argv: Sequence[str] | None = None) -> None:
     from nanodg import settings  # these come after data.py, so only the command imports them
     from nanodg.backbones import frozen, weights
+    from nanodg.datasets import benchmarks
     from nanodg.reports import overview, samples
     from nanodg.runs import registry
     from nanodg.training import loading
@@ -226,7 +236,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = settings.parser([settings.Shared], list(registry.methods()), __doc__)
     flags = {"method": "conditional", **settings.parse(parser, settings.Shared, argv)}
     module, _ = registry.find(flags["method"])  # the method's preset names the weights
-    s = settings.resolve(module, flags)
+    s, _ = settings.resolve(module, flags)
     if s.dataset == "domainnet":
         benchmarks.download_domainnet(settings.request(s))
     splits = loading.load(replace(s, target=s.target or ""))

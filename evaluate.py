@@ -97,7 +97,7 @@ def site_balanced_accuracy(is_right: NDArray[np.bool_], y: NDArray[Any], sites: 
 RULES = {  # the column of the log that each rule reads, and 1 if more is better or -1 if less is
     "validation-accuracy": ("validation_accuracy", 1),
     "validation-loss": ("validation_loss", -1),
-    "leave-one-domain-out": ("held_out_source_accuracy", 1),  # reports/selection.py adds it, from other runs' logs
+    "leave-one-domain-out": ("held_out_source_accuracy", 1),  # compare/selection.py adds it, from other runs' logs
     "oracle": ("target_accuracy", 1),
 }
 
@@ -138,7 +138,7 @@ ON_FLAGS = (*settings.READING, "look_alikes", "pixel_range", "device", "cache_di
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    from nanodg.reports import comparison, measures, new_data  # they build on this file, so they come late
+    from nanodg.compare import comparison, measures  # they build on this file, so they come late
     from nanodg.runs import opening, registry
 
     parser = console.parser(__doc__)
@@ -165,6 +165,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     if len(args.runs) > 1 or args.format == "latex" or view != comparison.View():
         raise Error("--on scores one finished run, as markdown or csv; give one RUN, and no flag that compares runs")
+    from nanodg.own import new_data
+
     run = opening.load(args.runs[0], args.method, args.backbone, args.weights)
     flags = {name: value for name, value in vars(args).items() if name in ON_FLAGS}
     s = settings.from_dict(settings.Shared, {"dataset": args.on, **flags})

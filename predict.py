@@ -17,10 +17,12 @@ import torch
 from torch import Tensor, nn
 
 from nanodg import Error, console, files, networks, settings
-from nanodg.datasets import decoding, inputs, label_file, names, pixel_ranges
-from nanodg.datasets.pixel_ranges import Scaling
-from nanodg.reports import grouping, tables
-from nanodg.runs import opening, registry
+from nanodg.compare import grouping
+from nanodg.datasets import decoding, names
+from nanodg.own import decoder, inputs, label_file, pixel_ranges
+from nanodg.own.pixel_ranges import Scaling
+from nanodg.reports import tables
+from nanodg.runs import opening, reading, registry
 from nanodg.training import batches, contexts, devices
 
 READING_FLAGS = ("columns", "pixel_range", "skip", "skip_bad_rows")
@@ -93,10 +95,13 @@ class Predictor:
         """For images with more than 8 bits. If the run has a range for those, each site is checked against it first."""
         sites = defaultdict(list)
         if self.pixel_range:
-            for image, picture in zip(found, decoding.decode([image.item for image in found], 8), strict=True):
-                if picture.extent:
-                    sites[image.site or "an image"].append(picture.extent)
-        return self._run.scaling_for(sites)
+            for image, picture in zip(
+                found, decoder.Decoder(8).decode_all([image.item for image in found]), strict=True
+            ):
+                extent = decoder.extent(picture.notes)
+                if extent:
+                    sites[image.site or "an image"].append(extent)
+        return decoder.scaling_for(self._run, sites)
 
     def _in_context(
         self, found: Inputs, site: str | None, scaling: Scaling, problems: Problems
@@ -145,7 +150,7 @@ class Predictor:
         files.write(Path(path).expanduser(), content.getvalue())
         if self.pixel_range:
             console.say("in images of more than 8 bits, {:g} must become 0 and {:g} 1".format(*self.pixel_range))
-        estimate = opening.read_json(self.folder / "result.json").get("in_domain_estimate")
+        estimate = reading.read_json(self.folder / "result.json").get("in_domain_estimate")
         if estimate and not estimate["beats_chance"]:
             console.say(f"this model is no better than chance on its own sites' {estimate['images']} test images")
 
@@ -158,7 +163,7 @@ class Predictor:
         with console.progress("labelling", len(found)) as bar:
             for start in range(0, len(found), size):
                 chunk = found[start : start + size]
-                decoded = decoding.decode([image.item for image in chunk], self.image_size, scaling)
+                decoded = decoder.Decoder(self.image_size, scaling).decode_all([image.item for image in chunk])
                 readable = []
                 pixels = []
                 for image, result in zip(chunk, decoded, strict=True):

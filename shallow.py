@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from nanodg import Error, ciddg, console, files, networks, runner, settings
 from nanodg.runs import opening
-from nanodg.training import devices, distributed, features, sampling
+from nanodg.training import devices, distributed, features, loading, sampling
 
 METHODS = ("svm", "kda", "undo-bias", "dica", "sca", "mtae")
 KERNEL_METHODS = ("kda", "undo-bias", "dica", "sca")
@@ -292,7 +292,8 @@ def _load_deep_all(s: Settings, model: Model) -> None:
     flags.update(method="deep-all", out=settings.cache_folder(s) / "deep-all")
     lock = files.lock(flags["out"] / f"{files.safe_name(str(s.target))}-{s.seed}")
     with lock if distributed.rank() == 0 else nullcontext():  # jobs that start together wait for the first
-        folder = runner.launch(ciddg, flags)[0]
+        plain, layers = settings.resolve(ciddg, flags)
+        folder = runner.launch(ciddg, plain, layers, loading.dataset(plain))[0]
     deep_all = opening.load(distributed.broadcast(folder), None, s.backbone).model  # it waits for the first process
     model.task.load_state_dict(deep_all.get_submodule("task").state_dict())
 

@@ -14,14 +14,14 @@ import shlex
 import statistics
 import sys
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from nanodg import Error, console, evaluate, runner, settings
-from nanodg.reports import comparison, grouping, selection, tables, verdict
-from nanodg.runs import registry, workers
+from nanodg.compare import comparison, grouping, scores, selection, verdict, workers
+from nanodg.runs import registry
 from nanodg.training import loading
 
 MAX_JOBS = 100_000
@@ -31,7 +31,6 @@ Methods = dict[str, tuple[ModuleType, str]]  # the file and the method of each n
 
 class Target(NamedTuple):
     name: str  # the value of --target; an empty one holds out nothing
-    sources: int
     is_helper: bool
 
 
@@ -52,7 +51,9 @@ class Job(NamedTuple):
         return shlex.join([sys.executable, *self.script, *self.words()])
 
     def train(self, device: str) -> Path:
-        return runner.train(self.name, **{**self.flags, "device": device})[0]
+        module, method = registry.find(self.name)
+        s, layers = settings.resolve(module, self.flags | {"method": method, "device": device})
+        return runner.launch(module, s, layers, workers.dataset(settings.only_data(s)))[0]
 
 
 # Planning. Every flag is checked here, before any job starts.
@@ -71,7 +72,7 @@ def plan(args: argparse.Namespace, other_flags: Sequence[str]) -> list[Job]:
         axes.append([{"draw": draw} for draw in range(args.search)])
     seeds = sorted(set(args.seeds))
     shared = settings.from_dict(settings.Shared, settings.only_shared(given))
-    targets = _targets(shared, args.targets or [None], args.selection == selection.LEAVE_ONE_OUT)
+    targets = _targets(loading.dataset(shared), args.targets or [None], args.selection == selection.LEAVE_ONE_OUT)
     if args.selection != selection.USUAL and not all(target.name for target in targets):
         raise Error(f"--selection {args.selection} makes a table of the targets; give --targets, or leave it out")
     count = len(modules) * len(targets) * len(seeds) * math.prod(len(axis) for axis in axes)
@@ -82,10 +83,6 @@ def plan(args: argparse.Namespace, other_flags: Sequence[str]) -> list[Job]:
     points = [given]
     for axis in axes:
         points = [point | values for point in points for values in axis]
-    helpers = [target for target in targets if target.is_helper]
-    smallest_runs = helpers or targets  # a helper has one source less
-    if max(target.sources for target in smallest_runs) < 2:
-        methods = _for_one_source(methods, points[0], with_helpers=bool(helpers))
 
     jobs = []
     for seed in seeds:  # seed by seed, so that a sweep cut short leaves a whole table
@@ -101,7 +98,7 @@ def _distinct_jobs(methods: Methods, points: list[Flags], seed: int) -> list[Job
     for name, (module, method) in methods.items():
         for point in points:
             flags = _flags_for(module, method, point | {"seed": seed})
-            s = settings.resolve(module, flags | {"method": method})
+            s, _ = settings.resolve(module, flags | {"method": method})
             if s.draw is not None and s.validation == 0:
                 raise Error(f"--search picks a draw on validation data, and {method} has none; give --validation 0.1")
             identity = settings.identity(s)
@@ -114,46 +111,25 @@ def _distinct_jobs(methods: Methods, points: list[Flags], seed: int) -> list[Job
 def _flags_for(module: ModuleType, method: str, point: Flags) -> Flags:
     """The flags that this method has, and reads."""
     flags = {name: value for name, value in point.items() if name in _setting_names([module])}
-    unread = settings.unread(module, settings.resolve(module, flags | {"method": method}))
+    s, _ = settings.resolve(module, flags | {"method": method})
+    unread = settings.unread(module, s)
     return {name: value for name, value in flags.items() if name not in unread}
 
 
-def _for_one_source(methods: Methods, point: Flags, with_helpers: bool) -> Methods:
-    """The methods that can train on one site."""
-    kept = {}
-    left_out = []
-    for name, (module, method) in methods.items():
-        s = settings.resolve(module, _flags_for(module, method, point) | {"method": method})
-        if runner.needs_domains(module, s):
-            left_out.append(method)
-        else:
-            kept[name] = (module, method)
-    to_hold_out = "two more" if with_helpers else "a third"
-    problem = f"{console.join(left_out, 30)}, which must have two sites to train on, and {to_hold_out} to hold out"
-    if not kept:
-        raise Error(f"there are too few sites for {problem}; give --methods unconditional self-modulated")
-    if left_out:
-        console.say(f"there are too few sites for {problem}; the other methods run")
-    return kept
-
-
-def _targets(s: settings.Shared, given: list[str | None], with_helpers: bool) -> list[Target]:
+def _targets(dataset: loading.Dataset, given: list[str | None], with_helpers: bool) -> list[Target]:
     """What the jobs hold out. A helper holds out a target and one of its sources, and serves both as targets."""
     columns = {}
     helpers = {}
     for name in given:
-        one = replace(s, target=name)
-        domains = loading.domain_names(one)
-        for target in loading.targets(one, domains):
-            sources = loading.source_names(one, domains, target)
-            columns[target] = Target(target or "", len(sources), is_helper=False)
+        for target in dataset.targets(name):
+            columns[target] = Target(target or "", is_helper=False)
             if target is None or not with_helpers:
                 continue
-            if len(sources) < 2:
+            if len(dataset.sources(target)) < 2:
                 raise Error(f"--selection {selection.LEAVE_ONE_OUT} needs two sources or more; leave it out")
-            for source in sources:
-                both = loading.joined([*loading.held_out(target, domains), source], domains)
-                helpers[both] = Target(both, len(sources) - 1, is_helper=True)
+            for source in dataset.sources(target):
+                both = dataset.joined([*dataset.held_out(target), source])
+                helpers[both] = Target(both, is_helper=True)
     return [*columns.values(), *(helper for name, helper in helpers.items() if name not in columns)]
 
 
@@ -203,6 +179,19 @@ def _advice(job: Job, runs: list[grouping.Result]) -> list[str]:
     ]
 
 
+def _with_enough_domains(jobs: list[Job], outcomes: list[workers.Outcome]) -> tuple[list[Job], list[Path | None]]:
+    """The jobs and their folders, without the methods that need more sources than there are."""
+    pairs = list(zip(jobs, outcomes, strict=True))
+    left_out = dict.fromkeys(job.method for job, outcome in pairs if isinstance(outcome, runner.TooFewDomains))
+    kept = [(job, outcome) for job, outcome in pairs if job.method not in left_out]
+    problem = f"there are too few sites for {console.join(left_out, 30)}, which must have two sites to train on"
+    if not kept:
+        raise Error(f"{problem}; give --methods unconditional self-modulated")
+    if left_out:
+        console.say(f"{problem}; the other methods have run")
+    return [job for job, _ in kept], [outcome if isinstance(outcome, Path) else None for _, outcome in kept]
+
+
 def _cells(jobs: list[Job]) -> set[str]:
     """What these jobs fill in the tables. One draw is enough for that, since others may diverge."""
     return {job._replace(flags=job.flags | {"draw": 0}).command() for job in jobs}
@@ -219,7 +208,7 @@ def report(jobs: list[Job], folders: list[Path | None], has_grid: bool, rule: st
     if is_whole and rule != selection.USUAL:
         made += comparison.make_tables(grouping.read(folder for _, folder in finished), rule=rule, choose=has_grid)
     for table in made:
-        print(tables.markdown(table) + "\n")
+        print(scores.markdown(table) + "\n")
     if not is_whole:
         return
     for same_data in grouping.group([run for run in found if run["target"] is not None], grouping.task_key):
@@ -254,7 +243,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
 
     slots = workers.device_slots(jobs[0].flags.get("device", "auto"), min(args.jobs, len(jobs)))
-    folders = workers.run_all(jobs, slots, is_fresh=jobs[0].flags.get("fresh", False))
+    outcomes = workers.run_all(jobs, slots, is_fresh=jobs[0].flags.get("fresh", False))
+    jobs, folders = _with_enough_domains(jobs, outcomes)
     report(jobs, folders, bool(args.grid), args.selection)
     failed = [job.command() for job, folder in zip(jobs, folders, strict=True) if folder is None]
     if failed:

@@ -12,7 +12,8 @@ import tempfile
 import awkward
 
 from nanodg import console
-from nanodg.reports import grouping, tables
+from nanodg.compare import grouping
+from nanodg.reports import tables
 
 SIZES = [("photos", 4), ("photos", 12), ("photos", 40), ("digits", 4), ("digits", 20)]  # of each class at each site
 

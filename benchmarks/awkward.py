@@ -20,9 +20,10 @@ import numpy as np
 from PIL import Image
 
 from nanodg import console, evaluate, files, runner, settings
-from nanodg.datasets import benchmarks
-from nanodg.reports import grouping, tables
-from nanodg.runs import opening
+from nanodg.compare import grouping
+from nanodg.datasets import benchmarks, mnist
+from nanodg.reports import tables
+from nanodg.runs import reading
 
 Cell = tuple[str, str, int]  # a site, a class, and its number of images
 Record = dict[str, Any]
@@ -61,7 +62,7 @@ BACKGROUNDS = {"dark": 34, "bright": 94}  # any other site has 64
 
 def write_digits(root: Path, wanted: list[Cell], rng: np.random.Generator) -> None:
     """Under this noise, digits are hard enough for the classes' shares to matter."""
-    x, y, _, _ = benchmarks.mnist(settings.request(settings.Shared(dataset="mnist")))
+    x, y, _, _ = mnist.read(settings.request(settings.Shared(dataset="mnist")))
     unused = {str(digit): list(rng.permutation(np.flatnonzero(y == digit))) for digit in range(10)}
     classes = sorted({label for _, label, _ in wanted})
     for site, label, count in wanted + cells(["new"], classes, 1500 // len(classes)):
@@ -98,7 +99,7 @@ def write_dataset(kind: str, wanted: list[Cell], seed: int, scratch: str, cache:
 def train(**flags: Any) -> Record:
     """The plain classifier's config.json and result.json, as one."""
     (folder,) = runner.train("unconditional", **flags)
-    return opening.read_json(folder / "config.json") | opening.read_json(folder / "result.json")
+    return reading.read_json(folder / "config.json") | reading.read_json(folder / "result.json")
 
 
 def measure(kind: str, name: str, seed: int, cache: str) -> Record:

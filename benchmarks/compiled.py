@@ -14,7 +14,7 @@ from torch._dynamo.utils import counters
 
 from nanodg import Error, console, runner
 from nanodg.reports import tables
-from nanodg.runs import opening
+from nanodg.runs import opening, reading
 from nanodg.training import devices
 
 LOOPS: dict[str, dict[str, Any]] = {
@@ -35,7 +35,7 @@ TOLERANCE = 1e-3
 def train(flags: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """Each step's loss, and the last weights."""
     (folder,) = runner.train(**flags)
-    losses = [row.get("task") or row["loss"] for row in opening.read_log(folder)]
+    losses = [row.get("task") or row["loss"] for row in reading.read_log(folder)]
     weights = [p.detach().flatten() for p in opening.load(folder).model.parameters()]
     return torch.tensor(losses), torch.cat(weights)
 

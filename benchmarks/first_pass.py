@@ -30,7 +30,7 @@ BATCHES = 2
 
 def minutes(backbone: str, image_size: int, device: torch.device) -> float:
     flags = dict(dataset="pacs", preset="frozen", target="sketch", backbone=backbone, image_size=image_size)
-    s = settings.resolve(conditional, flags)
+    s, _ = settings.resolve(conditional, flags)
     split = loading.load(s).train
     trunk = features.shared_trunk(features.TrunkSpec(s.backbone, image_size, s.weights, "", torch.float32), device)
     list(features.extract(trunk, split, np.arange(4), device))  # to warm up

@@ -4,6 +4,7 @@ python benchmarks/frozen.py
 """
 
 import argparse
+import importlib.util
 import json
 import shutil
 import statistics
@@ -11,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import harness
@@ -21,11 +22,13 @@ import timm
 import torch
 
 from nanodg import SCRIPTS, conditional, console, runner, settings
+from nanodg.datasets import benchmarks
 from nanodg.reports import tables
 from nanodg.training import devices, features, loading
 
 CPU = torch.device("cpu")
 IMAGES = 396  # for the first pass
+BATCH = 44  # of the peers
 Rows = list[list[str]]
 
 
@@ -35,30 +38,41 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def first_pass(s: settings.Shared) -> Rows:
-    """Both sides start from decoded pixels, and take turns."""
-    split = loading.load(s).train
-    rows = np.arange(IMAGES)
-    recipe = features.TrunkSpec(s.backbone, s.image_size, str(s.weights), "", torch.float32)
+def peers(s: settings.Shared, pixels: torch.Tensor, dtype: torch.dtype) -> dict[str, Callable[[], object]]:
+    """A plain timm loop in this precision, and OpenVINO if it is installed."""
     plain = timm.create_model(s.backbone, pretrained=True, img_size=s.image_size).eval()
     mean = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
     std = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
 
+    def images() -> Iterator[torch.Tensor]:
+        for batch in pixels.split(BATCH):
+            yield (batch.permute(0, 3, 1, 2) / 255 - mean) / std
+
     @torch.no_grad()
-    def plain_loop() -> None:
-        for pixels in split.read(rows).split(64):
-            plain((pixels.permute(0, 3, 1, 2) / 255 - mean) / std)
+    def plain_loop() -> object:
+        with devices.autocast(CPU, dtype):
+            return [plain(x) for x in images()]
 
-    def our_loop(dtype: torch.dtype) -> Callable[[], object]:
-        trunk = features.shared_trunk(recipe._replace(dtype=dtype), CPU)
-        return lambda: list(features.extract(trunk, split, rows, CPU))
+    if importlib.util.find_spec("openvino") is None:
+        return {"timm": plain_loop}
+    openvino = importlib.import_module("openvino")
+    example = next(images())
+    converted = openvino.convert_model(plain, example_input=example, input=list(example.shape))
+    hint = {"INFERENCE_PRECISION_HINT": "bf16" if dtype == torch.bfloat16 else "f32"}
+    compiled = openvino.compile_model(converted, "CPU", hint)
+    return {"timm": plain_loop, "OpenVINO": lambda: [compiled(x.contiguous().numpy()) for x in images()]}
 
-    loops = {"timm": plain_loop, "float32": our_loop(torch.float32), "bfloat16": our_loop(torch.bfloat16)}
+
+def first_pass(s: settings.Shared, dtype: torch.dtype) -> Rows:
+    """All sides start from decoded pixels, have the same precision, and take turns."""
+    split = loading.load(s).train
+    rows = np.arange(IMAGES)
+    trunk = features.shared_trunk(features.TrunkSpec(s.backbone, s.image_size, str(s.weights), "", dtype), CPU)
+    loops = peers(s, split.read(rows), dtype) | {"nanoDG": lambda: list(features.extract(trunk, split, rows, CPU))}
     rounds = [{name: seconds(loop) for name, loop in loops.items()} for _ in range(3)]
     speed = {name: IMAGES / statistics.median(times[name] for times in rounds) for name in loops}
-    return [
-        [f"first pass, {name}", f"{speed[name]:.0f} images/s, {speed[name] / speed['timm']:.1f}×"] for name in loops
-    ]
+    precision = str(dtype).removeprefix("torch.")
+    return [[f"first pass in {precision}, {name}", f"{speed[name]:.0f} images/s"] for name in loops]
 
 
 def cached_runs(scratch: str) -> Rows:
@@ -72,7 +86,7 @@ def cached_runs(scratch: str) -> Rows:
 
 
 def small_sweep(s: settings.Shared, scratch: str) -> Rows:
-    listed = loading.Dataset(s).listed
+    listed = benchmarks.read(settings.request(s))
     sites = [row for row in listed.rows if row.domain != "sketch"]
     for i in np.random.default_rng(0).permutation(len(sites))[:400]:
         row = sites[i]
@@ -105,9 +119,10 @@ def main() -> None:
     if args.child:
         print(json.dumps(harness.ours(**args.child)))
         return
-    s = settings.resolve(conditional, {"dataset": "pacs", "preset": "frozen", "target": "sketch"})
+    s, _ = settings.resolve(conditional, {"dataset": "pacs", "preset": "frozen", "target": "sketch"})
     with devices.prepared(CPU), tempfile.TemporaryDirectory() as scratch:
-        rows = [["what", "measured"], *first_pass(s), *cached_runs(scratch), *small_sweep(s, scratch)]
+        rows = [["what", "measured"], *first_pass(s, torch.float32), *first_pass(s, torch.bfloat16)]
+        rows += cached_runs(scratch) + small_sweep(s, scratch)
     for files in args.files:
         rows += stand_ins(files)
     print(f"{harness.machine(CPU)}\n\n{tables.grid(rows)}")

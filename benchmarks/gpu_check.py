@@ -22,7 +22,7 @@ from PIL import Image
 
 from nanodg import SCRIPTS, Error, __version__, console, files
 from nanodg.reports import tables
-from nanodg.runs import opening, writing
+from nanodg.runs import reading, writing
 from nanodg.training import devices
 
 DIGITS = ["--dataset", "rotated-digits", "--target", "90"]
@@ -82,8 +82,8 @@ def resume(bench: Bench) -> None:
     process.terminate()
     bench.wait(process)
     bench.run(*command)
-    (folder,) = opening.finished(bench.scratch / "resumed")
-    if opening.read_json(folder / "result.json")["resumed_from_step"] == 0:
+    (folder,) = reading.finished(bench.scratch / "resumed")
+    if reading.read_json(folder / "result.json")["resumed_from_step"] == 0:
         raise Error("the second command did not go on from a checkpoint")
 
 

@@ -58,7 +58,7 @@ def ours(method: str, warm: int, steps: int, score: bool, **flags: Any) -> dict[
 
     module, _ = registry.find(method)
     short = {"steps": warm + steps + 1, "evaluations": 1, "average": 0, "compile": "off"}
-    s = settings.resolve(module, {"method": method, **short, **flags})
+    s, _ = settings.resolve(module, {"method": method, **short, **flags})
     device = devices.pick(s.device)
     supervisor.CHECKPOINT_SECONDS = float("inf")  # the plain recipe writes none either
     with devices.prepared(device), suppress(_Finished):

@@ -413,7 +413,7 @@ def _game(ciddg: Any) -> None:
             domain_loss = domain_loss + over_all_classes(model.marginal(features), y, d, counts, betas)[0]
             terms += domains
         expected = mean_cross_entropy(out.logits, y, s.label_smoothing) + (s.lam or s.strength / terms) * domain_loss
-        loss, _ = pair(call(ciddg.adversarial_loss, model, out, y, d, counts, progress, s), dict, "a dict")
+        loss, _ = pair(call(ciddg.adversarial_loss, model, out, y, d, counts, progress, s), object, "its parts")
         inputs = {"out.logits": out.logits, "out.features": out.features, **dict(model.named_parameters("model"))}
         case = f"for {method}, with s.ramp {ramp}, progress {progress:.2f} and label_smoothing {s.label_smoothing:.1f}"
         agree(loss, expected, inputs, "the loss", case)

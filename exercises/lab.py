@@ -16,9 +16,9 @@ import numpy as np
 from IPython.display import Image, display
 
 from nanodg import Error, settings
-from nanodg.datasets import benchmarks
+from nanodg.datasets import mnist
 from nanodg.reports import overview, plots
-from nanodg.runs import opening
+from nanodg.runs import reading
 from nanodg.training import loading
 
 # The exercises that each method needs
@@ -59,7 +59,7 @@ with torch.no_grad():
 def available_digits() -> str:
     """'mnist' if it is here or can be fetched, and otherwise 'digits', which come with scikit-learn."""
     try:
-        benchmarks.mnist(settings.request(settings.Shared()))
+        mnist.read(settings.request(settings.Shared()))
     except Error:
         print("MNIST can be neither found nor fetched, so the lab uses the bundled digits. They are noisier.")
         return "digits"
@@ -153,7 +153,7 @@ class Lab:
         program = TRAIN.format(jobs=jobs, steps=self.steps, out=str(self.folder / "lab"))
         folders = [Path(line) for line in _python(code, program).splitlines()[-len(jobs) :]]
         for folder in folders:
-            result = opening.read_json(folder / "result.json")
+            result = reading.read_json(folder / "result.json")
             print(
                 f"{result['method']} on {result['dataset']}: {result['validation_accuracy']:.1f}% on source "
                 f"validation data, {result['target_accuracy']:.1f}% on the target"
@@ -185,7 +185,7 @@ class Lab:
             for axes, family in zip(figure.subplots(1, 2), FAMILIES, strict=True):
                 for k, method in enumerate(NEEDS):
                     if (method, family) in self.runs:
-                        accuracy = opening.read_json(self.runs[method, family] / "result.json")["target_accuracy"]
+                        accuracy = reading.read_json(self.runs[method, family] / "result.json")["target_accuracy"]
                         label = "context (sees unlabelled target)" if method == "context" else method
                         axes.bar_label(axes.barh(label, accuracy, color=plots.colour(k)), fmt="%.1f", padding=3)
                 axes.set(title=f"{family}-{self.digits}", xlim=(0, 112), xlabel="accuracy on the target (%)")

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nanodg import runner
-from nanodg.training import distributed
+from nanodg.training import distributed, meter
 
 HELP = "steps of the discriminators' own Adam on recent, normalised features; 0 is the update of the method's paper"
 RECENT_BATCHES = 4
@@ -72,3 +72,28 @@ class Adversary:
                 loss = self.loss(*recent)
             run.step(loss, self.optimiser, on_recent_batches=loss)
         return features
+
+
+class Parts:
+    """The terms of CIDDG's loss on one batch. A discriminator has its loss, its logits and each image's weight."""
+
+    def __init__(self, task: Tensor) -> None:
+        self.task = task
+        self.conditional: tuple[Tensor, Tensor, Tensor] | None = None
+        self.marginal: tuple[Tensor, Tensor, Tensor] | None = None
+
+    @torch.no_grad()
+    def to_log(self, y: Tensor, d: Tensor, counts: Tensor, betas: Tensor) -> dict[str, meter.Term]:
+        """For curves.png: each discriminator's loss and accuracy under its own weights, beside chance."""
+        log: dict[str, meter.Term] = {"task": self.task}
+        if self.conditional is not None:
+            loss, logits, weights = self.conditional
+            log["conditional"] = (loss, weights.sum())
+            by_class = weights[:, None] * (y[:, None] == torch.arange(counts.shape[1], device=y.device))
+            log |= meter.discriminator_terms("conditional", logits, d, by_class, (counts > 0).float())
+        if self.marginal is not None:
+            loss, logits, weights = self.marginal
+            log["marginal"] = (loss, weights.sum())
+            mass = (betas * counts).sum(1, keepdim=True) / counts.sum(1, keepdim=True)
+            log |= meter.discriminator_terms("marginal", logits, d, weights[:, None], mass)
+        return log

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -41,12 +41,15 @@ def main(name: str, argv: Sequence[str] | None = None) -> None:
         flags = settings.parse(parser, module.Settings, argv)
         if "method" in flags:
             flags["method"] = registry.in_file(module, flags["method"])
-        if flags.pop("print_settings"):
-            print(overview.of_settings(settings.resolve(module, flags), settings.layers(module, flags)))
+        only_prints = flags.pop("print_settings")
+        s, layers = settings.resolve(module, flags)
+        if only_prints:
+            print(overview.of_settings(s, layers))
             return
-        folders = launch(module, flags)
+        dataset = loading.dataset(s)
+        folders = launch(module, s, layers, dataset)
         if console.is_main_process():
-            print(closing.table(folders, registry.name_of(module, flags), flags))
+            print(closing.table(folders, dataset, registry.name_of(module, flags), flags))
 
 
 def train(method: str | Path, **flags: Any) -> list[Path]:
@@ -54,29 +57,34 @@ def train(method: str | Path, **flags: Any) -> list[Path]:
 
     `method` is a method's name, or the path of a method file.
     """
+    from nanodg.runs import live_code  # only a Python caller can have replaced a function in memory
+
     module, name = registry.find(method)
-    return launch(module, {**flags, "method": name})
+    s, layers = settings.resolve(module, {**flags, "method": name})
+    live_code.check(module, s.backbone)
+    return launch(module, s, layers, loading.dataset(s))
 
 
-def launch(module: ModuleType, flags: dict[str, Any]) -> list[Path]:
+def launch(module: ModuleType, s: settings.Shared, layers: settings.Layers, dataset: loading.Dataset) -> list[Path]:
     """Trains one method with each target held out in turn. Returns the run folders."""
-    s = settings.resolve(module, flags)
-    drawn = list(settings.layers(module, flags)["draw"])
     code = registry.checked_hash(module, s.backbone)
     device = devices.pick(s.device)
-    dataset = loading.Dataset(s)
-    targets = loading.targets(s, dataset.domains)
+    targets = dataset.targets(s.target)
     folders = []
     with devices.prepared(device), torch.inference_mode(False), torch.enable_grad():  # a notebook may have them off
         for k, target in enumerate(targets):
             its_settings = replace(s, target=target or "")  # an empty target holds out nothing
             splits = dataset.split(target)
-            folder = writing.RunFolder(its_settings, splits, module, code, drawn)
+            folder = writing.RunFolder(its_settings, splits, module, code, list(layers["draw"]))
             folder.later_targets = targets[k + 1 :]
             if not folder.is_finished():
                 Run(its_settings, splits, device, folder).execute(module.train)
             folders.append(folder.path)
     return folders
+
+
+class TooFewDomains(Error):
+    """The method needs two sources or more. A sweep leaves such a method out, and goes on."""
 
 
 class Run(Generic[S]):
@@ -108,7 +116,7 @@ class Run(Generic[S]):
         """Stops with an explanation unless there are two sources or more."""
         if self.domains < 2:
             problem = f"{self.settings.method} needs two source domains or more, and has only {self.splits.domains[0]}"
-            raise Error(f"{problem}; add one, give --target none, or use unconditional or self-modulated")
+            raise TooFewDomains(f"{problem}; add one, give --target none, or use unconditional or self-modulated")
 
     def setup(self, model: M, balanced: bool = False, adapt: bool = False) -> M:
         """Loads the pretrained weights and moves the model to the device.
@@ -311,28 +319,6 @@ class Run(Generic[S]):
             with devices.tf32(self.settings.precision != "float32"):
                 method_train(self)
             self.supervisor.finish(self._adapt, self._trunk)
-
-
-class _FirstLines:
-    """Stands in for a Run, and stops a method's `train` as soon as that asks for more than the settings."""
-
-    class Reached(Exception):
-        pass
-
-    def __init__(self, s: settings.Shared) -> None:
-        self.settings = s
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise self.Reached(name)
-
-
-def needs_domains(module: ModuleType, s: settings.Shared) -> bool:
-    """Whether the method's `train` begins with `run.need_domains()`. It loads no data."""
-    try:
-        module.train(_FirstLines(s))
-    except _FirstLines.Reached as reached:
-        return reached.args == ("need_domains",)
-    return False
 
 
 def count_steps(s: settings.Shared, split: batches.Split) -> int:

@@ -20,7 +20,7 @@ import platformdirs
 
 from nanodg import Error, console, data, files, recipes
 from nanodg.backbones import choosing
-from nanodg.datasets import benchmarks, catalogue
+from nanodg.datasets import catalogue, data_root
 
 DATASETS = (*data.DIGIT_SETS, *catalogue.BENCHMARKS)
 PRESETS = ("quick", "frozen", "best", "paper")
@@ -43,6 +43,11 @@ MAX_BATCH_SIZE = 2**16
 MAX_BATCH_PIXELS = 2**30  # 21,000 images at 224 pixels
 LOCAL = ("data_root", "cache_dir", "out", "device", "compile", "fresh")  # how a run is carried out, not what it is
 READING = ("layout", "columns", "skip", "skip_bad_rows", "groups_per_domain")  # how a user's own data is read
+DATA = (  # all that decides which images a run gets, apart from its target and seed
+    *("dataset", "exclude", "data_root", "cache_dir", "image_size", "pixel_range", *READING),
+    *("validation", "test", "balance_classes", "balance_domains", "prior_shift", "clockwise"),
+    *("shared_groups", "look_alikes"),
+)
 NOT_IN_IDENTITY = (*LOCAL, *READING, "dataset", "target", "seed")  # the fingerprint covers the data
 FLAG_GROUPS = {  # of --help
     "the usual flags": "dataset target method preset backbone seed steps lr batch_size image_size device out",
@@ -149,6 +154,7 @@ class Shared:
 
 
 S = TypeVar("S", bound=Shared)
+Layers = dict[str, dict[str, Any]]  # the values that replace the defaults, by where they come from; later ones win
 Ranges = dict[str, tuple[float, float]]  # the lowest and the highest value of each setting
 
 
@@ -188,6 +194,14 @@ def unread(module: ModuleType, s: Shared) -> set[str]:
 def only_shared(values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of one method's settings that every other method has too."""
     return {f.name: values[f.name] for f in fields(Shared) if f.name in values}
+
+
+def only_data(s: Shared) -> Shared:
+    """The settings that a dataset reads, with defaults for the rest. Runs that agree in these can share a dataset."""
+    values = {name: getattr(s, name) for name in DATA}
+    if s.family != "images" or s.prior_shift or s.draw is not None:  # only then does the seed draw images
+        values |= {"seed": s.seed, "draw": None if s.draw is None else 0}
+    return Shared(**values)
 
 
 def flag(name: str) -> str:
@@ -317,17 +331,23 @@ def _checked(f: Field[Any], value: Any) -> Any:
     return value
 
 
-def layers(module: ModuleType, flags: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """The values that replace the defaults, by where they come from. Later ones win. A flag of None is not given."""
+def resolve(module: ModuleType, flags: Mapping[str, Any]) -> tuple[Any, Layers]:
+    """The settings that a method file runs with, and where each value comes from. A flag of None is not given."""
     flags = _checked_flags(module, flags)
-    s = _with_backbone(module, flags)
-    recipe = _recipe(module, s, flags)
+    s, recipe = _recipe(module, flags)
     own_data = _for_own_data(recipe, flags) if s.own_data else {}
-    drawn = {}
     undrawn = {"method": s.method} | recipe | own_data | flags
-    if undrawn.get("draw") is not None:
-        drawn = _drawn(module, from_dict(module.Settings, undrawn), flags)
-    return {"default": {"method": s.method}, "recipe": recipe, "own data": own_data, "draw": drawn, "flag": flags}
+    s = from_dict(module.Settings, undrawn)
+    drawn = {} if s.draw is None else _drawn(module, s, flags)
+    if drawn:
+        s = from_dict(module.Settings, undrawn | drawn)
+    # Equal requests must give equal settings, and so the same run folder.
+    augment = tuple(name for name in AUGMENTATIONS if name in s.augment and name != "none")
+    s = replace(s, augment=augment, exclude=tuple(sorted(set(s.exclude))))
+    _check_together(s)
+    if s.preset == "frozen":
+        _check_frozen(s)
+    return s, {"recipe": recipe, "own data": own_data, "draw": drawn, "flag": flags}
 
 
 def _drawn(module: ModuleType, s: Shared, flags: Mapping[str, Any]) -> dict[str, float]:
@@ -367,21 +387,16 @@ def _checked_flags(module: ModuleType, flags: Mapping[str, Any]) -> dict[str, An
     return given | choosing.from_flags(backbone, s.weights, s.preset)
 
 
-def _with_backbone(module: ModuleType, flags: Mapping[str, Any]) -> Shared:
-    """The flags and the backbone, on which the recipe depends. A flag chooses it, or else the method, or the preset."""
+def _recipe(module: ModuleType, flags: Mapping[str, Any]) -> tuple[Shared, recipes.Recipe]:
+    """The method's preset. It depends on the backbone, which a flag chooses, or else the method, or else --preset."""
     s: Shared = from_dict(module.Settings, {"method": module.METHODS[0], **flags})
     if "backbone" not in flags:
         for_images = recipes.BACKBONE if s.weights is None else recipes.BACKBONE_FOR_WEIGHTS
         s = replace(s, backbone=for_images[s.preset] if s.family == "images" else preset(s)["backbone"])
-    methods_choice = module.preset(s)
-    for name in "backbone", "weights":
-        if name in methods_choice and name not in flags:
-            s = replace(s, **{name: methods_choice[name]})
-    return s
-
-
-def _recipe(module: ModuleType, s: Shared, flags: Mapping[str, Any]) -> recipes.Recipe:
     recipe = dict(module.preset(s))
+    methods_choice = {name: recipe[name] for name in ("backbone", "weights") if name in recipe and name not in flags}
+    if replace(s, **methods_choice) != s:  # the method names another backbone, whose shared recipe may differ
+        recipe = dict(module.preset(replace(s, **methods_choice)))
     if recipe.get("weights") is None:
         backbone = flags.get("backbone", recipe.get("backbone", module.Settings.backbone))
         recipe["weights"] = choosing.default_weights(backbone, s.preset)
@@ -391,7 +406,7 @@ def _recipe(module: ModuleType, s: Shared, flags: Mapping[str, Any]) -> recipes.
         if f.name in flags:
             for cancelled in _about(f)["cancels"]:
                 recipe.pop(cancelled, None)
-    return recipe
+    return s, recipe
 
 
 def _for_own_data(recipe: recipes.Recipe, flags: Mapping[str, Any]) -> recipes.Recipe:
@@ -400,21 +415,6 @@ def _for_own_data(recipe: recipes.Recipe, flags: Mapping[str, Any]) -> recipes.R
     if not flags.get("balance_classes", True):  # balancing the domains would balance the classes again
         values["balance_domains"] = False
     return values
-
-
-def resolve(module: ModuleType, flags: Mapping[str, Any]) -> Any:
-    """The settings that a method file runs with."""
-    values: dict[str, Any] = {}
-    for layer in layers(module, flags).values():
-        values |= layer
-    s = from_dict(module.Settings, values)
-    # Equal requests must give equal settings, and so the same run folder.
-    augment = tuple(name for name in AUGMENTATIONS if name in s.augment and name != "none")
-    s = replace(s, augment=augment, exclude=tuple(sorted(set(s.exclude))))
-    _check_together(s)
-    if s.preset == "frozen":
-        _check_frozen(s)
-    return s
 
 
 def _check_together(s: Shared) -> None:
@@ -470,6 +470,6 @@ def cache_folder(s: Shared) -> Path:
     return platformdirs.user_cache_path("nanodg", appauthor=False)
 
 
-def request(s: Shared) -> benchmarks.Request:
-    data_root = Path(s.data_root or os.environ.get("NANODG_DATA") or cache_folder(s)).expanduser()
-    return benchmarks.Request(s.dataset, s.exclude, data_root, cache_folder(s))
+def request(s: Shared) -> data_root.Request:
+    root = Path(s.data_root or os.environ.get("NANODG_DATA") or cache_folder(s)).expanduser()
+    return data_root.Request(s.dataset, s.exclude, root, cache_folder(s))

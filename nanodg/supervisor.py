@@ -5,16 +5,16 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from nanodg import Error, console, evaluate, networks, settings
 from nanodg.backbones import frozen
 from nanodg.reports import overview, plots, result
-from nanodg.runs import opening, writing
+from nanodg.runs import reading, writing
 from nanodg.training import batches, checkpoint, contexts, devices, distributed, features, meter
 
 CHECKPOINT_SECONDS = 60.0
@@ -246,7 +246,7 @@ class Supervisor:
         speed = record.timed_steps * s.batch_size / record.timed_seconds if is_timed else None
         backbones = frozen.backbone_names(self.state.model)
         return {
-            "format": opening.FORMAT,
+            "format": reading.FORMAT,
             "dataset": self.splits.name,
             "method": s.method,
             "preset": s.preset,
@@ -268,10 +268,18 @@ class Supervisor:
         }
 
     def _reference_logits(self, trunk: features.TrunkSpec | None) -> list[list[float]]:
-        model: nn.Module = self.state.scored_model()
-        if trunk is not None:
-            model = frozen.WithTrunk(features.shared_trunk(trunk._replace(dtype=torch.float32), self.device), model)
-        return opening.reference_logits(model, self.settings.image_size, self.device).tolist()
+        if trunk is None:
+            x = writing.reference_images(self.settings.image_size).to(self.device)
+        else:
+            x = _reference_features(trunk._replace(dtype=torch.float32), self.device)
+        return writing.reference_logits(self.state.scored_model(), x).tolist()
+
+
+@lru_cache(1)
+def _reference_features(trunk: features.TrunkSpec, device: torch.device) -> torch.Tensor:
+    """The frozen runs of one process share these, so the backbone runs once."""
+    with torch.no_grad(), devices.tf32(False):
+        return features.shared_trunk(trunk, device)(writing.reference_images(trunk.image_size).to(device))
 
 
 def schedule(step: int, steps: int, warmup: float, kind: str) -> float:

@@ -22,7 +22,8 @@ import table_1
 from records import Record, by_seed, find, short, text
 
 from nanodg import evaluate
-from nanodg.reports import measures, plots, published, tables
+from nanodg.compare import measures
+from nanodg.reports import plots, published, tables
 from nanodg.runs import registry
 
 DOCS = records.HERE.parent / "docs"

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import records
 
 from nanodg import evaluate
-from nanodg.reports import measures, published
+from nanodg.compare import measures
+from nanodg.reports import published
 
 
 class Data(NamedTuple):

@@ -16,8 +16,12 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from nanodg import Error, console, data, settings, sweep  # noqa: E402
+from nanodg.compare import workers  # noqa: E402
 from nanodg.reports import plots, tables  # noqa: E402
-from nanodg.runs import opening, registry, workers  # noqa: E402
+from nanodg.runs import (
+    reading,  # noqa: E402
+    registry,
+)
 from nanodg.training import batches  # noqa: E402
 
 METHODS = {
@@ -104,9 +108,9 @@ def _train(digits: str, steps: int | None, out: Path) -> Accuracies:
 
     accuracies: Accuracies = {panel: {} for panel in PANELS}
     for (panel, method), folder in zip(jobs, folders, strict=True):
-        if folder is None:
+        if not isinstance(folder, Path):
             raise Error(f"this run failed, and its message is above: {jobs[panel, method].command()}")
-        result = opening.read_json(folder / "result.json")
+        result = reading.read_json(folder / "result.json")
         accuracies[panel][method] = [result["target_accuracy"]]
     return accuracies
 

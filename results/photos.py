@@ -7,7 +7,8 @@ from pathlib import Path
 from records import HERE, Record, by_seed, by_target, find, gain, short, text
 
 from nanodg import evaluate
-from nanodg.reports import measures, plots
+from nanodg.compare import measures
+from nanodg.reports import plots
 from nanodg.runs import registry
 
 PACS = ["art_painting", "cartoon", "photo", "sketch"]

@@ -18,8 +18,8 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
 from nanodg import console, evaluate  # noqa: E402
-from nanodg.reports import grouping, measures, tables  # noqa: E402
-from nanodg.runs import opening  # noqa: E402
+from nanodg.compare import grouping, measures, scores  # noqa: E402
+from nanodg.runs import reading  # noqa: E402
 
 Record = dict[str, Any]
 LOGGED = ("step", "validation_accuracy", "validation_loss", "target_accuracy")
@@ -75,7 +75,7 @@ def gain(
 
 
 def text(values: measures.BySeed, signed: bool = False) -> str:
-    return tables.cell_text(measures.Measured(values).cell(), signed)
+    return scores.cell_text(measures.Measured(values).cell(), signed)
 
 
 def short(values: measures.BySeed, signed: bool = False) -> str:
@@ -91,7 +91,7 @@ def add(experiment: str, paths: Sequence[str]) -> None:
         folder = run.pop("folder")
         for name in "origin", "out", "reference_logits":
             run.pop(name, None)
-        run["log"] = [{key: row[key] for key in LOGGED} for row in opening.read_log(folder)]
+        run["log"] = [{key: row[key] for key in LOGGED} for row in reading.read_log(folder)]
         if (folder / "probes.json").exists():
             run["probes"] = json.loads((folder / "probes.json").read_text("utf-8"))
         for name in "data_root", "cache_dir", "out":

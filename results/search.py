@@ -12,7 +12,7 @@ from photos import PACS
 from records import Record, by_seed, short
 
 from nanodg import console
-from nanodg.reports import grouping, measures, selection
+from nanodg.compare import grouping, measures, selection
 
 FILE = records.HERE / "pacs-search.csv"
 METHODS = ["unconditional", "conditional", "ciddg", "dann", "irm", "rex", "coral", "mixup", "groupdro", "swad"]

@@ -12,7 +12,9 @@ import torch
 from PIL import Image
 
 from nanodg import settings
-from nanodg.runs import registry
+from nanodg.own import dealing, decoder, look_alikes
+from nanodg.reports import closing
+from nanodg.runs import opening, registry
 from nanodg.training import loading
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -20,6 +22,7 @@ REAL = os.environ.get("NANODG_DATA") and Path(os.environ["NANODG_DATA"]).resolve
 SHALLOW = [method for method, file in registry.methods().items() if file == "shallow"]
 ADAPTING = [method for method, file in registry.methods().items() if file == "adaptation"]
 DEEP = [method for method in registry.methods() if method not in SHALLOW]
+KINDS_OF_LOOP = ["unconditional", "conditional", "context", "ciddg", "irm", "dann", "mcd", "svm"]
 
 
 def result(folder):
@@ -36,7 +39,7 @@ def same_weights(a, b):
 
 def resolve(method="conditional", **flags):
     module = registry.module(registry.methods()[method])
-    return settings.resolve(module, {"method": method} | flags)
+    return settings.resolve(module, {"method": method} | flags)[0]
 
 
 def build(method, classes=10, domains=3, **flags):
@@ -46,6 +49,28 @@ def build(method, classes=10, domains=3, **flags):
 
 def load(dataset, target, **flags):
     return loading.load(resolve(dataset=str(dataset), target=target, **{"image_size": 8} | flags))
+
+
+def decode(items, size, scaling="each"):
+    return decoder.Decoder(size, scaling).decode_all(items)
+
+
+def closing_table(folder):
+    s = opening.load(folder).settings
+    return closing.table([folder], loading.dataset(s), s.method, {})
+
+
+def rows_and_looks(rows, photo_of=None):
+    """For rows without pixels. `photo_of` says which contents look alike."""
+    looks = look_alikes.Looks.__new__(look_alikes.Looks)
+    looks.photo_of = {row.content: row.content for row in rows} | (photo_of or {})
+    return rows, looks
+
+
+def deal(rows, targets=(), photo_of=None, **flags):
+    """The sides of a user's own rows."""
+    s = settings.Shared(dataset="mine", **{"look_alikes": "drop"} | flags)
+    return dealing.split(*rows_and_looks(rows, photo_of), list(targets), s)
 
 
 def python(*words, check=True, cold=False, **options):

@@ -7,7 +7,7 @@ from helpers import build, own, tree
 from PIL import Image
 
 from nanodg import Error, analyze
-from nanodg.datasets import splitting
+from nanodg.own import dealing
 from nanodg.runs import opening
 
 
@@ -95,7 +95,7 @@ def test_the_saved_split_holds_when_absolute_paths_have_moved(train, tmp_path, m
     folder = train("unconditional", **own("labels.csv"))
     listed((tmp_path / "here").rename(tmp_path / "there"))
     found = []
-    monkeypatch.setattr(splitting, "split", None)  # a later version's rule may differ
+    monkeypatch.setattr(dealing, "split", None)  # a later version's rule may differ
     monkeypatch.setattr(analyze, "analyse", lambda folder, model, splits, device: found.extend(splits.assignments))
     analyze.main([str(folder)])
     assert [side for _, side in found] == list(opening.saved_sides(folder).values())

@@ -13,7 +13,7 @@ from helpers import ROOT, build, edit, load, own, resolve, result, tree, weights
 
 from nanodg import Error, adversary, ciddg, data, runner
 from nanodg.reports import overview
-from nanodg.runs import opening
+from nanodg.runs import opening, reading
 
 C, L = 3, 4
 
@@ -164,7 +164,7 @@ def test_missing_classes_and_chance(train, tmp_path):
     tree(tmp_path / "set", "b", ("cat", "eel"), seed=1)
     tree(tmp_path / "set", "c", ("fox",), seed=2)
     folder = train("ciddg", **own(tmp_path / "set", batch_size=2, steps=30))
-    row = opening.read_log(folder)[-1]
+    row = reading.read_log(folder)[-1]
     assert row["conditional_chance"] == [50, 100, 50, None] and row["marginal_chance"] == 60
     assert row["conditional_accuracy"][3] is None and 0 <= row["marginal_accuracy"] <= 100
     assert all(t.isfinite().all() for t in weights(folder).values())

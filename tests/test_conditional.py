@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from helpers import build, load, own, picture, resolve, result, tree, weights
 
 from nanodg import Error, conditional, console, film, networks, predict, runner, sweep
-from nanodg.runs import opening
+from nanodg.runs import opening, reading
 from nanodg.training import batches
 
 
@@ -227,7 +227,7 @@ def test_constant_has_conditionals_film_layers_and_one_learnt_z(train):
 
 
 def test_omega_is_logged_without_the_penalty(train):
-    assert opening.read_log(train("conditional", gamma=0))[-1]["omega"] > 0
+    assert reading.read_log(train("conditional", gamma=0))[-1]["omega"] > 0
 
 
 def test_the_default_recipe_conditions_a_pretrained_transformer(real):
@@ -243,7 +243,7 @@ def test_the_default_recipe_conditions_a_pretrained_transformer(real):
     with torch.no_grad():
         out = model(x)
         moved = (model(x, z=out.z.flip(0)).logits - out.logits).abs().mean()
-    assert moved > 2e-3 and opening.read_log(folder)[-1]["omega"] > 1e-5
+    assert moved > 2e-3 and reading.read_log(folder)[-1]["omega"] > 1e-5
 
 
 def test_a_run_with_a_layer_norm_in_m_domain_keeps_it(train):
@@ -266,4 +266,4 @@ def test_the_command_ends_with_a_sweep_that_adds_erm_to_its_runs(capsys, monkeyp
     assert "until the last target is done" in shown[10] and "last target" not in shown[-1]
     assert [line[:4] for line in lines[-4:]] == ["run:"] * 4 and not any("--preset paper" in line for line in lines)
     sweep.main(shlex.split(lines[-5])[2:])
-    assert len(opening.finished("runs")) == 8 and len(opening.finished("runs/rotated-digits/unconditional")) == 4
+    assert len(reading.finished("runs")) == 8 and len(reading.finished("runs/rotated-digits/unconditional")) == 4

@@ -7,7 +7,7 @@ import torch
 from helpers import DEEP, ROOT, SHALLOW, load, own, python, resolve, result, tree, weights
 
 from nanodg import analyze, supervisor
-from nanodg.runs import opening
+from nanodg.runs import reading
 from nanodg.training import sampling
 
 DEVICE = os.environ.get("NANODG_TEST_DEVICE") or ("cuda" if torch.cuda.is_available() else None)
@@ -64,4 +64,4 @@ def test_pinned_streaming_gives_the_resident_batches(tmp_path, monkeypatch):
 def test_nccl():
     torchrun = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2
     python(*torchrun, ROOT / "ciddg.py", "--dataset", "rotated-digits", "--target", 30, "--steps", 200)
-    assert result(opening.finished("runs")[0])["in_domain_accuracy"] > 50
+    assert result(reading.finished("runs")[0])["in_domain_accuracy"] > 50

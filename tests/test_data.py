@@ -8,7 +8,7 @@ from helpers import load, resolve, tree
 from scipy import ndimage
 
 from nanodg import Error, data, settings
-from nanodg.datasets import benchmarks
+from nanodg.datasets import mnist
 from nanodg.training import augment, batches, loading, sampling
 
 CPU = torch.device("cpu")
@@ -48,7 +48,7 @@ def test_mnist_in_either_form(tmp_path, place, packed):
     damaged = next((tmp_path / "root" / place).glob("t10k-images*"))
     damaged.write_bytes(damaged.read_bytes()[:-20])
     with pytest.raises(Error, match="t10k-images.* is damaged"):
-        benchmarks.mnist(settings.request(resolve()))
+        mnist.read(settings.request(resolve()))
 
 
 def test_rotated_mnist_draw(monkeypatch):

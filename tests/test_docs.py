@@ -13,7 +13,7 @@ import pytest
 from helpers import ROOT, clone_of_the_code, edit, python, result
 
 from nanodg import runner, settings, sweep
-from nanodg.runs import opening, registry
+from nanodg.runs import reading, registry
 
 PAGES = [
     ROOT / "README.md",
@@ -113,7 +113,7 @@ def test_the_docs_digit_set_is_one_edit():
     clone = clone_of_the_code()
     edit(clone / "data.py", "class Digits(NamedTuple):", f"{snippet}\n\nclass Digits(NamedTuple):")
     python(clone / "ciddg.py", "--dataset", "faded-digits", "--steps", 2, "--evaluations", 1)
-    (folder,) = opening.finished("runs")
+    (folder,) = reading.finished("runs")
     assert (result(folder)["target"], result(folder)["backbone"]) == ("0.2", "digits-dense")
 
 
@@ -160,5 +160,5 @@ def test_make_run_ends_with_a_table_and_a_figure(builder, capsys, tmp_path):
     builder.crossover.main(["--digits", "--steps", "1"])
     printed, progress = capsys.readouterr()
     assert "job 12 of 12" in progress
-    assert all(f"{result(folder)['target_accuracy']:.2f}" in printed for folder in opening.finished("runs"))
-    assert len(opening.finished("runs")) == 12 and (tmp_path / "runs" / "crossover.png").stat().st_size > 10_000
+    assert all(f"{result(folder)['target_accuracy']:.2f}" in printed for folder in reading.finished("runs"))
+    assert len(reading.finished("runs")) == 12 and (tmp_path / "runs" / "crossover.png").stat().st_size > 10_000

@@ -14,7 +14,7 @@ from test_data import write_mnist
 from torch.testing import assert_close
 
 from nanodg import Error, ciddg, conditional, film, runner, supervisor
-from nanodg.runs import opening, registry
+from nanodg.runs import reading, registry
 
 
 @pytest.fixture
@@ -190,6 +190,6 @@ def test_a_method_reads_the_validation_loss_that_the_log_has(train, monkeypatch)
     seen, validation_loss = [], runner.Run.validation_loss
     monkeypatch.setattr(runner.Run, "validation_loss", lambda run: seen.append(validation_loss(run)) or seen[-1])
     folder = train("swad", checks=2)
-    assert len(seen) == 2 and seen[0] == opening.read_log(folder)[0]["validation_loss"]
+    assert len(seen) == 2 and seen[0] == reading.read_log(folder)[0]["validation_loss"]
     with pytest.raises(Error, match="give --validation"):
         train("swad", validation=0)

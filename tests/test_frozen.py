@@ -8,12 +8,25 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import DEEP, ROOT, SHALLOW, own, picture, python, result, same_weights, small_weights, tree, weights
+from helpers import (
+    KINDS_OF_LOOP,
+    ROOT,
+    SHALLOW,
+    decode,
+    own,
+    picture,
+    python,
+    result,
+    same_weights,
+    small_weights,
+    tree,
+    weights,
+)
 from test_processes import TORCHRUN
 
 from nanodg import Error, analyze, evaluate, predict, settings, sweep
 from nanodg.backbones import choosing, frozen
-from nanodg.runs import code_hash, opening
+from nanodg.runs import code_hash, opening, reading
 from nanodg.training import batches, features
 
 VIT = "test_vit.r160_in1k"
@@ -53,8 +66,8 @@ def test_the_trunk_gives_the_pooled_features_and_the_first_stages_style():
     torch.testing.assert_close(trunk(x).flatten(1), expected)
 
 
-@pytest.mark.parametrize("method", [name for name in DEEP + SHALLOW if name not in ("deep", "embedding")])
-def test_every_method_predicts_from_images_what_it_scored_on_features(run, method):
+@pytest.mark.parametrize("method", KINDS_OF_LOOP)
+def test_each_kind_of_loop_predicts_from_images_what_it_scored_on_features(run, method):
     folder = run(method, **(dict(anchors=20, autoencoder_epochs=1) if method in SHALLOW else dict(lr=0.01)))
     labelled = predict.Predictor(folder)("set/c")
     assert 5 * sum(p.label == Path(p.path).parent.name for p in labelled) == result(folder)["target_accuracy"]
@@ -65,7 +78,7 @@ def test_a_head_learns_and_is_standardised_on_training_images_alone(run):
     folder = run(steps=60, lr=0.01)
     model = opening.load(folder).model
     trained_on = [line.split(",")[0] for line in (folder / "split.csv").read_text().splitlines() if "train" in line]
-    pixels = [picture.pixels for picture in predict.decoding.decode([f"set/{path}" for path in trained_on], 32)]
+    pixels = [picture.pixels for picture in decode([f"set/{path}" for path in trained_on], 32)]
     x = model.head.reader(model.trunk(batches.to_images(torch.tensor(np.stack(pixels)), 32)))
     assert x.mean(0).abs().max() < 1e-3 and float(x.square().mean()) == pytest.approx(1, abs=1e-3)
     assert result(folder)["in_domain_accuracy"] == 100
@@ -198,7 +211,7 @@ def test_a_sweep_and_torchrun_give_what_the_command_gives(run):
     python(*TORCHRUN, ROOT / "ciddg.py", *WORDS, "--out", "two")
     sweep.main([*WORDS, "--methods", "conditional", "ciddg", "--out", "swept"])
     python(ROOT / "ciddg.py", *WORDS)
-    (single,), (swept,), (two,) = (opening.finished(out) for out in ("runs", "swept/set/ciddg", "two"))
+    (single,), (swept,), (two,) = (reading.finished(out) for out in ("runs", "swept/set/ciddg", "two"))
     assert same_weights(single, swept)
     torch.testing.assert_close(weights(two), weights(single), atol=2e-3, rtol=0)
 

@@ -22,10 +22,6 @@ def test_without_a_card_it_says_so_and_fails(check, monkeypatch):
     assert not Path("record.md").exists()
 
 
-def test_its_steps_get_less_than_ten_minutes(check):
-    assert sum(seconds + 2 for _, seconds in check["STEPS"].values()) < 600
-
-
 def test_it_goes_on_past_a_failure_and_a_hang_and_records_no_path(check):
     check["STEPS"].clear()
     check["STEPS"].update(

@@ -9,7 +9,7 @@ import torch
 from helpers import ROOT, edit, own, picture, python, result, tree, weights
 
 from nanodg import Error, adversary, ciddg, conditional, console, evaluate, film, predict, supervisor
-from nanodg.runs import live_code, opening, registry
+from nanodg.runs import live_code, reading, registry
 from nanodg.training import augment
 
 DIFFERENCES = live_code.differences
@@ -57,7 +57,7 @@ def write(folder="a", weight=2.0):
 
 
 def logged(folder, name="weight"):
-    return opening.read_log(folder)[-1][name]
+    return reading.read_log(folder)[-1][name]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ for _ in range(2):
     runpy.run_path(str(file), run_name="__main__")
     file.write_text(file.read_text().replace("own=1.0", "own=5.0"))"""
     python("-c", code, env=os.environ | {"PYTHONPATH": str(ROOT)})
-    assert sorted(logged(folder, "own") for folder in opening.finished("runs")) == [1, 5]
+    assert sorted(logged(folder, "own") for folder in reading.finished("runs")) == [1, 5]
 
 
 @pytest.mark.parametrize(

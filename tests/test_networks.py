@@ -1,15 +1,18 @@
 import argparse
 import json
 import os
+import re
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
 import torchvision
-from helpers import build, own, tree, weights
+from helpers import build, own, resolve, tree
 
-from nanodg import Error, download
+from nanodg import Error, download, networks, settings
+from nanodg.backbones import weights
 from nanodg.backbones import weights as pretrained
 
 MEAN, STD = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1), torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
@@ -156,3 +159,63 @@ def test_weights_load_from_under_any_wrapper():
         torch.save(content, "x.pth")
         with pytest.raises(Error, match=f"{message}.*save it again"):
             pretrained.load(model, "x.pth")
+
+
+def test_the_normalisation_follows_the_weights():
+    name = "vit_small_patch16_224"
+    flags = dict(dataset="pacs", image_size=16)
+    trained = build("unconditional", backbone=f"{name}.dino", **flags)
+    torch.save(trained.body.model.state_dict(), "bare.pth")
+    safetensors.torch.save_file({f"task.{key}": x for key, x in trained.state_dict().items()}, "ours.safetensors")
+
+    def mean(backbone, source):
+        model = build("unconditional", backbone=backbone, weights=source, **flags)
+        weights.load(model, source)
+        return model.body.mean.flatten().tolist()
+
+    for backbone, source in (f"{name}.dino", "bare.pth"), (name, "ours.safetensors"):
+        assert mean(backbone, source) == pytest.approx([0.485, 0.456, 0.406])
+    with pytest.raises(Error, match=f"--backbone {name}.TAG.*augreg_in1k.*dino"):
+        mean(name, "bare.pth")
+    with pytest.raises(Error, match="dino do not fit .*augreg_in1k"):
+        mean(f"{name}.augreg_in1k", f"timm/{name}.dino")
+
+
+@pytest.mark.parametrize("depth", [18, 34, 50, 101, 152])
+def test_resnets_of_every_depth_get_torchvisions_weights_under_paper(depth):
+    name = f"resnet{depth}"
+    assert resolve(dataset="pacs", preset="paper", backbone=name).weights == f"timm/{name}.tv_in1k"
+    assert resolve(dataset="pacs", backbone=name, weights="torchvision").backbone == name
+    untagged = resolve(dataset="pacs", weights=f"timm/{name}")
+    assert (untagged.backbone, untagged.weights) == (name, f"timm/{name}.a1_in1k")
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet34", "resnet10t"])
+@pytest.mark.parametrize("source", ["none", "file.pth"])
+def test_batch_norm_is_frozen_only_if_it_is_pretrained(name, source):
+    model = networks.build(settings.Shared(backbone=name, weights=source, image_size=32), 2).train()
+    model(torch.rand(4, 3, 32, 32))
+    moved = [bool(x.any()) for key, x in model.state_dict().items() if key.endswith("running_mean")]
+    assert set(moved) == {source == "none"}
+
+
+def test_older_timm_names_and_folders_of_weights():
+    assert resolve(dataset="pacs", weights="timm/vit_small_patch16_224_dino").backbone == "vit_small_patch16_224.dino"
+    Path("snapshot").mkdir()
+    Path("snapshot/model.safetensors").touch()
+    with pytest.raises(Error, match="is a folder; give snapshot.model.safetensors"):
+        weights.locate("snapshot", "resnet18")
+
+
+def test_the_remedies_for_weights_work(train, monkeypatch):
+    from helpers import small_weights
+
+    flags = own(tree(Path("set")), backbone="test_vit.r160_in1k", image_size=32, steps=1)
+    monkeypatch.setattr(weights, "_from_hub", lambda name: Path("offline").read_bytes())
+    with pytest.raises(Error, match="cannot get the weights") as error:
+        train("unconditional", **flags)
+    (backbone,) = re.findall(r"--backbone (\S+) --weights FILE", str(error.value))
+    train("unconditional", **flags | dict(backbone=backbone, weights=small_weights("vit.pth")))
+    with pytest.raises(Error, match="do not fit") as error:
+        train("unconditional", **flags | dict(backbone="test_vit2.r160_in1k", weights="vit.pth"))
+    assert "--backbone" not in str(error.value)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, clone_of_the_code, python, tree
 
-from nanodg.runs import opening
+from nanodg.runs import reading
 
 PIP = "-m", "pip", "--disable-pip-version-check"
 OFFLINE = "--no-deps", "--no-build-isolation", "--no-index"
@@ -50,7 +50,7 @@ def test_installed_beside_another_evaluate(way):
         1,
         env=os.environ | {"PYTHONPATH": "site"},
     )
-    config = json.loads((opening.finished("runs")[0] / "config.json").read_text())
+    config = json.loads((reading.finished("runs")[0] / "config.json").read_text())
     assert config["module"] == "conditional" and config["commit"] is None  # so it was not the checkout that ran
 
 
@@ -60,7 +60,7 @@ def test_a_new_method_is_one_file(tmp_path):
     tree(tmp_path / "set")
     flags = "--dataset set --targets c --backbone digits-small --image-size 8 --steps 4 --test 0.4"
     assert "| coral " in python(clone / "sweep.py", "--methods", "coral", *flags.split()).stdout
-    (run,) = opening.finished("runs")
-    assert opening.read_log(run)[-1]["coral"] > 0
+    (run,) = reading.finished("runs")
+    assert reading.read_log(run)[-1]["coral"] > 0
     assert len(python(clone / "predict.py", run, "set/c").stdout.splitlines()) == 21
     assert "grad-cam.png" in python(clone / "analyze.py", run).stdout

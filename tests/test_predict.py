@@ -2,13 +2,15 @@ import csv
 import io
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import DEEP, ROOT, SHALLOW, own, picture, python, result, tree
+from helpers import KINDS_OF_LOOP, ROOT, SHALLOW, decode, own, picture, python, result, tree
+from PIL import Image
 
 from nanodg import Error, evaluate, predict
 from nanodg.runs import opening
@@ -17,7 +19,7 @@ from nanodg.training import loading
 FIXTURE = ROOT / "tests" / "released" / "0.1.0-conditional"
 
 
-@pytest.mark.parametrize("method", [method for method in DEEP + SHALLOW if method != "embedding"])
+@pytest.mark.parametrize("method", KINDS_OF_LOOP)
 def test_predictions_give_the_reported_accuracy(train, method, tmp_path):
     root = tree(tmp_path / "set", classes=("cat", "dog", "eel"), n=7)
     flags = dict(anchors=20, autoencoder_epochs=1) if method in SHALLOW else {}
@@ -155,3 +157,62 @@ for method, logits in expected.items():
 print(extra["classes.json"], "nanodg" in sys.modules)
 """
     assert python("-c", check).stdout.strip() == '["cat", "dog"] False'
+
+
+def run_the_docs_snippet(path):
+    text = (ROOT / "docs" / "running.md").read_text("utf-8")
+    (code,) = [block for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL) if "torch.export.load" in block]
+    names = {"print": lambda label: names.update(label=label)}
+    exec(code.replace("photo.jpg", path).replace("126", "16"), names)
+    return names
+
+
+def test_the_docs_snippet_reads_photos_as_predict_does(train):
+    predictor = predict.Predictor(train("unconditional", **own(tree(Path("set")), steps=20)))
+    predictor.export("model.pt2")
+    tag = Image.Exif()
+    tag[274] = 6
+    picture(1, 1).transpose(Image.Transpose.ROTATE_90).save("sideways.jpg", exif=tag)
+    see_through = picture(2).convert("RGBA")
+    see_through.putalpha(Image.linear_gradient("L").resize((16, 16)))
+    see_through.save("clear.png")
+    picture(3, size=400).save("large.jpg")
+    for path in "sideways.jpg", "clear.png", "large.jpg":
+        names = run_the_docs_snippet(path)
+        assert np.array_equal(np.asarray(names["image"]), next(decode([path], 16)).pixels)
+        assert names["label"] == predictor(path)[0].label
+
+
+def test_a_context_model_takes_each_site_by_itself(train):
+    root = tree(Path("set"))
+    predictor = predict.Predictor(train("context", **own(root, steps=20, film_lr=10)))
+
+    def confidences(*inputs, **flags):
+        return [p.confidence for p in predictor(*inputs, **flags)]
+
+    apart = confidences("set/a") + confidences("set/b") + confidences("set/c")
+    assert confidences("set") == pytest.approx(apart, abs=1e-5)
+    assert confidences("set", domain="one") != pytest.approx(apart, abs=1e-5)
+    rows = [f"{path},{path.parts[1]}" for path in sorted(root.rglob("*.png"))]
+    Path("list.csv").write_text("\n".join(["path,site", *rows]))
+    assert confidences("list.csv") == pytest.approx(apart, abs=1e-5)
+    for name in "north", "south":
+        shutil.copytree("set/a/cat", f"loose/{name}")
+    with pytest.raises(Error, match="north.*south may be several.*--domain"):
+        predictor("loose")
+
+
+def test_a_context_needs_a_set_and_doubts_a_set_of_one_class(train, capsys):
+    folder = train("context", **own(tree(Path("set")), steps=30))
+    predictor = predict.Predictor(folder)
+    for few in "set/c/cat/0-0.png", "set/c/cat", [picture(0)] * 3:
+        with pytest.raises(Error, match="needs 16 images of a site"):
+            predictor(few)
+    shutil.copytree("set/c/cat", "few/cat")
+    with pytest.raises(Error, match="needs 16 images of a site"):
+        evaluate.main([str(folder), "--on", "few"])
+    capsys.readouterr()
+    predictor("set/c")
+    assert "assumes" not in capsys.readouterr().err
+    predictor([picture(k) for k in range(20)])
+    assert "assumes that a set is a fair sample" in capsys.readouterr().err

@@ -10,7 +10,8 @@ from helpers import DEEP, ROOT, build, python, result, same_weights, weights
 
 from nanodg import runner, supervisor
 from nanodg.reports import plots
-from nanodg.runs import opening, writing
+from nanodg.runs import reading, writing
+from nanodg.training import distributed
 
 TORCHRUN = "-m", "torch.distributed.run", "--nproc-per-node", 2, "--rdzv-backend", "c10d"
 TORCHRUN += "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
@@ -40,10 +41,10 @@ with devices.prepared(torch.device("cpu")):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="the killer forks")
 def test_sigkill_at_twenty_random_moments():
     python(ROOT / "tests" / "killer.py", timeout=400)
-    pairs = list(zip(opening.finished("straight"), opening.finished("killed"), strict=True))
+    pairs = list(zip(reading.finished("straight"), reading.finished("killed"), strict=True))
     assert len(pairs) == 2
     for straight, killed in pairs:
-        assert same_weights(straight, killed) and opening.read_log(straight) == opening.read_log(killed)
+        assert same_weights(straight, killed) and reading.read_log(straight) == reading.read_log(killed)
         assert result(killed)["resumed_from_step"] > 30 and len(list(killed.iterdir())) == 6
 
 
@@ -62,9 +63,9 @@ def test_two_processes_take_the_steps_of_one(monkeypatch):
             for end in (weights(one), weights(two))
         ]
         assert (moves[0] - moves[1]).norm() < 1e-3 * moves[0].norm(), method
-        for key, value in opening.read_log(one)[0].items():
+        for key, value in reading.read_log(one)[0].items():
             tolerance = 0.3 if key.endswith("accuracy") else 1e-3  # one image in 360 may tip
-            assert opening.read_log(two)[0][key] == pytest.approx(value, abs=tolerance), (method, key)
+            assert reading.read_log(two)[0][key] == pytest.approx(value, abs=tolerance), (method, key)
 
 
 def test_torchrun_gives_one_result_and_resumes_a_one_process_run(monkeypatch):
@@ -74,6 +75,17 @@ def test_torchrun_gives_one_result_and_resumes_a_one_process_run(monkeypatch):
         patch.setattr(writing.RunFolder, "save", lambda *args: save(*args) or 1 / 0)
         runner.train("conditional", **flags)
     done = python(*TORCHRUN, ROOT / "conditional.py", *(f"--{name}={value}" for name, value in flags.items()))
-    (folder,) = opening.finished("runs")
+    (folder,) = reading.finished("runs")
     assert done.stdout.count("curves.png") == 1 and result(folder)["resumed_from_step"] == 1
     assert result(folder)["n_target"] == 360
+
+
+def test_a_transformers_step_gathers_nothing_but_its_gradients(monkeypatch):
+    model = build("unconditional", dataset="pacs", image_size=28).train()
+    collectives = []
+    monkeypatch.setattr(distributed, "world_size", lambda: 2)
+    monkeypatch.setattr(distributed.dist, "all_reduce", lambda x: collectives.append(x.numel()))
+    distributed.synchronise_layers(model, 4)
+    model(torch.rand(2, 3, 28, 28)).logits.sum().backward()
+    distributed.all_reduce_gradients(list(model.parameters()))
+    assert collectives == [sum(p.numel() for p in model.parameters())]

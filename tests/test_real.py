@@ -9,7 +9,7 @@ from helpers import build, load, resolve, result
 
 from nanodg import predict
 from nanodg.backbones import weights
-from nanodg.runs import opening
+from nanodg.runs import reading
 
 
 def test_mnist(real, train):
@@ -20,7 +20,7 @@ def test_mnist(real, train):
 def test_the_authors_set_up_takes_steps(real, train):
     flags = dict(dataset="mnist", target="clean", preset="paper", backbone="digits-monteiro", batch_size=100)
     folder = train("unconditional", data_root=real, steps=30, evaluations=3, **flags)
-    first, _, last = opening.read_log(folder)
+    first, _, last = reading.read_log(folder)
     assert last["loss"] < first["loss"] and result(folder)["validation_accuracy"] is None
 
 

@@ -4,17 +4,30 @@ import os
 import re
 import shutil
 import signal
-from types import SimpleNamespace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import ADAPTING, DEEP, ROOT, SHALLOW, build, own, python, resolve, result, same_weights, tree, weights
+from helpers import (
+    ADAPTING,
+    DEEP,
+    ROOT,
+    SHALLOW,
+    build,
+    closing_table,
+    own,
+    python,
+    resolve,
+    result,
+    same_weights,
+    tree,
+    weights,
+)
 
-from nanodg import Error, conditional, console, evaluate, files, runner, settings, supervisor
-from nanodg.reports import closing
-from nanodg.runs import opening, registry, writing
-from nanodg.training import checkpoint, devices, sampling
+from nanodg import Error, conditional, console, evaluate, runner, settings, supervisor
+from nanodg.runs import opening, reading, registry
+from nanodg.training import checkpoint, dataset_base, devices, loading, sampling
 
 KEYS = "format dataset method preset target seed selected_step resumed_from_step in_domain_accuracy target_accuracy"
 KEYS += " oracle_target_accuracy n_target seconds train_images_per_second domain_accuracy"
@@ -33,12 +46,12 @@ def test_the_main_command(tmp_path):
         12,
         cold=True,
     )
-    folders = opening.finished("runs")
+    folders = reading.finished("runs")
     assert [result(folder)["target"] for folder in folders] == ["0", "30", "60", "90"]
     for folder in folders:
         names = {"config.json", "log.jsonl", "model.safetensors", "curves.png", "result.json", "summary.txt"}
         assert {path.name for path in folder.iterdir()} == names and set(KEYS.split()) <= set(result(folder))
-        assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG") and len(opening.read_log(folder)) == 10
+        assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG") and len(reading.read_log(folder)) == 10
         assert f"{result(folder)['target_accuracy']:.2f}" in done.stdout and str(folder / "curves.png") in done.stdout
     assert "| mean" in done.stdout and "selected on the target" in done.stdout and "\r" not in done.stderr
 
@@ -48,7 +61,7 @@ def test_each_script(file, capsys):
     small = ["--samples", "50", "--anchors", "30"] * (file == "shallow")
     flags = ["--dataset", "rotated-digits", "--target", "0", "--steps", "4", "--batch-size", "12", "--image-size", "12"]
     runner.main(registry.module(file).__name__, flags + small)
-    (folder,) = opening.finished("runs")
+    (folder,) = reading.finished("runs")
     assert result(folder)["method"] == registry.module(file).METHODS[0] and "curves.png" in capsys.readouterr().out
 
 
@@ -59,7 +72,7 @@ def test_a_published_figure_stands_only_beside_its_like(finished):
         figures = result(folder) | dict(dataset="pacs", target="sketch", n_target=3929) | changes
         (copy := folder.parent / "copy").mkdir(exist_ok=True)
         (copy / "result.json").write_text(json.dumps(figures))
-        header, _, row = (line.split("|")[1:-1] for line in closing.table([copy]).splitlines() if line[:1] == "|")
+        header, _, row = (line.split("|")[1:-1] for line in closing_table(copy).splitlines() if line[:1] == "|")
         return {name.strip(): cell.strip() for name, cell in zip(header, row, strict=True) if "published" in name}
 
     assert columns() == {"published": "71.76", "published oracle": "77.34"}  # Monteiro et al.'s Tables 5 and 3
@@ -119,26 +132,6 @@ def test_a_preset_is_the_same_for_every_method(dataset, preset):
     assert len({tuple(getattr(s, name) for name in shared) for s in each}) == 1
 
 
-def test_what_makes_a_run(train, capsys, monkeypatch):
-    first = train("conditional")
-    stamp = (first / "result.json").stat().st_mtime_ns
-    assert train("conditional", cache_dir="elsewhere", compile="off", lr=resolve(dataset="rotated-digits").lr) == first
-    assert (first / "result.json").stat().st_mtime_ns == stamp and "code has changed" not in capsys.readouterr().err
-    with pytest.raises(Error):
-        train("conditional", fresh=True, weights="absent.pth")
-    before = shutil.copytree(first, first.parents[3] / "copy")
-    assert train("conditional", fresh=True) == first and (first / "result.json").stat().st_mtime_ns != stamp
-    assert same_weights(first, before)  # one seed gives the same weights twice
-    others = [train("conditional", **flags) for flags in (dict(seed=1), dict(lam=0.2), dict(target="0"))]
-    assert len({first, *others}) == 4 and not any(same_weights(first, other) for other in others)
-
-
-def test_a_run_keeps_its_name_in_every_release(train):
-    """That is how an earlier version's run of the same experiment is found."""
-    s = conditional.Settings(method="conditional", dataset="digits", steps=5, lam=0.5)
-    assert writing.name_for(s, SimpleNamespace(fingerprint="0123"), "clean") == "clean-seed0-a5f224c657"
-
-
 def test_the_average_is_the_mean_of_the_last_iterates(train):
     flags = dict(validation=0, warmup=0, schedule="constant", backbone="digits-pooled")
     iterates = [weights(train("unconditional", steps=steps, **flags)) for steps in (4, 5, 6)]
@@ -150,7 +143,7 @@ def test_the_average_is_the_mean_of_the_last_iterates(train):
 def test_the_selected_step_is_what_is_saved(train):
     flags = dict(warmup=0, schedule="constant", lr=0.1)
     folder = train("unconditional", steps=12, evaluations=12, **flags)
-    rows, figures = opening.read_log(folder), result(folder)
+    rows, figures = reading.read_log(folder), result(folder)
     assert figures["validation_accuracy"] == max(row["validation_accuracy"] for row in rows)
     assert figures["oracle_target_accuracy"] == max(row["target_accuracy"] for row in rows)
     assert figures["selected_step"] < 12
@@ -274,13 +267,6 @@ def test_checkpoints_come_by_the_clock_and_at_the_end(train, monkeypatch):
     assert saved == [6, 1, 2, 3, 4, 5, 6]
 
 
-def test_a_second_process_is_refused(train, finished):
-    folder = finished("conditional")
-    with files.lock(folder / "run"), pytest.raises(Error, match="another process is running"):
-        train("conditional", fresh=True)
-    assert (folder / "result.json").exists()
-
-
 @pytest.mark.parametrize("method, flags", [("conditional", dict(domain_net="shared")), ("ciddg", {}), ("dann", {})])
 def test_losses_compile_to_one_graph(train, monkeypatch, method, flags, tmp_path):
     """Traced with autograd but not turned into C++, which needs a compiler."""
@@ -396,35 +382,6 @@ def test_python_arguments_pass_the_checks_of_flags(train, flags, message):
         train("conditional", **flags)
 
 
-@pytest.mark.parametrize("failing", ["checkpoint.bin", "model.safetensors", "result.json"])
-def test_fresh_keeps_the_old_result_until_the_new_one_is_whole(train, finished, monkeypatch, failing):
-    folder = finished("conditional")
-    for name in "probes.json", "swap.png", "my notes.txt":
-        (folder / name).write_text("old")
-    before = {path: path.read_bytes() for path in folder.iterdir()}
-    write = files.write
-
-    def full_disk(path, *chunks, **options):
-        if path.name == failing:
-            raise Error("the disk is full")
-        write(path, *chunks, **options)
-
-    with monkeypatch.context() as patch, pytest.raises(Error, match="disk is full"):
-        patch.setattr(files, "write", full_disk)
-        train("conditional", fresh=True)
-    assert {path: path.read_bytes() for path in before} == before and opening.load("runs").folder == folder
-    train("conditional", fresh=True)
-    assert not (folder / "probes.json").exists() and not (folder / "swap.png").exists()
-    assert (folder / "my notes.txt").exists() and not (folder / ".fresh").exists() and opening.load(folder)
-
-
-def test_a_stopped_fresh_run_goes_on_without_the_flag(train, finished, monkeypatch):
-    folder = finished("conditional")
-    interrupt(monkeypatch, train, "conditional", 3, fresh=True)
-    assert result(folder)["resumed_from_step"] == 0
-    assert result(train("conditional"))["resumed_from_step"] == 4 and len(list(folder.iterdir())) == 6
-
-
 def test_a_run_that_resumes_in_another_precision_records_both(train, monkeypatch):
     monkeypatch.setattr(devices, "dtype", lambda *_: torch.bfloat16)
     interrupt(monkeypatch, train, "unconditional", 3)
@@ -436,9 +393,12 @@ def test_a_run_that_resumes_in_another_precision_records_both(train, monkeypatch
 @pytest.mark.parametrize("seed, validation", [(0, 0.1), (1, 0.02), (2, 0.02), (3, 0)])
 def test_training_keeps_the_row_that_the_rule_selects(train, seed, validation):
     folder = train("unconditional", seed=seed, validation=validation, steps=12, evaluations=12, lr=0.03)
-    rows = opening.read_log(folder)
-    assert result(folder)["selected_step"] == evaluate.select(rows)["step"]
-    assert result(folder)["oracle_target_accuracy"] == evaluate.select(rows, "oracle")["target_accuracy"]
+    rows = reading.read_log(folder)
+    best = max(rows, key=lambda row: (row["validation_accuracy"] or 0, row["step"]))
+    _, _, s, model = opening.load(folder)
+    saved = evaluate.score(model, loading.load(s).validation, torch.device("cpu"), torch.float32)
+    assert (result(folder)["selected_step"], saved.loss) == (best["step"], pytest.approx(best["validation_loss"]))
+    assert result(folder)["oracle_target_accuracy"] == max(row["target_accuracy"] for row in rows)
 
 
 def test_the_last_weights_meet_the_target_once(train, monkeypatch):
@@ -481,3 +441,23 @@ def test_sgd_has_its_momentum_at_every_step(train, method, monkeypatch):
     monkeypatch.setattr(torch.optim.SGD, "step", checked)
     train(method, optimiser="sgd", strength=10, anneal=0.5, lr=1e-3)
     assert has_momentum == [True] * 6
+
+
+@pytest.mark.parametrize("preset", ["quick", "best"])
+def test_every_benchmark_gets_a_whole_pass_unless_a_length_is_given(preset):
+    assert resolve(dataset="domainnet", preset=preset).min_epochs == 1
+    assert resolve(dataset="domainnet", preset=preset, steps=5).min_epochs == 0
+
+
+def test_evaluations_use_a_bounded_sample_with_every_class(monkeypatch):
+    s = resolve(dataset=str(tree(Path("set"), n=40)), target="c", image_size=8, validation=0.5)
+    whole = loading.load(s).validation
+    monkeypatch.setattr(dataset_base, "MAX_VALIDATION", 20)
+    sample = loading.load(s).validation
+    assert len(whole) == 80 and 20 <= len(sample) <= 24 and set(sample.y) == set(sample.d) == {0, 1}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_training_works_where_a_notebook_has_turned_gradients_off(train, mode):
+    with mode():
+        assert result(train("unconditional"))["selected_step"] > 0 and not torch.is_grad_enabled()

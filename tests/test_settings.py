@@ -56,6 +56,13 @@ def test_the_opening_lines_give_each_parts_learning_rate(train, capsys):
     assert rates == {"0.02": "task", "0.01": "domain", "0.005": "films"}
 
 
+def test_a_command_resolves_its_preset_once(monkeypatch):
+    calls, preset = [], conditional.preset
+    monkeypatch.setattr(conditional, "preset", lambda s: calls.append(s) or preset(s))
+    runner.main(conditional.__name__, ["--dataset", "rotated-digits", "--steps", "1", "--image-size", "8"])
+    assert len(calls) == 1
+
+
 def test_a_digit_set_without_a_recipe_is_refused(monkeypatch):
     monkeypatch.setitem(data.DIGIT_SETS, "odd-digits", data.CIRCLE._replace(recipe="photos"))
     with pytest.raises(Error, match="names the recipe 'photos'; give it one of transformed, rotated, dense"):

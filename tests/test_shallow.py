@@ -7,7 +7,7 @@ from helpers import SHALLOW, build, result, same_weights
 from scipy import linalg, optimize
 
 from nanodg import Error, evaluate, shallow, supervisor
-from nanodg.runs import opening
+from nanodg.runs import opening, reading
 from nanodg.training import loading
 
 N, L, C = 60, 3, 2
@@ -112,7 +112,7 @@ def test_settings_are_chosen_on_validation_data(train, method, tmp_path_factory)
     shared = tmp_path_factory.getbasetemp() / "features"
     flags = dict(steps=80, batch_size=32, image_size=12, samples=300, anchors=200, autoencoder_epochs=5)
     folder = train(method, target="30", cache_dir=shared, **flags)
-    rows, figures = opening.read_log(folder), result(folder)
+    rows, figures = reading.read_log(folder), result(folder)
     assert len(rows) == math.prod(map(len, shallow.GRIDS[method].values()))
     assert figures["validation_accuracy"] == max(row["validation_accuracy"] for row in rows)
     assert figures["in_domain_accuracy"] > 45 and all("setting_c" in row for row in rows)
@@ -125,7 +125,7 @@ def test_the_chosen_settings_are_saved_when_weights_are_averaged(train, monkeypa
         supervisor.Supervisor, "_score", lambda run, *a: score(run, *a)._replace(accuracy=float(run.done == step))
     )
     folder, _, s, model = opening.load(train("svm", average=2 / 3, samples=200, image_size=8))
-    losses = [row["validation_loss"] for row in opening.read_log(folder)]
+    losses = [row["validation_loss"] for row in reading.read_log(folder)]
     saved = evaluate.score(model, loading.load(s).validation, torch.device("cpu"), torch.float32)
     assert saved.loss == pytest.approx(losses[step - 1], rel=1e-4) != losses[-1]
 

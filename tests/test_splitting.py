@@ -1,13 +1,17 @@
 """A benchmark's split. It is pinned, since published figures rest on it."""
 
+import hashlib
 import zlib
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import load
+from helpers import load, tree
 
-from nanodg.datasets import catalogue
+from nanodg import Error
+from nanodg.datasets import catalogue, splitting
+from nanodg.datasets.table import Row
 
 VARIANTS = [{}, dict(balance_classes=True), dict(draw=0, seed=3), dict(prior_shift=0.8), dict(validation=0.3, test=0)]
 PINNED = {  # as commit 88c93cf gives them
@@ -52,3 +56,37 @@ def test_a_stand_in_is_split_as_in_0_5(dataset):
 
 def test_pacs_is_split_as_in_0_5(real):
     assert checksum("pacs", data_root=str(real), image_size=48) == PINNED["real"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("p, away", [(0.9, 8), (1, 2)])
+def test_the_shift_keeps_each_class_at_home_and_a_few_elsewhere(seed, p, away):
+    rows = [Row("", d, j, str(k), content=f"{d}{j}{k}") for d in "abct" for j in "uvwxyz" for k in range(100)]
+    sides = splitting.split(rows, ["t"], 0.1, 0.1, by_class=True, seed=None)
+    shifted = splitting.shift_priors(rows, sides, p, seed)
+    assert all(after in (before, "dropped") for before, after in zip(sides, shifted, strict=True))
+    counts = Counter((row.domain, row.label, side) for row, side in zip(rows, shifted, strict=True))
+    for j in "uvwxyz":
+        assert sorted(counts[d, j, "train"] for d in "abc") == [away, away, 80] and counts["t", j, "target"] == 100
+        assert sorted(counts[d, j, "validation"] for d in "abc") == [1, 1, 10]
+    assert all(sum(counts[d, j, "train"] == 80 for j in "uvwxyz") == 2 for d in "abc")
+    assert shifted == splitting.shift_priors(rows[::-1], sides[::-1], p, seed)[::-1]
+    assert shifted != splitting.shift_priors(rows, sides, p, seed + 1)
+
+
+def test_one_source_cannot_be_shifted():
+    with pytest.raises(Error, match="needs two source domains"):
+        load(tree(Path("set"), "ac"), "c", prior_shift=0.5)
+
+
+def rows_of(n, domain="a", label="x", **fields):
+    rows = [Row(f"{k}", domain, label, f"{k}.jpg", content=f"{domain}{label}{k}")._replace(**fields) for k in range(n)]
+    return rows
+
+
+@pytest.mark.parametrize("n", [10, 95, 1000])
+def test_a_benchmark_is_split_by_the_hash_of_its_names(n):
+    rows = rows_of(n, "photo", "dog")
+    ranked = sorted(range(n), key=lambda k: hashlib.sha256(f"photo/dog/{k}.jpg".encode()).digest())
+    sides, tenth = splitting.split(rows, [], 0.1, 0.1, False, None), round(n / 10)
+    assert [sides[k] for k in ranked] == ["test"] * tenth + ["validation"] * tenth + ["train"] * (n - 2 * tenth)

@@ -9,12 +9,13 @@ import safetensors.torch
 import timm
 import torch
 import torch.nn.functional as F
-from helpers import DEEP, ROOT, build, own, resolve, result, tree, weights
+from helpers import KINDS_OF_LOOP, ROOT, build, closing_table, own, resolve, result, tree, weights
 
 from nanodg import Error, analyze, evaluate, predict, settings
 from nanodg.backbones import choosing, timm_models
 from nanodg.backbones import weights as pretrained
-from nanodg.reports import closing, comparison, grouping, published
+from nanodg.compare import comparison, grouping
+from nanodg.reports import published
 
 VIT = "test_vit.r160_in1k"  # timm's own tiny models: six blocks, and patches of 16 pixels
 FAMILIES = [VIT, "test_convnext.r160_in1k", "test_efficientnet.r160_in1k", "test_resnet.r160_in1k"]
@@ -74,8 +75,8 @@ def test_any_image_size_works(size, hub):
     assert model(torch.rand(2, 3, size, size)).features.isfinite().all()
 
 
-@pytest.mark.parametrize("method", [*DEEP, "svm"])
-def test_every_method_trains_a_transformer(method, train, hub, tmp_path, monkeypatch):
+@pytest.mark.parametrize("method", KINDS_OF_LOOP)
+def test_each_kind_of_loop_trains_a_transformer(method, train, hub, tmp_path, monkeypatch):
     monkeypatch.setitem(choosing.NEXT_LARGER, VIT, VIT)
     flags = own(tree(tmp_path / "set"), backbone=VIT, image_size=32, steps=4, freeze=0.5)
     folder = train(method, **flags | ({"rounds": 1} if method == "dctn" else {}))
@@ -126,9 +127,7 @@ def test_the_target_is_scored_once_without_the_oracle(train, monkeypatch):
     folder = train("unconditional", oracle=False)
     assert domains.count(-1) == 1  # only the target's images have the domain -1
     assert result(folder)["target_accuracy"] == with_oracle["target_accuracy"]
-    assert (
-        result(folder)["oracle_target_accuracy"] is None and "oracle" not in closing.table([folder]).split("curves")[0]
-    )
+    assert result(folder)["oracle_target_accuracy"] is None and "oracle" not in closing_table(folder).split("curves")[0]
     with pytest.raises(Error, match="train with --oracle"):
         comparison.make_tables(grouping.read([folder]), rule="oracle")
     (table,) = comparison.make_tables(grouping.read(["runs"]), rule="oracle")

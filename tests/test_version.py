@@ -15,7 +15,7 @@ import torch
 from helpers import small_weights, tree
 
 from nanodg import runner
-from nanodg.runs import code_hash, opening, version
+from nanodg.runs import code_hash, reading, version
 
 PINNED = Path(__file__).with_name("version.json")
 
@@ -52,7 +52,7 @@ def tiny_runs(folder):
         (run,) = runner.train(method, device="cpu", out=folder / "runs", cache_dir=folder / "cache", **shared, **flags)
         split = (run / "split.csv").read_bytes() if (run / "split.csv").exists() else b""
         losses = [
-            row[key] for row in opening.read_log(run) for key in ("task", "loss", "validation_loss") if key in row
+            row[key] for row in reading.read_log(run) for key in ("task", "loss", "validation_loss") if key in row
         ]
         found[name] = {"split": zlib.crc32(split), "losses": [round(loss, 6) for loss in losses]}
     return found

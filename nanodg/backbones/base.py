@@ -63,7 +63,7 @@ class Standardise(nn.Module):
         return (x - self.mean) / (self.variance + floor).sqrt()
 
     def _update(self, x: Tensor) -> None:
-        self.batches += 1
+        self.batches.add_(1)
         self.mean.lerp_(x.mean(0), 1 / self.batches)
         self.variance.lerp_((x - self.mean).square().mean(0), 1 / self.batches)
 
@@ -100,6 +100,9 @@ class Network(nn.Module):
 
     def take_normalisation(self, mean: Tensor | None, std: Tensor | None) -> None:
         """Those that a file of weights has, if any."""
+
+    def will_only_be_pooled(self) -> None:
+        """Says that nothing but `pool` will read the last stage, which may then skip what `pool` ignores."""
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

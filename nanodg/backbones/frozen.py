@@ -24,6 +24,7 @@ class Trunk(nn.Module):
     def __init__(self, network: base.Network, dtype: torch.dtype) -> None:
         super().__init__()
         self.network = network.eval().requires_grad_(False)
+        self.network.will_only_be_pooled()
         self.dtype = dtype
 
     def forward(self, x: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from timm import models
 from timm.layers.patch_embed import PatchEmbed
+from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from nanodg import Error, console
@@ -26,6 +27,7 @@ FAMILIES = "a vision transformer, a ConvNeXt, an EfficientNet or a ResNet"
 TRANSFORMER_OR_CONVNEXT = (models.VisionTransformer, models.Eva, models.ConvNeXt)
 
 
+@cache
 def full_name(name: str) -> str:
     """<architecture>.<weights>. An architecture alone gets timm's default weights, if it has any."""
     name = models.get_deprecated_models().get(name) or name
@@ -130,6 +132,9 @@ class TimmNetwork(Network):
     def blocks(self) -> list[nn.Module]:
         return [block for stage in self.body.stages for block in stage]
 
+    def will_only_be_pooled(self) -> None:
+        self.body.only_pools = True
+
     def take_normalisation(self, mean: Tensor | None, std: Tensor | None) -> None:
         if mean is not None and std is not None:
             self.body.mean.copy_(mean.view(3, 1, 1))
@@ -152,6 +157,7 @@ class Body(nn.Module):
     def __init__(self, name: str, size: int, **options: Any) -> None:
         super().__init__()
         self.size = size
+        self.only_pools = False  # see Network.will_only_be_pooled
         self.options = {"num_classes": 0, **options}
         model: Any = timm.create_model(name, **self.options)
         self.model = model
@@ -255,7 +261,12 @@ class Transformer(Body):
         return self.model._pos_embed(patches)  # it adds the class token too
 
     def _through(self, block: Any, tokens: Tensor) -> Tensor:
-        return block(tokens)
+        is_plain_last_block = block is self.stages[-1][-1] and type(block) is Block
+        if not (self.only_pools and is_plain_last_block and self.model.global_pool == "token"):
+            return block(tokens)
+        # Pooling reads the class token alone, so the other tokens can skip the last MLP.
+        token = (tokens + block.ls1(block.attn(block.norm1(tokens))))[:, :1]
+        return token + block.ls2(block.mlp(block.norm2(token)))
 
     def pool(self, x: Tensor) -> Tensor:
         tokens = self.model.norm(_to_tokens(x))

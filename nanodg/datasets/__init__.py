@@ -1,1 +1,1 @@
-"""From folders, label files and downloads to one table of decoded images, and its split."""
+"""The benchmarks: finding, fetching, decoding, caching and splitting them."""

@@ -1,104 +1,16 @@
-"""Finds MNIST and the four benchmarks in each of their usual layouts, or downloads them."""
+"""Finds PACS, VLCS, OfficeHome and DomainNet in each of their usual layouts, or downloads them."""
 
-import gzip
 import os
-import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import product
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from nanodg import Error, console, download
-from nanodg.datasets import archives, catalogue, images, names
+from nanodg import Error, console
+from nanodg.datasets import archives, catalogue, data_root, images, names
+from nanodg.datasets.data_root import Request
 from nanodg.datasets.table import Row, Table
 
 FETCH_DOMAINNET = "python data.py --dataset domainnet"
-
-
-class Request(NamedTuple):
-    dataset: str
-    exclude: Sequence[str]
-    data_root: Path
-    cache: Path
-
-
-def _roots(wanted: Request) -> list[Path]:
-    return list(dict.fromkeys([wanted.data_root, wanted.cache]))
-
-
-def _fetch(wanted: Request, remote: catalogue.Remote | catalogue.OnHub) -> Path:
-    """Downloads into the data root, or into the cache if the data root is read-only."""
-    path = wanted.data_root / remote.name
-    probe = path.with_name(f".{path.name}.probe")
-    try:  # on Windows, trying is the only way to find out
-        path.parent.mkdir(parents=True, exist_ok=True)
-        probe.touch()
-        probe.unlink(missing_ok=True)
-    except OSError:
-        path = wanted.cache / remote.name
-    if isinstance(remote, catalogue.OnHub):
-        return download.from_hub(remote.repository, remote.revision, path)
-    return download.fetch(remote.urls, path, remote.checksum)
-
-
-def _missing(wanted: Request, remedy: str, failures: Sequence[object] = ()) -> Error:
-    places = " or ".join(str(root) for root in _roots(wanted))
-    tried = "".join(f"\n  could not fetch {failure}" for failure in failures)
-    return Error(f"{wanted.dataset} is not in {places}{tried}\n{remedy}")
-
-
-# MNIST
-
-
-def mnist(wanted: Request) -> list[NDArray[np.uint8]]:
-    """The training images and labels, then the test images and labels."""
-    if not all(_find_mnist_file(wanted, remote) for remote in catalogue.MNIST):
-        console.say(f"fetching MNIST: {catalogue.MNIST_NOTICE}")
-    arrays: list[NDArray[np.uint8]] = []
-    for remote in catalogue.MNIST:
-        try:
-            path = _find_mnist_file(wanted, remote) or _fetch(wanted, remote)
-        except Error as error:
-            path = wanted.data_root / remote.name
-            remedy = f"Put {path.name} and the other three files in {path.parent}, give --data-root, or use digits"
-            raise _missing(wanted, remedy, [error]) from error
-        is_labels = "labels" in remote.name
-        try:
-            array = _read_idx(path, (-1,) if is_labels else (-1, 28, 28))
-            if is_labels and (len(array) != len(arrays[-1]) or array.max() > 9):
-                raise ValueError("the labels do not fit the images")
-        except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise Error(f"{path} is damaged; delete it to have it fetched again") from error
-        arrays.append(array)
-    return arrays
-
-
-def _find_mnist_file(wanted: Request, remote: catalogue.Remote) -> Path | None:
-    name = Path(remote.name).stem
-    folders = ("MNIST/raw", "MNIST/MNIST/raw", "MNIST", "mnist", "")
-    return _first_file(_roots(wanted), folders, (name, f"{name}.gz", name.replace("-idx", ".idx")))
-
-
-def _first_file(tops: Sequence[Path], folders: Sequence[str], names: Sequence[str]) -> Path | None:
-    return next((Path(*parts) for parts in product(tops, folders, names) if Path(*parts).is_file()), None)
-
-
-def _read_idx(path: Path, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-    """MNIST's format: four bytes of type, four for the length of each dimension, and then the values."""
-    content = path.read_bytes()
-    if content.startswith(b"\x1f\x8b"):
-        content = gzip.decompress(content)
-    array = np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape)).reshape(shape)
-    if len(array) != int.from_bytes(content[4:8]):
-        raise ValueError("the file is cut short")
-    return array
-
-
-# PACS, VLCS, OfficeHome and DomainNet
 
 
 def read(wanted: Request) -> Table:
@@ -106,7 +18,7 @@ def read(wanted: Request) -> Table:
     places = _locate(wanted, domains)
     if not places and wanted.dataset == "domainnet":
         notice = catalogue.BENCHMARKS["domainnet"].notice
-        raise _missing(wanted, f"{_where_to_put(wanted, domains)}. To fetch it ({notice}): {FETCH_DOMAINNET}")
+        raise data_root.missing(wanted, f"{_where_to_put(wanted, domains)}. To fetch it ({notice}): {FETCH_DOMAINNET}")
     places = places or _download(wanted, domains)
     some_folder = next(iter(places.values())).parent
     lacking = [domain for domain in domains if domain not in places]
@@ -168,7 +80,7 @@ def differences(dataset: str, rows: list[Row], classes: int) -> list[str]:
 def _locate(wanted: Request, domains: Sequence[str]) -> dict[str, Path]:
     """The folder or archive of each domain that is there. DomainBed, Dassl and TLlib differ in what lies above."""
     found: dict[str, Path] = {}
-    for root in _roots(wanted):
+    for root in data_root.roots(wanted):
         in_root = _domains_in(root, domains)
         if len(in_root) == len(domains):
             return in_root
@@ -226,14 +138,14 @@ def _download(wanted: Request, domains: Sequence[str]) -> dict[str, Path]:
     failures = []
     for remote in benchmark.copies:
         try:
-            _fetch(wanted, remote)
+            data_root.fetch(wanted, remote)
         except Error as error:
             failures.append(error)
             continue
         found = _locate(wanted, domains)
         if len(found) == len(domains):
             return found
-    raise _missing(wanted, _where_to_put(wanted, domains), failures)
+    raise data_root.missing(wanted, _where_to_put(wanted, domains), failures)
 
 
 def _where_to_put(wanted: Request, domains: Sequence[str]) -> str:
@@ -247,10 +159,10 @@ def _where_to_put(wanted: Request, domains: Sequence[str]) -> str:
 
 def _find_list(wanted: Request, domain_folder: Path | None, name: str) -> Path | None:
     """It is beside the domain's folder, or where it is downloaded to."""
-    tops = [root / "domainnet" for root in _roots(wanted)]
+    tops = [root / "domainnet" for root in data_root.roots(wanted)]
     if domain_folder:
         tops = [*domain_folder.parents[:2], *tops]
-    return _first_file(tops, ("", "splits", "image_list", "txt"), [name])
+    return data_root.first_file(tops, ("", "splits", "image_list", "txt"), [name])
 
 
 def _with_official_split(wanted: Request, domain: str, place: Path, rows: list[Row], table: Table) -> list[Row]:
@@ -278,4 +190,6 @@ def download_domainnet(wanted: Request) -> None:
         for name in f"{domain}_train.txt", f"{domain}_test.txt":
             if not _find_list(wanted, found[domain], name):
                 checksum = catalogue.DOMAINNET_LIST_CHECKSUMS[name]
-                _fetch(wanted, catalogue.Remote(f"domainnet/{name}", checksum, (catalogue.DOMAINNET_LISTS + name,)))
+                data_root.fetch(
+                    wanted, catalogue.Remote(f"domainnet/{name}", checksum, (catalogue.DOMAINNET_LISTS + name,))
+                )

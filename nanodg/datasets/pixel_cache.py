@@ -7,16 +7,13 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nanodg import Error, console, files
-from nanodg.datasets import copies, decoding, deep, pixel_ranges
-from nanodg.datasets.pixel_ranges import Extent, Scaling
-
-DECODER = b"".join(Path(str(module.__file__)).read_bytes() for module in (decoding, deep, pixel_ranges, copies))
+from nanodg.datasets import decoding
 
 
 class Facts(NamedTuple):
@@ -24,9 +21,8 @@ class Facts(NamedTuple):
 
     digest: str  # a hash of the file, or empty if it is unreadable
     content: str  # a hash of the pixels
-    look: str
     problem: str
-    extent: Extent | None
+    notes: Sequence[Any]
 
 
 def _stamp(path: str | Path) -> list[int]:
@@ -41,14 +37,13 @@ def _stamp(path: str | Path) -> list[int]:
 class Cached:
     """One domain's images at one size: a file of raw pixels, and an index that is written last."""
 
-    def __init__(self, place: Path, paths: Sequence[str], size: int, scaling: Scaling, cache: Path) -> None:
+    def __init__(self, place: Path, paths: Sequence[str], decoder: decoding.Decoder, cache: Path) -> None:
         self.domain = place.name
         self.paths = paths
-        self.size = size
-        self.scaling = scaling
-        self.shape = (len(paths), size, size, 3)
-        self.key = hashlib.sha256(ascii((str(place), size, scaling)).encode()).hexdigest()[:12]
-        stamps = hashlib.sha256(DECODER)  # an edit to the decoding changes the pixels too
+        self.decoder = decoder
+        self.shape = (len(paths), decoder.size, decoder.size, 3)
+        self.key = hashlib.sha256(ascii((str(place), decoder.key)).encode()).hexdigest()[:12]
+        stamps = hashlib.sha256(decoder.code)
         for path in paths:
             stamps.update(ascii((os.path.basename(path), _stamp(path))).encode())
         self.file = files.cache_part(cache, "decoded") / f"{self.key}-{stamps.hexdigest()[:20]}.rgb"
@@ -70,7 +65,7 @@ class Cached:
         with suppress(OSError, ValueError, TypeError):
             stamp, facts = json.loads(self.file.with_suffix(".json").read_bytes())
             if stamp == _stamp(self.file):
-                return [Facts(*texts, extent=extent and Extent(*extent)) for *texts, extent in facts]  # type: ignore[misc]
+                return [Facts(*values) for values in facts]
         return None
 
     def _build(self) -> list[Facts]:
@@ -78,14 +73,14 @@ class Cached:
             with suppress(OSError):
                 earlier.unlink()
         facts = []
-        blank = bytes(self.size**2 * 3)
+        blank = bytes(math.prod(self.shape[1:]))
         try:
             with self.file.open("wb") as file, console.progress(f"decoding {self.domain}", len(self.paths)) as bar:
-                for image in decoding.decode(self.paths, self.size, self.scaling):
+                for image in self.decoder.decode_all(self.paths):
                     pixels = blank if image.pixels is None else image.pixels.tobytes()
                     file.write(pixels)
                     content = hashlib.sha256(pixels).hexdigest()[:24]
-                    facts.append(Facts(image.digest, content, image.look, image.problem, image.extent))
+                    facts.append(Facts(image.digest, content, image.problem, image.notes))
                     bar.update()
                 file.flush()
                 os.fsync(file.fileno())

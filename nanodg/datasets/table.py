@@ -4,7 +4,7 @@ import hashlib
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,23 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nanodg import Error, console, files
-from nanodg.datasets import copies, names
+from nanodg.datasets import decoding, names
 from nanodg.datasets.pixel_cache import Cached
-from nanodg.datasets.pixel_ranges import Extent, Scaling
 
 NO_DOMAIN = "all"  # the one domain of data that has none
 NO_CLASS = ""  # the label of an image in an unlabelled domain
-TRAIN, VALIDATION, TEST = range(3)
 PROBLEMS_SHOWN = 10  # files of each kind, in a domain
-
-
-class Domain(NamedTuple):
-    """One domain's images, split."""
-
-    images: NDArray[Any]  # (N, H, W, C): bytes, or floats in [0, 1]
-    labels: NDArray[np.int64]
-    parts: NDArray[np.int64]  # TRAIN, VALIDATION or TEST for each image, or -1 to leave it out
-    contents: NDArray[Any] | None = None  # for image files, a hash of each one's pixels
 
 
 class Row(NamedTuple):
@@ -42,14 +31,6 @@ class Row(NamedTuple):
     # These are known once it is decoded.
     digest: str = ""  # a hash of the file
     content: str = ""  # a hash of the pixels
-    extent: Extent | None = None  # of its values, if they have more than 8 bits
-    look: str = ""  # see copies.py
-    photo: str = ""  # the same for the images that look alike
-
-
-def group_hash(group: str) -> str:
-    """A run's folder keeps this in place of a patient's name."""
-    return hashlib.sha256(ascii(group).encode()).hexdigest()[:24]
 
 
 @dataclass
@@ -81,6 +62,7 @@ class Decoded:
     places: list[int]  # each row's position in its domain's pixels
     pixels: dict[str, NDArray[np.uint8]]  # for each domain, (files, size, size, 3)
     classes: list[str]
+    notes: list[Sequence[Any]]  # the decoder's, for each row
 
     def fingerprint(self) -> str:
         """A hash of the images' names, contents, labels and given splits. Their folder does not count."""
@@ -97,28 +79,8 @@ class Decoded:
             digest.update(ascii((domain, sorted(domain_lines))).encode())
         return digest.hexdigest()[:16]
 
-    def extents(self) -> dict[str, list[Extent]]:
-        """Those of the images with more than 8 bits, by domain."""
-        found = defaultdict(list)
-        for row in self.rows:
-            if row.extent:
-                found[row.domain].append(row.extent)
-        return found
 
-    def find_look_alikes(self) -> None:
-        """Gives one `photo` to the images that look alike, and names those whose labels differ."""
-        original_of = copies.originals({row.content: row.look for row in self.rows})
-        self.rows = [row._replace(photo=original_of[row.content]) for row in self.rows]
-        by_photo: dict[str, dict[str, str]] = defaultdict(dict)
-        for row in self.rows:
-            if row.label != NO_CLASS:
-                by_photo[row.photo].setdefault(row.label, f"{row.path} ({row.label})")
-        clashes = [" and ".join(by_label.values()) for by_label in by_photo.values() if len(by_label) > 1]
-        if clashes:
-            console.say(f"{len(clashes):,} sets of look-alikes have different labels: {console.join(clashes, 5)}")
-
-
-def decode(table: Table, size: int, cache_folder: Path, scaling: Scaling = "each") -> Decoded:
+def decode(table: Table, decoder: decoding.Decoder, cache_folder: Path) -> Decoded:
     """Decodes the images, or finds them in the cache. Unreadable files are dropped, so they change no split."""
     by_domain = defaultdict(list)
     for row in table.rows:
@@ -126,11 +88,12 @@ def decode(table: Table, size: int, cache_folder: Path, scaling: Scaling = "each
     caches = {}
     for domain, rows in by_domain.items():
         paths = [os.path.join(table.root, row.path) for row in rows]
-        caches[domain] = Cached(table.source.resolve() / domain, paths, size, scaling, cache_folder)
+        caches[domain] = Cached(table.source.resolve() / domain, paths, decoder, cache_folder)
     _announce(sum(cache.missing_bytes() for cache in caches.values()), cache_folder)
 
     readable = []
     places = []
+    notes = []
     pixels = {}
     for domain, rows in by_domain.items():
         pixels[domain], all_facts = caches[domain].open()
@@ -141,16 +104,16 @@ def decode(table: Table, size: int, cache_folder: Path, scaling: Scaling = "each
             if facts.problem:
                 problems[facts.problem].append(table.root / row.path)
             if facts.digest:
-                row = row._replace(digest=facts.digest, content=facts.content, photo=facts.content)
-                readable.append(row._replace(extent=facts.extent, look=facts.look))
+                readable.append(row._replace(digest=facts.digest, content=facts.content))
+                notes.append(facts.notes)
                 places.append(place)
-        if scaling == "each":  # the images are always decoded so first, and a second pass has nothing new to say
+        if decoder.names_problems:
             _name_problems(problems)
 
     spelling = _class_spellings(readable)
     readable = [row._replace(label=spelling[row.label]) for row in readable]
     classes = sorted(set(spelling.values()) - {NO_CLASS}, key=lambda label: (names.plain(label), label))
-    return Decoded(readable, places, pixels, classes)
+    return Decoded(readable, places, pixels, classes, notes)
 
 
 def _announce(needed: int, cache_folder: Path) -> None:

@@ -1,1 +1,1 @@
-"""What is shown to the user: tables, figures, and the published accuracies beside them."""
+"""What one run prints and draws."""

@@ -6,22 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from nanodg import SCRIPTS, console, settings
-from nanodg.reports import estimates, published, result, tables
-from nanodg.runs import opening, registry
+from nanodg.reports import published, result, tables
+from nanodg.runs import reading, registry
+from nanodg.training import loading
 
 Page = tuple[list[list[str]], list[str]]  # a grid, and its notes
 LARGE_CLIP = {"preset": "frozen", "backbone": "vit_large_patch14_clip_quickgelu_224.openai", "image_size": 182}
 
 
-def table(folders: Sequence[Path], method: str, flags: dict[str, Any]) -> str:
+def table(folders: Sequence[Path], dataset: loading.Dataset, method: str, flags: dict[str, Any]) -> str:
     """The runs of one command: one method, with each of its targets. `method` is its name for sweep.py."""
-    runs = [opening.read_json(folder / "result.json") for folder in folders]
+    runs = [reading.read_json(folder / "result.json") for folder in folders]
     results = [one for run in runs for one in result.for_each_target(run)]
     first = results[0]
     if first["target"] is None and first["in_domain_accuracy"] is None:
         advice = "No image was kept for a test, so there is no accuracy. evaluate.py RUN --on DATA scores new images."
         return f"{advice}\nrun: {folders[0]}"
-    rows, notes = _on_own_data(runs, results) if first["own_data"] else _on_a_benchmark(results)
+    rows, notes = dataset.results_table(runs) or _on_a_benchmark(results)
     rule = "the last weights" if first["validation_accuracy"] is None else "selected on source validation data"
     if first["sees_target"]:
         rule += "; this method saw the target's images, without labels"
@@ -34,7 +35,7 @@ def table(folders: Sequence[Path], method: str, flags: dict[str, Any]) -> str:
 
 
 def _about_film(folders: Sequence[Path]) -> list[str]:
-    omegas = [opening.read_log(folder)[-1].get("omega") for folder in folders]
+    omegas = [reading.read_log(folder)[-1].get("omega") for folder in folders]
     if None in omegas:
         return []
     omega = statistics.fmean(value or 0 for value in omegas)
@@ -44,7 +45,7 @@ def _about_film(folders: Sequence[Path]) -> list[str]:
 def _next_commands(folder: Path, run: dict[str, Any], method: str, flags: dict[str, Any]) -> list[str]:
     sweep = SCRIPTS / "sweep.py"
     lines = []
-    is_on_a_gpu = opening.read_json(folder / "config.json").get("device_type") == "cuda"
+    is_on_a_gpu = reading.read_json(folder / "config.json").get("device_type") == "cuda"
     if is_on_a_gpu and run["dataset"] == "pacs" and run["preset"] == "quick":
         words = [*settings.words({"dataset": "pacs"} | LARGE_CLIP), "--methods", "erm"]
         lines += ["A frozen CLIP ViT-L/14 gives 98% on PACS:", f"  {console.python_command(sweep, words)}"]
@@ -54,13 +55,6 @@ def _next_commands(folder: Path, run: dict[str, Any], method: str, flags: dict[s
         words = [*settings.words(same_flags), "--methods", method, "deep-all" if is_as_in_li else "erm"]
         lines += ["To compare it with the plain classifier (ERM):", f"  {console.python_command(sweep, words)}"]
     return lines
-
-
-def _on_own_data(runs: list[dict[str, Any]], results: list[dict[str, Any]]) -> Page:
-    """A run has a result for each of its targets."""
-    targets = [(f"target {run['target']}", run["target_estimate"]) for run in results if run["target"] is not None]
-    sources = [(f"in-domain, {run['target'] or 'none'} held out", run["in_domain_estimate"]) for run in runs]
-    return estimates.table(targets + sources, "scored on")
 
 
 def _on_a_benchmark(results: list[dict[str, Any]]) -> Page:

@@ -4,7 +4,6 @@ import csv
 import io
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ TINY = 5  # training images of a class
 PRIORS_SHOWN = 10
 
 
-def of_settings(s: settings.Shared, layers: dict[str, dict[str, Any]]) -> str:
+def of_settings(s: settings.Shared, layers: settings.Layers) -> str:
     """--print-settings"""
     rows = [["setting", "value", "from"]]
     for name, value in vars(s).items():
@@ -53,8 +52,7 @@ def of_data(splits: Splits, images_drawn: int | None) -> str:
     for name, role, counts in splits.sizes:
         rows.append([name, role, *(f"{count:,}" for count in counts), _priors(splits, name)])
     lines = [tables.grid(rows), f"{len(splits.classes)} classes: {console.join(splits.classes, 20)}"]
-    if splits.how_split:
-        lines.append(splits.how_split)
+    lines += splits.extras.notes()
     if len(splits.domains) > 1:
         accuracy, chance = domain_alone(splits.counts.numpy())
         lines.append(
@@ -116,6 +114,6 @@ def split_csv(splits: Splits) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(("path", "domain", "class", "split"))
-    for row, side in [*splits.assignments, *((row, "bad row") for row in splits.bad_rows)]:
+    for row, side in [*splits.assignments, *splits.extras.other_rows()]:
         writer.writerow((tables.escape_path(row.path), escape(row.domain), escape(row.label), side))
     return text.getvalue().encode(errors="backslashreplace")

@@ -43,14 +43,16 @@ def short(name: str, limit: int = 24) -> str:
 
 
 @contextmanager
-def figure(to: Path | IO[bytes], width: float, height: float, title: str | None = None) -> Iterator[Any]:
+def figure(
+    to: Path | IO[bytes], width: float, height: float, title: str | None = None, layout: Any = "constrained"
+) -> Iterator[Any]:
     """A figure that is saved when the block ends. It needs no screen, and a $ in a name stays a $."""
     import matplotlib
     from matplotlib.figure import Figure
 
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        result = Figure((width, height), layout="constrained")
+        result = Figure((width, height), layout=layout)
         if title:
             result.suptitle(short(title, 200), fontsize=11)
         yield result
@@ -67,7 +69,8 @@ def curves(result: dict[str, Any], rows: Rows) -> bytes:
     count = 3 if discriminators else 2
     title = f"{result['method']} on {result['dataset']}, {result['target'] or 'nothing'} held out"
     png = BytesIO()
-    with figure(png, 4.2 * count, 3.4, title) as drawing:
+    with figure(png, 4.2 * count, 3.4, title, layout=None) as drawing:  # an automatic layout draws it all twice
+        drawing.subplots_adjust(left=0.16 / count, right=0.99, bottom=0.13, top=0.84, wspace=0.24)
         panels = drawing.subplots(1, count)
         for k, name in enumerate(losses):
             _line(panels[0], rows, name, k, name.replace("_", " "))
@@ -80,6 +83,7 @@ def curves(result: dict[str, Any], rows: Rows) -> bytes:
             _discriminator_lines(panels[2], rows, name, k)
         for axes in panels:
             axes.set_xlabel("step")
+            axes.locator_params(nbins=5)
             handles, _ = axes.get_legend_handles_labels()
             if handles:
                 axes.legend(fontsize=8)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nanodg import evaluate
-from nanodg.reports import estimates
+from nanodg.reports import metrics
 from nanodg.training.batches import Split, Splits
 
 Figures = dict[str, Any]
@@ -80,10 +80,9 @@ def _measures(side: str, score: evaluate.Score, split: Split, splits: Splits, is
     """`is_scored` says which of the dataset's files are in the split."""
     auroc = f1 = estimate = None
     if score.accuracy is not None:
-        auroc = estimates.auroc(score.logits, split.y)
-        f1 = estimates.macro_f1(score.predicted, split.y)
-        if splits.trials is not None:
-            estimate = estimates.of(score.logits, split.y, splits.trials[is_scored], splits.classes)
+        auroc = metrics.auroc(score.logits, split.y)
+        f1 = metrics.macro_f1(score.predicted, split.y)
+        estimate = splits.extras.estimate(score.logits, split.y, is_scored)
     return {
         f"{side}_accuracy": score.accuracy,
         f"balanced_{side}_accuracy": score.balanced_accuracy,

@@ -20,7 +20,9 @@ PACKAGE_FILES = {SCRIPTS / "data.py", SCRIPTS / "evaluate.py"}
 PACKAGE_FILES |= {
     PACKAGE / f"{name}.py" for name in ("runner", "supervisor", "settings", "recipes", "networks", "adversary")
 }
-PACKAGE_FILES |= {path for part in ("datasets", "backbones", "training") for path in PACKAGE.glob(f"{part}/*.py")}
+PACKAGE_FILES |= {
+    path for part in ("datasets", "backbones", "training", "own") for path in PACKAGE.glob(f"{part}/*.py")
+}
 
 # Each file as it was when this process loaded it. That is the code that runs, whatever is on disk by now.
 LOADED = {path: path.read_bytes() for path in [*SCRIPTS.glob("*.py"), *PACKAGE_FILES]}
@@ -37,7 +39,7 @@ def _with_package(paths: Iterable[Path]) -> str:
 
 
 def of_package() -> str:
-    return _hash(ascii(LOADED[path].splitlines()) for path in PACKAGE_FILES)  # git may change the ends of lines
+    return _hash(_canonical_file(LOADED[path], path) for path in PACKAGE_FILES)
 
 
 def of_trunk(backbone: str) -> str:
@@ -96,7 +98,9 @@ def _files_on_the_way(dotted: str, importer: Path) -> Iterator[Path]:
     parts = dotted.lstrip(".").split(".")
     levels_up = len(dotted) - len(dotted.lstrip("."))
     if parts[0] == "nanodg":
-        yield from (path for path in LOADED if path.parent == SCRIPTS and [path.stem] == parts[1:2])
+        script = SCRIPTS / f"{parts[1]}.py" if len(parts) > 1 else None
+        if script in LOADED:
+            yield script
         return
     if dotted.startswith("__main__"):
         raise Error(f"{importer} imports __main__, which no run's name can cover; put those values in its Settings")

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from nanodg.runs import code_hash
+from nanodg import Error
+from nanodg.runs import code_hash, registry
 
 MODULE_FACTS = ("__name__", "__file__", "__package__", "__path__", "__spec__")
 # Where a function, a static method, a decorated function and a property keep what they do
@@ -22,6 +23,17 @@ CODE = ("__code__", "__defaults__", "__kwdefaults__", "__func__", "__wrapped__",
 ABSENT = object()
 Place = tuple[object, ...]  # such as ("GradientReversal", "backward", "__func__", "__code__")
 Values = dict[Place, Any]
+
+
+def check(method: ModuleType, backbone: str) -> None:
+    """Stops if the code that this method would run is not the code of its files."""
+    paths = code_hash.files_of(*registry.code_of(method, backbone)) | code_hash.PACKAGE_FILES
+    for path, module in registry.imported().items():
+        has_just_run = module.__name__ == "__main__" or module.__name__.startswith(registry.FILE_MODULE)
+        changed = differences(module, path) if path in paths and not has_just_run else []
+        if changed:
+            remedy = "make your change in that file or a copy, and restart Python"
+            raise Error(f"{changed[0]} is not as {path} has it; {remedy}")
 
 
 def differences(module: ModuleType, path: Path) -> list[str]:

@@ -1,9 +1,6 @@
-"""Reading run folders. It reads JSON and safetensors only, so nothing in a run folder is ever executed."""
+"""Opening a finished run's model. It reads JSON and safetensors only, so nothing in a run folder is ever executed."""
 
 import csv
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from types import ModuleType
@@ -13,15 +10,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from nanodg import Error, console, files, networks, settings
+from nanodg import Error, files, settings
 from nanodg.backbones import frozen, weights
-from nanodg.datasets import pixel_ranges
-from nanodg.runs import code_hash, registry
+from nanodg.runs import code_hash, old_runs, reading, registry, writing
 from nanodg.training import devices, features
 
-FORMAT = 1
 File = str | Path | None
-STAGING = ".fresh"  # the subfolder in which --fresh trains, while the old result is still in place
 
 
 class FinishedRun(NamedTuple):
@@ -30,71 +24,6 @@ class FinishedRun(NamedTuple):
     settings: Any
     model: nn.Module
 
-    def scaling_for(self, sites: pixel_ranges.Sites) -> pixel_ranges.Scaling:
-        """How new images with more than 8 bits become bytes. It stops if the run's range does not suit a site."""
-        saved = self.config.get("pixel_range")
-        if not saved:
-            scaling = pixel_ranges.from_flag(self.settings.pixel_range or ["each"])
-            return "each before 0.5" if scaling == "each" and is_before_0_5(self.config) else scaling
-        # A range from --pixel-range, or from before 0.4.0, has clipped the run's own images too.
-        may_clip = bool(self.settings.pixel_range) or "version" not in self.config
-        return pixel_ranges.for_new_images(sites, pixel_ranges.Range(*saved), may_clip)
-
-
-def is_before_0_5(config: dict[str, Any]) -> bool:
-    return "training_version" not in config
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turns whatever goes wrong while a run's file is read into an error that names the file."""
-    try:
-        yield
-    except (OSError, ValueError, KeyError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
-        if console.is_out_of_memory(error):
-            raise
-        state = "damaged" if path.exists() else "missing"
-        raise Error(f"{path} is {state}; restore it, or train the run again with --fresh") from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """config.json or result.json."""
-    with reading(path):
-        value = dict(json.loads(path.read_bytes()))
-        if value["format"] > FORMAT:
-            raise Error(f"{path} has format {value['format']}, from a later nanoDG; upgrade to open it")
-        return value
-
-
-def read_log(folder: Path) -> list[dict[str, Any]]:
-    path = folder / "log.jsonl"
-    with reading(path):
-        return [dict(json.loads(line)) for line in path.read_bytes().splitlines() if line.strip()]
-
-
-def finished(path: str | Path) -> list[Path]:
-    """The folders of the finished runs at or below a path."""
-    path = Path(path).expanduser()
-    if path.is_file():
-        path = path.parent
-    folders = [file.parent for file in sorted(path.rglob("result.json")) if file.parent == path or _is_ours(file)]
-    if not folders:
-        raise Error(f"no finished run in {path}; give a folder that has a result.json in it or below it")
-    return folders
-
-
-def _is_ours(file: Path) -> bool:
-    """Other tools write a result.json too."""
-    folder = file.parent
-    return folder.name != STAGING and bool(files.RUN_NAME.search(folder.name) or b"sees_target" in file.read_bytes())
-
-
-def unfinished(path: str | Path) -> list[Path]:
-    """The folders of the runs at or below a path that have started and not finished."""
-    started = [file.parent for file in sorted(Path(path).expanduser().rglob("config.json"))]
-    started = [folder for folder in started if files.RUN_NAME.search(folder.name)]
-    return [folder for folder in started if not (folder / "result.json").exists()]
-
 
 def load(path: str | Path, method_file: File = None, backbone: File = None, weights_file: File = None) -> FinishedRun:
     """The one finished run at or below a path, with its model ready to predict from images.
@@ -102,12 +31,12 @@ def load(path: str | Path, method_file: File = None, backbone: File = None, weig
     A method's or a backbone's file outside nanoDG is run only if the caller names it.
     `weights_file` is for a frozen run whose backbone's weights are no longer where they were.
     """
-    folders = finished(path)
+    folders = reading.finished(path)
     if len(folders) > 1:
         raise Error(f"{path} holds {len(folders)} runs; give one, such as {folders[0]}")
     folder = folders[0]
-    config = read_json(folder / "config.json")
-    result = read_json(folder / "result.json")
+    config = reading.read_json(folder / "config.json")
+    result = reading.read_json(folder / "result.json")
     module = _method_module(folder, config, method_file)
     tensors = _read_weights(folder / "model.safetensors", result)
     values = _saved_settings(folder, config, backbone)
@@ -128,7 +57,7 @@ def load(path: str | Path, method_file: File = None, backbone: File = None, weig
     # The weights fit. But an edit to a forward pass would still change what they predict.
     if "reference_logits" in result and not is_same_code:
         then = torch.tensor(result["reference_logits"])
-        now = reference_logits(model, s.image_size, torch.device("cpu"))
+        now = writing.reference_logits(model, writing.reference_images(s.image_size))
         if now.shape != then.shape or not torch.allclose(now, then, rtol=1e-2, atol=1e-2):
             raise _code_has_changed(folder, config)
     if isinstance(model, frozen.WithTrunk):  # it predicts from such features as it was trained on
@@ -137,10 +66,8 @@ def load(path: str | Path, method_file: File = None, backbone: File = None, weig
 
 
 def _saved_settings(folder: Path, config: dict[str, Any], backbone: File) -> dict[str, Any]:
-    with reading(folder / "config.json"):
-        values = dict(config["settings"])
-        if "pixel_range" not in values:
-            values |= _as_first_released(folder, config)
+    with reading.checked(folder / "config.json"):
+        values = old_runs.settings_of(folder, config)
         if not config["classes"] or not config["domains"]:
             raise ValueError("it has no classes or no domains")
     if str(values.get("backbone")).endswith(".py"):
@@ -150,32 +77,14 @@ def _saved_settings(folder: Path, config: dict[str, Any], backbone: File) -> dic
     return values
 
 
-def _as_first_released(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
-    """Runs of 0.1.0 and 0.2.0 lack these settings. These values read their data as they read it."""
-    split = folder / "split.csv"
-    is_from_0_1 = "balance_classes" not in config["settings"]
-    return {
-        "pixel_range": ["type" if is_from_0_1 else "each"],
-        "shared_groups": split.exists() and b",dropped" not in split.read_bytes(),
-        "columns": ["domain="] if config["domains"] == ["all"] else [],
-    }
-
-
 def _build(module: ModuleType, s: settings.Shared, config: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
     with torch.random.fork_rng(devices=[]):  # the caller's random state stays as it is
         model: nn.Module = module.build(s, len(config["classes"]), len(config["domains"]))
-    _restore_layer_norms(model, tensors)
+    old_runs.restore_layer_norms(model, tensors)
     if {name: x.shape for name, x in model.state_dict().items()} != {name: x.shape for name, x in tensors.items()}:
         raise Error("the weights do not fit")
     model.load_state_dict(tensors)
     return model
-
-
-def _restore_layer_norms(model: nn.Module, tensors: dict[str, Tensor]) -> None:
-    """Before 0.6, the M_domain of --domain-net shared had a layer norm where it now standardises."""
-    for name, layer in list(model.named_modules()):
-        if isinstance(layer, networks.Standardise) and f"{name}.weight" in tensors:
-            model.set_submodule(name, nn.LayerNorm(len(layer.mean)))
 
 
 def _code_has_changed(folder: Path, config: dict[str, Any]) -> Error:
@@ -186,7 +95,7 @@ def _code_has_changed(folder: Path, config: dict[str, Any]) -> Error:
 def _trunk(folder: Path, config: dict[str, Any], s: settings.Shared, head: nn.Module, given: File) -> frozen.Trunk:
     """A frozen run's folder has only the checksum of its backbone's weights."""
     backbone = frozen.readers(head)[0].trunk.backbone
-    with reading(folder / "config.json"):
+    with reading.checked(folder / "config.json"):
         source = str(given or config["weights"]["name"])
         checksum = str(config["weights"]["sha256"])
     remedy = f"give --weights FILE, with the file whose SHA-256 starts with {checksum[:12]}"
@@ -194,7 +103,7 @@ def _trunk(folder: Path, config: dict[str, Any], s: settings.Shared, head: nn.Mo
     if files.checksum(path) != checksum:
         raise Error(f"{path} is not the file of weights that {folder} was trained on; {remedy}")
     spec = features.TrunkSpec(backbone, s.image_size, str(path), checksum, torch.float32)
-    return features.load_trunk(spec, always_bicubic=is_before_0_5(config))
+    return features.load_trunk(spec, always_bicubic=old_runs.resampled_bicubically(config))
 
 
 def saved_sides(folder: Path) -> dict[str, str]:
@@ -202,7 +111,7 @@ def saved_sides(folder: Path) -> dict[str, str]:
     path = folder / "split.csv"
     if not path.exists():
         return {}
-    with reading(path), path.open(encoding="utf-8", errors="replace", newline="") as file:
+    with reading.checked(path), path.open(encoding="utf-8", errors="replace", newline="") as file:
         return {
             row["path"].removeprefix("./"): row["split"] for row in csv.DictReader(file) if row["split"] != "bad row"
         }
@@ -211,7 +120,7 @@ def saved_sides(folder: Path) -> dict[str, str]:
 def _method_module(folder: Path, config: dict[str, Any], method_file: str | Path | None) -> ModuleType:
     if method_file is not None:
         module, _ = registry.find(method_file)
-        with reading(folder / "config.json"):
+        with reading.checked(folder / "config.json"):
             method = config["settings"]["method"]
         if method not in module.METHODS:
             raise Error(f"{folder} is a run of {method}, which is not in the METHODS of {method_file}; give its file")
@@ -221,25 +130,11 @@ def _method_module(folder: Path, config: dict[str, Any], method_file: str | Path
     return registry.module(config.get("module"))
 
 
-def is_sound(model_file: Path, result: dict[str, Any]) -> bool:
-    """Whether a run's model is there, and has the checksum of its result, if that has one."""
-    return model_file.exists() and result.get("model_sha256") in (None, files.checksum(model_file))
-
-
 def _read_weights(path: Path, result: dict[str, Any]) -> dict[str, Tensor]:
-    with reading(path):
-        if not is_sound(path, result):
+    with reading.checked(path):
+        if not reading.is_sound(path, result):
             raise ValueError("the checksum is wrong")
         tensors = safetensors.torch.load_file(path)
         if any(tensor.isnan().any() for tensor in tensors.values()):  # for runs that have no checksum
             raise ValueError("a weight is not a number")
     return tensors
-
-
-@torch.no_grad()
-def reference_logits(model: nn.Module, image_size: int, device: torch.device) -> Tensor:
-    """The model's first logits for two fixed patterns. Code that still computes the same model gives these again."""
-    x = torch.arange(2 * 3 * image_size**2).view(2, 3, image_size, image_size) * 7 % 97 / 96
-    d = torch.zeros(2, dtype=torch.int64)
-    with devices.tf32(False):
-        return model.eval()(x.to(device), d.to(device)).logits[:, :10].float().cpu()

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from nanodg import PACKAGE, SCRIPTS, Error, console, networks
-from nanodg.runs import code_hash, live_code
+from nanodg.runs import code_hash
 
 REQUIRED = ("METHODS", "Settings", "preset", "build", "train")
 FILE_MODULE = "nanodg_file_"  # how the name of a module from `load` starts
@@ -118,7 +118,7 @@ def code_of(method: ModuleType, backbone: str) -> list[Path]:
 
 def _import_from(folder: Path) -> None:
     """A method imports the files beside it, as it does when it is run as a script, and not those of the one before."""
-    for path, helper in _imported().items():
+    for path, helper in imported().items():
         is_earlier = any(path.is_relative_to(earlier) for earlier in _FOLDERS if earlier != folder)
         is_ours = path.parent == SCRIPTS or path.is_relative_to(PACKAGE)
         if is_earlier and not is_ours and not hasattr(helper, "METHODS"):
@@ -127,7 +127,7 @@ def _import_from(folder: Path) -> None:
     sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
 
 
-def _imported() -> dict[Path, ModuleType]:
+def imported() -> dict[Path, ModuleType]:
     """The imported modules that some run's code includes, by their files."""
     names = {path.name for path in code_hash.LOADED}
     found = {}
@@ -176,18 +176,11 @@ def name_of(module: ModuleType, flags: Mapping[str, Any]) -> str:
 
 
 def checked_hash(method: ModuleType, backbone: str) -> str:
-    """The hash of a run's code. It stops if the code in memory is another."""
+    """The hash of a run's code. It stops if a file has been edited since Python read it."""
     starts = code_of(method, backbone)
-    paths = code_hash.files_of(*starts) | code_hash.PACKAGE_FILES
-    for path in paths:
+    for path in code_hash.files_of(*starts) | code_hash.PACKAGE_FILES:
         if not code_hash.is_as_loaded(path):
             raise Error(f"{path} was edited after Python imported it; restart Python to use the edit")
-    for path, module in _imported().items():
-        has_just_run = module.__name__ == "__main__" or module.__name__.startswith(FILE_MODULE)
-        changed = live_code.differences(module, path) if path in paths and not has_just_run else []
-        if changed:
-            remedy = "make your change in that file or a copy, and restart Python"
-            raise Error(f"{changed[0]} is not as {path} has it; {remedy}")
     return code_hash.of(*starts)
 
 

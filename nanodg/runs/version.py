@@ -5,4 +5,4 @@ Raise NUMBER yourself if the edit changes results that those runs do not show.
 """
 
 NUMBER = 2  # it rises whenever the same settings and data give another result
-FILES = "eb143e8c"  # a hash of the package's files when NUMBER was last confirmed; any others are a user's edit
+FILES = "9992934d"  # a hash of the package's code, without comments, when NUMBER was last confirmed

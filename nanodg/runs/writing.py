@@ -10,17 +10,20 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import safetensors.torch
+import torch
+from torch import Tensor, nn
 
 from nanodg import SCRIPTS, Error, __version__, console, files, settings
-from nanodg.runs import opening, registry, seen
+from nanodg.runs import reading, registry
 from nanodg.runs.version import NUMBER as TRAINING_VERSION
-from nanodg.training import batches, checkpoint, distributed
+from nanodg.training import batches, checkpoint, devices, distributed
 
 LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow")
 CHECKPOINTS = [checkpoint.LATEST, checkpoint.PREVIOUS]
@@ -32,8 +35,7 @@ def name_for(s: settings.Shared, splits: batches.Splits, target: str | None, dra
     """<target>-seed<n>-<hash of the settings and the data>. The folder's name adds the hash of the code to this."""
     digit_set = "" if s.family == "images" else s.dataset  # image files are identified by their fingerprint alone
     identity: list[object] = [settings.identity(s), digit_set, splits.fingerprint, target, s.seed]
-    if s.own_data:  # the fingerprint ignores letter case
-        identity.append(splits.classes)
+    identity += splits.extras.identity()
     identity += drawn  # two searches that fix other settings never share a run
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
     return f"{files.safe_name(target or 'none')}-seed{s.seed}-{digest}"
@@ -44,6 +46,7 @@ def _delete(folder: Path, names: list[str]) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
+@cache
 def commit() -> str | None:
     """The commit of a clone, with "-dirty" after it if there are edits."""
     if not (SCRIPTS / ".git").exists():
@@ -76,7 +79,7 @@ class RunFolder:
         self.path = out / files.safe_name(splits.name) / files.safe_name(s.method) / f"{name}-{self.code}"
         self.versions = self._existing(name)  # of this experiment, with any code
         self.path = next((folder for folder in self.versions if folder.name == self.path.name), self.path)
-        self.staging = self.path / opening.STAGING
+        self.staging = self.path / reading.STAGING
         self.work = self.path  # where training writes
 
     def _existing(self, name: str) -> list[Path]:
@@ -94,7 +97,7 @@ class RunFolder:
         if self.settings.fresh or self.staging.exists():
             return False
         with suppress(Error):
-            return opening.is_sound(self.path / "model.safetensors", opening.read_json(self.path / "result.json"))
+            return reading.is_sound(self.path / "model.safetensors", reading.read_json(self.path / "result.json"))
         return False
 
     @contextmanager
@@ -124,10 +127,10 @@ class RunFolder:
         """It marks the later targets too. So if the command is stopped, and goes on without --fresh, all are new."""
         for target in self.splits.held_out, *self.later_targets:
             for folder in self._existing(f"{name_for(self.settings, self.splits, target, self.drawn)}-{self.code}"):
-                for place in folder, folder / opening.STAGING:
+                for place in folder, folder / reading.STAGING:
                     _delete(place, CHECKPOINTS)
                 if (folder / "result.json").exists():
-                    (folder / opening.STAGING).mkdir(exist_ok=True)
+                    (folder / reading.STAGING).mkdir(exist_ok=True)
 
     def resume(self, state: checkpoint.State) -> None:
         """Loads the last checkpoint into `state`, if there is one."""
@@ -135,7 +138,7 @@ class RunFolder:
         saved = distributed.broadcast(saved)
         if saved is None:
             return
-        with opening.reading(self.work / checkpoint.LATEST):
+        with reading.checked(self.work / checkpoint.LATEST):
             state.load(saved)
         self.resumed_from = state.record.done
         self.start_time -= state.record.seconds
@@ -147,10 +150,10 @@ class RunFolder:
         precisions = [facts["dtype"]]
         if self.resumed_from:  # another machine may have trained the first part
             with suppress(Error):
-                precisions += opening.read_json(self.work / "config.json").get("precisions", [])
+                precisions += reading.read_json(self.work / "config.json").get("precisions", [])
         method_file = registry.path_of(self.module)
         config = {
-            "format": opening.FORMAT,
+            "format": reading.FORMAT,
             "version": __version__,
             "training_version": TRAINING_VERSION,
             "module": method_file.stem,
@@ -160,7 +163,7 @@ class RunFolder:
             "domains": self.splits.domains,
             "target": self.splits.held_out,
             "fingerprint": self.splits.fingerprint,
-            "pixel_range": self.splits.pixel_range,
+            **self.splits.extras.config(),
             **facts,
             "precisions": sorted(set(precisions)),
             "processes": distributed.world_size(),
@@ -173,7 +176,7 @@ class RunFolder:
         files.write(self.work / "summary.txt", f"{summary}\n".encode(errors="backslashreplace"))
         if self.splits.assignments:
             files.write(self.work / "split.csv", split_csv)
-            seen.write(self.work, self.splits.assignments, with_looks=self.settings.own_data)
+            _write_what_was_seen(self.work, self.splits)
 
     def save(self, state: checkpoint.State) -> None:
         if self.writes:
@@ -211,3 +214,24 @@ class RunFolder:
                 files.replace(self.staging / name, self.path / name)
         _delete(self.staging, CHECKPOINTS)
         shutil.rmtree(self.staging, ignore_errors=True)
+
+
+def _write_what_was_seen(folder: Path, splits: batches.Splits) -> None:
+    """Hashes of the training and validation images, so that `evaluate.py --on` never scores those as new."""
+    train = {row.content for row, side in splits.assignments if side == "train"}
+    validation = {row.content for row, side in splits.assignments if side == "validation"}
+    files.write(folder / "trained-on.txt", "\n".join(sorted(train)).encode())
+    record = {"format": reading.FORMAT, "validation": sorted(validation)}
+    files.write_json(folder / "seen.json", record | splits.extras.seen())
+
+
+def reference_images(size: int) -> Tensor:
+    """Two fixed patterns."""
+    return torch.arange(2 * 3 * size**2).view(2, 3, size, size) * 7 % 97 / 96
+
+
+@torch.no_grad()
+def reference_logits(model: nn.Module, x: Tensor) -> Tensor:
+    """The model's first logits for the reference images. Code that still computes the same model gives these again."""
+    with devices.tf32(False):
+        return model.eval()(x, x.new_zeros(len(x), dtype=torch.int64)).logits[:, :10].float().cpu()

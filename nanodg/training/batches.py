@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from nanodg import console, networks
-from nanodg.datasets import pixel_ranges, table
-from nanodg.datasets.table import Domain
+from nanodg import console, data, networks
 from nanodg.training import contexts, devices
+
+if TYPE_CHECKING:
+    from nanodg.datasets.table import Row
 
 Index = NDArray[np.int64]
 Transform = Callable[[Tensor], Tensor]
@@ -33,7 +34,9 @@ class Batch(NamedTuple):
 class Split:
     """Some rows of each domain's images. A small split is copied to the device, and a large one streams."""
 
-    def __init__(self, domains: Sequence[Domain], rows: Sequence[Index], size: int, numbers: Sequence[int]) -> None:
+    def __init__(
+        self, domains: Sequence[data.Domain], rows: Sequence[Index], size: int, numbers: Sequence[int]
+    ) -> None:
         """`numbers` has each domain's d: its place among the sources, or -1 if it is not one."""
         self.size = size  # of the images in a batch
         self.arrays = [domain.images for domain in domains]
@@ -115,6 +118,34 @@ def _arrived(index: Index, reading: Future[NDArray[Any]], device: torch.device) 
     return index, devices.send(torch.from_numpy(reading.result()), device)
 
 
+class Extras:
+    """What a kind of dataset adds to a run's records. Digits and benchmarks add nothing, and nanodg/own has more."""
+
+    def identity(self) -> list[object]:
+        """For the name of the run's folder."""
+        return []
+
+    def notes(self) -> list[str]:
+        """For summary.txt."""
+        return []
+
+    def config(self) -> dict[str, Any]:
+        """For config.json."""
+        return {"pixel_range": None}
+
+    def other_rows(self) -> list[tuple["Row", str]]:
+        """For split.csv."""
+        return []
+
+    def seen(self) -> dict[str, Any]:
+        """For seen.json."""
+        return {}
+
+    def estimate(self, logits: NDArray[Any], y: NDArray[Any], is_scored: list[bool]) -> dict[str, Any] | None:
+        """For result.json. `is_scored` says which of the dataset's files have these logits."""
+        return None
+
+
 @dataclass
 class Splits:
     """The data of one run. Only the labels of `train` are trained on, and only `validation` selects a checkpoint."""
@@ -132,12 +163,16 @@ class Splits:
     target_names: list[str] = field(default_factory=list)  # its domains
     unlabelled: Split | None = None  # what an adaptation method may see of the target
     sizes: list[tuple[str, str, list[int]]] = field(default_factory=list)  # each domain, its role and its three parts
-    assignments: list[tuple[table.Row, str]] = field(default_factory=list)  # each file, and its side of the split
-    trials: Index | None = None  # for a user's own data, a number for each of those files; see units.trials
-    how_split: str = ""
+    assignments: list[tuple["Row", str]] = field(default_factory=list)  # each file, and its side of the split
     differs_from_benchmark: bool = False  # this copy has other numbers of images or classes
-    bad_rows: list[table.Row] = field(default_factory=list)  # those that --skip-bad-rows has left out
-    pixel_range: pixel_ranges.Range | None = None
+    extras: Extras = field(default_factory=Extras)
+
+    def copy(self) -> "Splits":
+        """A copy for one run, which may move its images to a device or replace them by features."""
+        result = copy.copy(self)
+        for name in "train", "validation", "test", "target", "unlabelled":
+            setattr(result, name, copy.copy(getattr(self, name)))
+        return result
 
     def targets(self) -> dict[str, Split]:
         """The labelled images of each held-out domain."""

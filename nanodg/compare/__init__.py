@@ -1,0 +1,1 @@
+"""Comparing many runs: a sweep's workers, grouping, selection, tables, LaTeX and the verdict."""
