@@ -28,6 +28,7 @@ from nanodg.training import devices
 
 SIZE = 224
 BATCH = 32
+DEFAULT = dict(backbone="vit_small_patch14_dinov2", image_size=126, freeze=0.5)  # the default recipe's network
 ROWS: dict[str, dict[str, Any]] = {
     "ResNet-50, plain recipe": dict(backbone="resnet50", score=True),
     "ResNet-50, unconditional": dict(backbone="resnet50", score=True, method="unconditional"),
@@ -40,11 +41,14 @@ ROWS: dict[str, dict[str, Any]] = {
     "ResNet-18, unconditional": dict(backbone="resnet18", method="unconditional"),
     "ResNet-50, conditional small": dict(backbone="resnet50", method="conditional", domain_net="small"),
     "ResNet-50, conditional full": dict(backbone="resnet50", method="conditional", domain_net="full"),
+    "DINOv2, unconditional": dict(DEFAULT, method="unconditional"),
+    "DINOv2, conditional": dict(DEFAULT, method="conditional", domain_net="shared", film_from=2, lam=0.5),
 }
 
 
 SUITES = {
-    "all": list(ROWS)[:-2],
+    "all": list(ROWS)[:-4],
+    "default": list(ROWS)[-2:],
     "plain": list(ROWS)[:2],
     "methods": list(ROWS)[1:4],
     "domain-nets": [*list(ROWS)[1:3], *list(ROWS)[-2:]],
