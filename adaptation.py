@@ -59,10 +59,12 @@ class Model(nn.Module):
         return networks.Output(self.mix(self.classifier_logits(features)), features)
 
 
-def classifier_risks(logits: Tensor, y: Tensor, member: Tensor, smoothing: float) -> Tensor:
+def classifier_risks(
+    logits: Tensor, y: Tensor, member: Tensor, smoothing: float, weights: Tensor | None = None
+) -> Tensor:
     """(K,): each of K classifiers' cross-entropy on its own images. logits: (B, K, L) and member: (B, K)."""
     labels = y[:, None].expand(member.shape)
-    losses = F.cross_entropy(logits.transpose(1, 2), labels, reduction="none", label_smoothing=smoothing)
+    losses = F.cross_entropy(logits.transpose(1, 2), labels, weights, reduction="none", label_smoothing=smoothing)
     return baselines.domain_means(losses, member)
 
 
@@ -105,7 +107,7 @@ def train_mcd_or_m3sda(run: runner.Run[Settings], model: Model) -> None:
         """CE_1 + CE_2. In mcd both classifiers learn every source; in m3sda each pair learns its own."""
         owners = member.new_ones(len(member), 2) if s.method == "mcd" else member.repeat(1, 2)
         logits = run.whole(model.classifier_logits(features))
-        return 2 * classifier_risks(logits, y, owners, s.label_smoothing).mean()
+        return 2 * classifier_risks(logits, y, owners, s.label_smoothing, run.class_weights).mean()
 
     for x, y, d in run:
         target = run.unlabelled()
@@ -171,7 +173,8 @@ def train_dctn(run: runner.Run[Settings], model: Model) -> None:
         y = run.whole(y)
         member = baselines.membership(run.whole(d), run.domains)
         features = embed(x)
-        task = classifier_risks(run.whole(model.classifier_logits(features)), y, member, s.label_smoothing).sum()
+        logits = run.whole(model.classifier_logits(features))
+        task = classifier_risks(logits, y, member, s.label_smoothing, run.class_weights).sum()
         phase = dctn_phase(run.done, run.steps, s.rounds)
         if phase == "sources":
             run.step(task, g_optimiser, c_optimiser, task=task)

@@ -17,8 +17,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from nanodg import Error, console, evaluate, files, film, networks, settings
+from nanodg import Error, console, files, film, networks, settings
 from nanodg.backbones import frozen
+from nanodg.own import estimates, own_data
 from nanodg.reports import figures, samples, tables
 from nanodg.runs import opening, registry
 from nanodg.training import batches, devices, loading
@@ -28,28 +29,42 @@ MAX_POINTS = 800  # in a projection
 MAX_SWAPS = 200  # images from each domain
 DATA_FLAGS = ("dataset", "data_root", "cache_dir", *settings.READING)
 Array = NDArray[Any]
+Probe = tuple[float, float, float, float, float]  # what `probe` returns, and then the two ends of the interval
 
 
 def probe(x: Array, labels: Array) -> tuple[float, float | None, float]:
     """Monteiro et al.'s Appendix B: how well logistic regression predicts `labels` from x, which is (N, width).
 
-    Returns the five-fold accuracy, its 95% half-width, and chance: the commonest label's share. All are percentages.
+    Returns the five-fold accuracy, the longer side of its 95% interval, and chance: the commonest label's share.
+    All are percentages.
     """
+    accuracy, margin, chance, _, _ = _probe(x, labels, np.stack([np.arange(len(x))] * 2, 1))
+    return accuracy, margin, chance
+
+
+def _probe(x: Array, labels: Array, trials: Array) -> Probe:
+    """`trials` says which images are related, so that the interval can allow for that."""
+    is_right = _cross_validate(x, labels) == labels
+    rate = estimates.rates(is_right, np.zeros_like(labels), trials)[0]
+    low, high = rate.interval()
+    chance = 100 * float(np.bincount(labels).max()) / len(labels)
+    return rate.accuracy, max(rate.accuracy - low, high - rate.accuracy), chance, low, high
+
+
+def _cross_validate(x: Array, labels: Array) -> Array:
+    """Each image's label, as predicted from the other four folds."""
     from sklearn import decomposition, linear_model, model_selection, pipeline, preprocessing
 
-    scores = []
+    predicted = np.empty_like(labels)
     for train, test in model_selection.KFold(min(5, len(x)), shuffle=True, random_state=0).split(x):
-        predicted = labels[train[0]]  # scikit-learn refuses to fit a single class
+        predicted[test] = labels[train[0]]  # scikit-learn refuses to fit a single class
         if len(np.unique(labels[train])) > 1:
             reduce = [decomposition.PCA(min(256, len(train)), random_state=0)] if x.shape[1] > 512 else []
             regression = linear_model.LogisticRegression(max_iter=200)
             classifier = pipeline.make_pipeline(preprocessing.StandardScaler(), *reduce, regression)
             with warnings.catch_warnings(action="ignore"):  # 200 iterations settle the accuracy, if not the weights
-                predicted = classifier.fit(x[train], labels[train]).predict(x[test])
-        scores.append(100 * float(np.mean(predicted == labels[test])))
-    mean, half_width = evaluate.interval(scores)
-    chance = 100 * float(np.bincount(labels).max()) / len(labels)
-    return mean, half_width, chance
+                predicted[test] = classifier.fit(x[train], labels[train]).predict(x[test])
+    return predicted
 
 
 def grad_cam(network: networks.Network, logits: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -152,25 +167,34 @@ class Analysis:
             scale_and_offset = torch.cat([linear(z) for linear in layer.children()], 1)
             inputs[f"FiLM {number}"] = scale_and_offset.cpu().numpy()
         probes: dict[str, Any] = {}
+        trials = self._trials(self.sources)
         rows = [["read from", "domain", "class"]]
         for name, x in inputs.items():
-            probes[name] = {"domain": probe(x, self.sources.d), "class": probe(x, self.sources.y)}
+            probes[name] = {"domain": _probe(x, self.sources.d, trials), "class": _probe(x, self.sources.y, trials)}
             rows.append([name, *(_probe_text(*values) for values in probes[name].values())])
         by_class = self._domain_by_class()
         probes["features"]["domain_by_class"] = by_class
         files.write_json(self.folder / "probes.json", probes)
         rows += [[f"features, within class {name}", _probe_text(*values), "-"] for name, values in by_class.items()]
-        title = f"Linear probes on {len(self.sources.y):,} source images: accuracy (%) over five folds, ± 95% interval"
+        title = f"Linear probes on {len(self.sources.y):,} source images: five-fold accuracy (%) and 95% interval"
         print(tables.page(title, [rows], []) + "\n")
         self.draw.probes(probes)
 
-    def _domain_by_class(self) -> dict[str, tuple[float, float | None, float]]:
+    def _trials(self, sample: Sample) -> Array:
+        """Each image's trial and cluster. Only a user's own data has related images."""
+        extras = self.splits.extras
+        if not isinstance(extras, own_data.Extras):
+            return np.stack([sample.rows, sample.rows], 1)
+        row_of = {row.content: i for i, (row, _) in enumerate(self.splits.assignments)}
+        return extras.trials[[row_of[content] for content in sample.split.contents[sample.rows]]]
+
+    def _domain_by_class(self) -> dict[str, Probe]:
         """What CIDDG tries to remove: the domain that can be read among the images of one class."""
         by_class = {}
         for j in figures.commonest(self.sources.y):
             sample = self.sources.take(self.sources.y == j)
             if len(sample.rows) >= 10:
-                by_class[self.splits.classes[j]] = probe(sample.outputs["features"], sample.d)
+                by_class[self.splits.classes[j]] = _probe(sample.outputs["features"], sample.d, self._trials(sample))
         return by_class
 
     def samples(self) -> None:
@@ -232,8 +256,8 @@ class Analysis:
         self.draw.swap(swaps, z_domains, target_called)
 
 
-def _probe_text(mean: float, half_width: float | None, chance: float) -> str:
-    return f"{mean:.1f} ± {half_width:.1f} (chance {chance:.1f})"
+def _probe_text(accuracy: float, margin: float, chance: float, low: float, high: float) -> str:
+    return f"{accuracy:.1f} ({low:.0f} to {high:.0f}; chance {chance:.1f})"
 
 
 def _held_out_sources(splits: batches.Splits) -> batches.Split:

@@ -112,7 +112,8 @@ def train_irm_or_rex(run: runner.Run[Settings], model: nn.Module) -> None:
         weight = min(s.strength, 1.0) if run.done < warmup_steps else s.strength
         if run.done == warmup_steps and s.strength > 1:
             optimiser.state.clear()
-        task = risks.mean()
+        weighted = losses if run.class_weights is None else losses * run.class_weights[y]
+        task = domain_means(weighted, member).mean()
         run.step(task + weight * penalty, optimiser, task=task, penalty=penalty)
 
 
@@ -367,8 +368,9 @@ def _forward(run: runner.Run[Settings], classifier: nn.Module) -> Callable[[Tens
 
     def forward(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         out = classifier(x)
-        loss = F.cross_entropy(out.logits, y, label_smoothing=run.settings.label_smoothing)
-        return loss, out.features.float()
+        smoothing = run.settings.label_smoothing
+        losses = F.cross_entropy(out.logits, y, run.class_weights, reduction="none", label_smoothing=smoothing)
+        return losses.mean(), out.features.float()
 
     return run.compile(forward)
 

@@ -81,12 +81,15 @@ class Model(nn.Module):
         return networks.Output(logits, features, z, domain_logits, pairs)
 
 
-def objective(out: networks.Output, y: Tensor, d: Tensor, s: Settings) -> tuple[Tensor, dict[str, Tensor]]:
+def objective(
+    out: networks.Output, y: Tensor, d: Tensor, s: Settings, class_weights: Tensor | None = None
+) -> tuple[Tensor, dict[str, Tensor]]:
     """Computes the terms of Eq. 8 for one batch. Returns the total, and the terms for the log.
 
-    y, d: (B,), the classes and the source domains.
+    y, d: (B,), the classes and the source domains. Only the variant `context` has class weights.
     """
-    terms = {"task": F.cross_entropy(out.logits, y, label_smoothing=s.label_smoothing)}
+    losses = F.cross_entropy(out.logits, y, class_weights, reduction="none", label_smoothing=s.label_smoothing)
+    terms = {"task": losses.mean()}
     lam = 0.0  # for a model that does not predict the domain (section 6.5.1)
     if out.domain_logits is not None:
         terms["domain"] = F.cross_entropy(out.domain_logits, d)  # its labels are never smoothed (Appendix A)
@@ -108,7 +111,7 @@ def train(run: runner.Run[Settings]) -> None:
 
     @run.compile  # in the run's precision
     def forward(x: Tensor, y: Tensor, d: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        return objective(model(x, d), y, d, s)  # only the variants `embedding` and `context` read d
+        return objective(model(x, d), y, d, s, run.class_weights)  # only the variants `embedding` and `context` read d
 
     for x, y, d in run:  # batches of images, classes and domains
         loss, terms = forward(x, y, d)

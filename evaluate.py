@@ -27,6 +27,7 @@ class Score(NamedTuple):
     loss: float | None = None  # the mean cross-entropy
     balanced_accuracy: float | None = None  # the mean over the classes of each one's accuracy
     site_balanced_accuracy: float | None = None  # the same, where a class's accuracy is the mean over its domains
+    site_balanced_loss: float | None = None  # the loss, averaged in that way
     domain_accuracy: float | None = None  # if the model predicts the source domain
     logits: NDArray[Any] = np.zeros((0, 1))  # (images, classes)
 
@@ -55,6 +56,7 @@ def score(model: nn.Module, split: batches.Split | None, device: torch.device, d
         loss=float(losses.mean(dtype=float)),
         balanced_accuracy=balanced_accuracy(is_right, split.y),
         site_balanced_accuracy=site_balanced_accuracy(is_right, split.y, split.array_of),
+        site_balanced_loss=site_balanced_mean(losses, split.y, split.array_of),
         domain_accuracy=accuracy((named_domains == split.d)[has_domain]) if has_domain.any() else None,
         logits=logits,
     )
@@ -88,8 +90,11 @@ def site_balanced_accuracy(is_right: NDArray[np.bool_], y: NDArray[Any], sites: 
 
     A model with one answer scores chance, and so does one that names each site's usual class.
     """
-    shares = sampling.shares_of_class(y, sites)
-    return round(100 * float(shares @ is_right / shares.sum()), 9)  # rounding errors must not break a tie
+    return round(100 * site_balanced_mean(is_right, y, sites), 9)  # rounding errors must not break a tie
+
+
+def site_balanced_mean(values: NDArray[Any], y: NDArray[Any], sites: NDArray[Any]) -> float:
+    return float(np.average(values, weights=sampling.shares_of_class(y, sites)))
 
 
 # Selecting a checkpoint
@@ -108,13 +113,18 @@ def select(rows: Sequence[dict[str, Any]], rule: str = "validation-accuracy") ->
     Only the oracle looks at the target. Ties go to the later row, and a run without validation data takes its last.
     Training keeps the weights that validation-accuracy picks. Settings are chosen here too, with a row for each.
     """
-    key, sign = RULES[rule]
-    if f"balanced_{key}" in rows[0]:  # it is logged if the run balances its classes, as on a user's own data
-        key = f"balanced_{key}"
+    key = column(rows[0], rule)
+    _, sign = RULES[rule]
     scored = [row for row in rows if row[key] is not None]
     if not scored:
         return rows[-1]
     return max(reversed(scored), key=lambda row: sign * row[key])
+
+
+def column(row: dict[str, Any], rule: str) -> str:
+    """The figure that a rule reads. A run that balances its classes has a balanced one."""
+    key, _ = RULES[rule]
+    return f"balanced_{key}" if f"balanced_{key}" in row else key
 
 
 # Means and intervals over seeds
@@ -134,7 +144,7 @@ def interval(values: Sequence[float], level: float = 0.95) -> tuple[float, float
 
 # The command
 
-ON_FLAGS = (*settings.READING, "look_alikes", "pixel_range", "device", "cache_dir")
+ON_FLAGS = (*settings.READING, "look_alikes", "series", "pixel_range", "device", "cache_dir")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -10,50 +10,29 @@ Finished runs are skipped and unfinished ones resume, so the same command goes o
 import argparse
 import json
 import math
-import shlex
-import statistics
-import sys
+import re
 from collections.abc import Sequence
 from dataclasses import fields
+from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from nanodg import Error, console, evaluate, runner, settings
+from nanodg import SCRIPTS, Error, console, evaluate, runner, settings
 from nanodg.compare import comparison, grouping, scores, selection, verdict, workers
-from nanodg.runs import registry
+from nanodg.compare.jobs import Flags, Job
+from nanodg.own import own_data
+from nanodg.runs import code_hash, reading, registry
 from nanodg.training import loading
+from nanodg.training.dataset_base import Dataset
 
 MAX_JOBS = 100_000
-Flags = dict[str, Any]
 Methods = dict[str, tuple[ModuleType, str]]  # the file and the method of each name in --methods
 
 
 class Target(NamedTuple):
     name: str  # the value of --target; an empty one holds out nothing
     is_helper: bool
-
-
-class Job(NamedTuple):
-    """One run: a method, a target, a seed, a point of the grid and a draw."""
-
-    name: str  # as it was given to --methods
-    script: list[str]  # what follows `python` in its command
-    method: str
-    flags: Flags
-    is_helper: bool = False  # it holds out a source too, for leave-one-domain-out validation
-
-    def words(self) -> list[str]:
-        """The flags as they are typed."""
-        return settings.words({"method": self.method, **self.flags})
-
-    def command(self) -> str:
-        return shlex.join([sys.executable, *self.script, *self.words()])
-
-    def train(self, device: str) -> Path:
-        module, method = registry.find(self.name)
-        s, layers = settings.resolve(module, self.flags | {"method": method, "device": device})
-        return runner.launch(module, s, layers, workers.dataset(settings.only_data(s)))[0]
 
 
 # Planning. Every flag is checked here, before any job starts.
@@ -72,7 +51,8 @@ def plan(args: argparse.Namespace, other_flags: Sequence[str]) -> list[Job]:
         axes.append([{"draw": draw} for draw in range(args.search)])
     seeds = sorted(set(args.seeds))
     shared = settings.from_dict(settings.Shared, settings.only_shared(given))
-    targets = _targets(loading.dataset(shared), args.targets or [None], args.selection == selection.LEAVE_ONE_OUT)
+    dataset = loading.dataset(shared)
+    targets = _targets(dataset, args.targets or [None], args.selection == selection.LEAVE_ONE_OUT)
     if args.selection != selection.USUAL and not all(target.name for target in targets):
         raise Error(f"--selection {args.selection} makes a table of the targets; give --targets, or leave it out")
     count = len(modules) * len(targets) * len(seeds) * math.prod(len(axis) for axis in axes)
@@ -80,26 +60,42 @@ def plan(args: argparse.Namespace, other_flags: Sequence[str]) -> list[Job]:
         remedy = "make --grid, --search or --seeds smaller"
         raise Error(f"that is {count:,} jobs, past the limit of {MAX_JOBS:,}; {remedy}")
 
-    points = [given]
+    points = [_split_for(dataset, targets, modules, args) | given]
     for axis in axes:
         points = [point | values for point in points for values in axis]
 
     jobs = []
     for seed in seeds:  # seed by seed, so that a sweep cut short leaves a whole table
-        for job in _distinct_jobs(methods, points, seed):
+        for job in _distinct_jobs(methods, points, seed, bool(args.search)):
             for target in targets:
                 jobs.append(job._replace(flags=job.flags | {"target": target.name}, is_helper=target.is_helper))
     return jobs
 
 
-def _distinct_jobs(methods: Methods, points: list[Flags], seed: int) -> list[Job]:
+def _split_for(dataset: Dataset, targets: list[Target], modules: list[ModuleType], args: argparse.Namespace) -> Flags:
+    """On a user's own data, the held-out site is the estimate, so the other sites can train on all of their images."""
+    if not isinstance(dataset, own_data.OwnData) or any(row.split for row in dataset.listed.rows):
+        return {}
+    if any(target.name in ("", *dataset.only_targets) for target in targets):  # then no site gives an estimate
+        return {}
+    is_read = args.search or args.reads_validation or any(_reads_validation(module) for module in modules)
+    return {"validation": settings.Shared.validation if is_read else 0, "test": 0}
+
+
+def _reads_validation(module: ModuleType) -> bool:
+    """Whether a method's files call run.validation_loss or run.trials. A false alarm only keeps validation data."""
+    files = code_hash.files_of(registry.path_of(module))
+    return any(re.search(rb"\.(validation_loss|trials)\(", code_hash.LOADED[path]) for path in files)
+
+
+def _distinct_jobs(methods: Methods, points: list[Flags], seed: int, is_search: bool) -> list[Job]:
     """A job for each method and point. Points that differ only in what a method does not read are one job."""
     by_settings: dict[tuple[str | None, str], Job] = {}
     for name, (module, method) in methods.items():
         for point in points:
             flags = _flags_for(module, method, point | {"seed": seed})
             s, _ = settings.resolve(module, flags | {"method": method})
-            if s.draw is not None and s.validation == 0:
+            if is_search and s.validation == 0:
                 raise Error(f"--search picks a draw on validation data, and {method} has none; give --validation 0.1")
             identity = settings.identity(s)
             identity.pop("draw", None)
@@ -130,7 +126,8 @@ def _targets(dataset: loading.Dataset, given: list[str | None], with_helpers: bo
             for source in dataset.sources(target):
                 both = dataset.joined([*dataset.held_out(target), source])
                 helpers[both] = Target(both, is_helper=True)
-    return [*columns.values(), *(helper for name, helper in helpers.items() if name not in columns)]
+    # The helpers have the fewest sources. They come first, so that a method with too few is found out at once.
+    return [*(helper for name, helper in helpers.items() if name not in columns), *columns.values()]
 
 
 def _setting_names(modules: list[ModuleType]) -> set[str]:
@@ -157,26 +154,30 @@ def _grid_axis(item: str, modules: list[ModuleType], parser: argparse.ArgumentPa
     return axis
 
 
-# Reporting
+# Before and after the jobs
 
 
-def _advice(job: Job, runs: list[grouping.Result]) -> list[str]:
-    """The command that trains this job's method and settings on every image. `runs` had those settings."""
-    flags = {name: value for name, value in job.flags.items() if name != "fresh"}
-    if "draw" not in flags:  # a draw belongs to its seed
-        del flags["seed"]
-    flags |= {"target": "" if "none" in runs[0]["targets"] else "none", "out": "final", "test": 0}
-    if not any(run.get("reads_validation") for run in runs):
-        flags["validation"] = 0
-        shares = [run["selected_step"] / run["config"]["steps"] for run in runs]  # of the way through training
-        if statistics.median_high(shares) < 1:  # otherwise the recipe's length, which grows with the data, is right
-            flags.pop("epochs", None)
-            flags["steps"] = statistics.median_high(run["selected_step"] for run in runs)
-    return [
-        "The final model has no test images, so its row above is its estimate; evaluate.py --on scores a new site.",
-        f"Take {job.method}. To train it on all sites:",
-        job._replace(flags=flags).command(),
-    ]
+def _read_own_data(jobs: list[Job]) -> set[str]:
+    """Splits the data as the jobs will, so that any question comes once, and first. Returns the fingerprints."""
+    if jobs[0].flags.get("dataset", "mnist") in settings.DATASETS:
+        return set()
+    read = cache(loading.dataset)
+    found = set()
+    for job in jobs:
+        if not job.flags.get("draw") or job is jobs[0]:  # a search's later draws have the same data
+            _, s, _ = job.resolve()
+            splits = read(settings.only_data(s)).split(s.target or None)
+            splits.check()
+            found.add(splits.fingerprint)
+    return found
+
+
+def _check_unchanged(jobs: list[Job], folders: list[Path | None], before: set[str]) -> None:
+    if not before:
+        return
+    of_runs = {reading.read_json(folder / "result.json")["fingerprint"] for folder in folders if folder}
+    if not before >= of_runs | _read_own_data(jobs):
+        raise Error("the images or labels changed during this sweep, so there is no verdict; run the sweep again")
 
 
 def _with_enough_domains(jobs: list[Job], outcomes: list[workers.Outcome]) -> tuple[list[Job], list[Path | None]]:
@@ -197,26 +198,46 @@ def _cells(jobs: list[Job]) -> set[str]:
     return {job._replace(flags=job.flags | {"draw": 0}).command() for job in jobs}
 
 
-def report(jobs: list[Job], folders: list[Path | None], has_grid: bool, rule: str) -> None:
-    """Prints the tables, and the verdict if they are whole."""
+def report(jobs: list[Job], folders: list[Path | None], rule: str) -> None:
+    """Prints the table, and the verdict if the table is whole."""
     finished = [(job, folder) for job, folder in zip(jobs, folders, strict=True) if folder]
-    found = grouping.read(folder for job, folder in finished if not job.is_helper)
-    made = comparison.make_tables(found)
-    if has_grid:  # after every point of the grid, the points that source validation data chooses
-        made += comparison.make_tables(found, choose=True)
     is_whole = _cells(jobs) == _cells([job for job, _ in finished])
+    found = grouping.read(folder for job, folder in finished if not job.is_helper)
+    if not found:
+        return
+    view = comparison.View(measure="balanced accuracy" if found[0]["own_data"] else None)
+    in_table = found
     if is_whole and rule != selection.USUAL:
-        made += comparison.make_tables(grouping.read(folder for _, folder in finished), rule=rule, choose=has_grid)
-    for table in made:
+        view = view._replace(rule=rule)
+        in_table = grouping.read(folder for _, folder in finished)  # the helpers choose, and get no table
+    asked_for = [job.flags["target"] for job in jobs]
+    in_table = [run | {"targets": [name for name in run["targets"] if name in asked_for]} for run in in_table]
+    for table in comparison.make_tables(in_table, **view._asdict()):
         print(scores.markdown(table) + "\n")
     if not is_whole:
         return
     for same_data in grouping.group([run for run in found if run["target"] is not None], grouping.task_key):
         lines, take = verdict.of(same_data)
+        if lines and rule != selection.USUAL:
+            lines.insert(0, f"Without --selection ({grouping.selection_text(same_data, selection.USUAL)}):")
         if take:
-            alike = [run for run in same_data if grouping.recipe(run) == grouping.recipe(take)]
-            lines += _advice(jobs[folders.index(take["folder"])], alike)
-        print("\n".join(lines))
+            lines += _advice(jobs[folders.index(take["folder"])], take)
+        if lines:
+            print("\n".join(lines))
+
+
+def _advice(job: Job, run: grouping.Result) -> list[str]:
+    """The final model is trained by the command of its row, with no site held out."""
+    flags = {name: value for name, value in job.flags.items() if name != "fresh"}
+    lines = []
+    if run["preset"] == "frozen":
+        kept = [name for name in flags if name in (*settings.DATA, "backbone", "weights", "device", "out")]
+        words = settings.words({name: flags[name] for name in kept if name != "image_size"})
+        lines.append("Only a head was trained, and fine-tuning often gains more than any method does. To try that:")
+        lines.append(console.python_command(SCRIPTS / "sweep.py", [*words, "--methods", job.name]))
+    flags |= {"target": "" if "none" in run["targets"] else "none", "out": "final"}
+    lines.append(f"Take {job.method}. Its row is the estimate for this command, which trains it on all sites:")
+    return [*lines, job._replace(flags=flags).command()]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -229,23 +250,32 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--seeds", "--seed", nargs="+", type=int, default=[0])
     parser.add_argument("--grid", nargs="+", action="extend", default=[], metavar="NAME=A,B", help="values to try")
     parser.add_argument("--search", type=int, metavar="N", help="draw N settings for each seed, the defaults first")
-    help_text = "make the runs that this rule needs, and add its table"
-    parser.add_argument("--selection", choices=evaluate.RULES, default=selection.USUAL, help=help_text)
+    help_text = "make the runs that this rule needs, and print its table"
+    parser.add_argument("--selection", choices=evaluate.RULES, help=help_text)
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="how many jobs share each device")
     parser.add_argument("--print", action="store_true", help="print one shell command for each job, and run nothing")
     args, other_flags = parser.parse_known_args(argv)
     for flag, count in ("--search", args.search), ("--jobs", args.jobs):
         if count is not None and not 1 <= count <= MAX_JOBS:
             raise Error(f"{flag} is {count}; give a number from 1 to {MAX_JOBS:,}")
+    args.reads_validation = args.selection in (selection.USUAL, "validation-loss")  # only if the user names the rule
+    args.selection = args.selection or selection.USUAL
+    with console.quiet():
+        _sweep(args, other_flags)
+
+
+def _sweep(args: argparse.Namespace, other_flags: Sequence[str]) -> None:
     jobs = plan(args, other_flags)
     if args.print:
         print("\n".join(job.command() for job in jobs))
         return
 
+    fingerprints = _read_own_data(jobs)
     slots = workers.device_slots(jobs[0].flags.get("device", "auto"), min(args.jobs, len(jobs)))
     outcomes = workers.run_all(jobs, slots, is_fresh=jobs[0].flags.get("fresh", False))
     jobs, folders = _with_enough_domains(jobs, outcomes)
-    report(jobs, folders, bool(args.grid), args.selection)
+    _check_unchanged(jobs, folders, fingerprints)
+    report(jobs, folders, args.selection)
     failed = [job.command() for job, folder in zip(jobs, folders, strict=True) if folder is None]
     if failed:
         raise Error(f"{len(failed)} of {len(jobs)} jobs failed; their messages are above:\n  " + "\n  ".join(failed))

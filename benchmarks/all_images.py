@@ -3,8 +3,8 @@
     python benchmarks/all_images.py --record results/all-images.json
 
 The plain classifier trains on three sites, and is scored on a fourth. First it has the default split, which keeps a
-fifth of the images out of training. Then it trains on all of them, and its last weights are scored. That takes the
-number of steps that validation selected, or the full number. A seed draws the images too.
+fifth of the images out of training. Then it trains on all of them, and its last weights are scored.
+A seed draws the images too.
 """
 
 import tempfile
@@ -27,10 +27,9 @@ def measure(kind: str, count: int, seed: int, cache: str) -> awkward.Record:
         flags = awkward.write_dataset(kind, cells, seed, scratch, cache)
         split = awkward.train(**flags)
         flags |= dict(validation=0, test=0)
-        selected = awkward.train(**flags, steps=split["selected_step"])
         full = awkward.train(**flags)
     record = {"data": f"{len(cells) * count} {kind}", "seed": seed}
-    for column, run in ("split", split), ("selected", selected), ("full", full):
+    for column, run in ("split", split), ("full", full):
         record[column] = run["balanced_target_accuracy"]
     return record | {key: split[key] for key in ("selected_step", "steps", "commit", "device")}
 
@@ -38,10 +37,9 @@ def measure(kind: str, count: int, seed: int, cache: str) -> awkward.Record:
 def summary(records: list[awkward.Record]) -> list[list[str]]:
     by_data = {same[0]["data"]: same for same in grouping.group(records, lambda record: record["data"])}
     by_data["all of them"] = records
-    rows = [["data", "default split", "gain: all images, selected steps", "gain: all images, all steps"]]
+    rows = [["data", "default split", "gain from all images"]]
     for name, same in by_data.items():
-        gains = [awkward.gain(same, column, "split") for column in ("selected", "full")]
-        rows.append([name, awkward.mean(same, "split"), *gains])
+        rows.append([name, awkward.mean(same, "split"), awkward.gain(same, "full", "split")])
     return rows
 
 

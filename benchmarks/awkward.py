@@ -2,16 +2,23 @@
 
     python benchmarks/awkward.py --record results/awkward.json
 
-Each dataset is a folder with an awkward mix of sites and classes, and a site `new` that has equal classes. The plain
-classifier trains on it twice: with the defaults, and with --no-balance-classes. A seed draws the images too.
-The seeds are 3, 4 and 5, since the rule for balancing was chosen on 0, 1 and 2.
+Each dataset is a folder with an awkward mix of sites and classes. It goes through the five commands of docs/data.md,
+with ERM and one seed, and the final model is scored on a new site that has equal classes. Plain training has all of
+the same images, and --no-balance-classes. A seed draws the images too. The seeds are 3, 4 and 5, since the rule for
+balancing was chosen on 0, 1 and 2.
 """
 
+import csv
+import io
 import json
+import os
+import shlex
 import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import chdir, redirect_stdout
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -19,7 +26,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from nanodg import console, evaluate, files, runner, settings
+from nanodg import baselines, console, data, evaluate, files, predict, runner, settings, sweep
 from nanodg.compare import grouping
 from nanodg.datasets import benchmarks, mnist
 from nanodg.reports import tables
@@ -44,18 +51,21 @@ def shifted(sites: Sequence[str], classes: Sequence[str], at_home: int, elsewher
     return [(site, label, at_home if site == home_of[label] else elsewhere) for site, label in product(sites, classes)]
 
 
+KINDS = {"4": 300, "2": 120, "3": 90, "0": 60, "9": 30}  # 4 is the class `ok`, and the others are kinds of `defect`
 DIGITS = {
     "sites with one class": [("hospital", "9", 1500), ("hospital", "4", 150), *cells(numbered("clinic", 10), "4", 150)],
     "a rare class": cells("ab", "35", 700) + cells("ab", "8", 20),
     "one huge site": cells(["huge"], "358", 1000) + cells(numbered("tiny", 5), "358", 4),
     "many tiny pairs": cells(numbered("site", 20), "0123456789", 3),
     "a strong prior shift": shifted(["dark", "grey", "bright"], "358", 1000, 20),
+    "kinds in the names": [(site, kind, count) for site in "abc" for kind, count in KINDS.items()],
 }
 PHOTOS = {
     "a tiny set": cells(PACS_SITES, PACS_CLASSES, 4),
     "a rare class": cells(PACS_SITES, PACS_CLASSES[1:], 40) + cells(PACS_SITES, PACS_CLASSES[:1], 3),
     "one huge site": cells(["photo"], PACS_CLASSES, 150) + cells(["art_painting", "sketch"], PACS_CLASSES, 3),
     "a strong prior shift": shifted(PACS_SITES, PACS_CLASSES, 80, 3),
+    "a mistyped label": cells(PACS_SITES, PACS_CLASSES, 12),
 }
 BACKGROUNDS = {"dark": 34, "bright": 94}  # any other site has 64
 
@@ -102,14 +112,57 @@ def train(**flags: Any) -> Record:
     return reading.read_json(folder / "config.json") | reading.read_json(folder / "result.json")
 
 
+def name_the_kinds(root: Path) -> None:
+    """From a/9/0.png to a/defect/kind9_0.png."""
+    for path in list(root.glob("*/*/*.png")):
+        label = "ok" if path.parent.name == "4" else "defect"
+        os.renames(path, path.parents[1] / label / f"kind{path.parent.name}_{path.name}")
+
+
+def mistype_a_label(root: Path) -> None:
+    path = min((root / "photo" / "horse").iterdir())
+    os.renames(path, root / "photo" / "hrose" / path.name)
+
+
+def printed(main: Callable[[list[str]], None], *words: object) -> list[str]:
+    """The lines that a command prints."""
+    with redirect_stdout(io.StringIO()) as output:
+        main([str(word) for word in words])
+    return output.getvalue().splitlines()
+
+
+def score(run: Path, site: Path, cache: str) -> float:
+    lines = printed(evaluate.main, run, "--on", site, "--format", "csv", "--cache-dir", cache)
+    return float(next(csv.DictReader(lines))["balanced accuracy"])
+
+
+def five_commands(flags: dict[str, Any], new_site: Path) -> float | None:
+    """The final model's balanced accuracy, or None if the sweep recommends no model."""
+    words = settings.words(flags)
+    printed(data.main, *words)
+    last_line = printed(sweep.main, *words, "--methods", "erm")[-1]
+    if "--target none" not in last_line:
+        return None
+    ending = printed(partial(runner.main, baselines.__name__), *shlex.split(last_line)[2:])
+    final = Path(ending[-1].removeprefix("run: "))
+    printed(predict.main, final, "--export", "model.pt2")
+    return score(final, new_site, flags["cache_dir"])
+
+
 def measure(kind: str, name: str, seed: int, cache: str) -> Record:
     wanted = DIGITS[name] if kind == "digits" else PHOTOS[name]
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         flags = write_dataset(kind, wanted, seed, scratch, cache)
-        runs = {"default": train(**flags), "plain": train(**flags, balance_classes=False)}
-    record: Record = {"data": f"{kind}, {name}", "seed": seed}
-    record |= {column: run["balanced_target_accuracy"] for column, run in runs.items()}
-    return record | {key: runs["plain"][key] for key in ("commit", "device")}
+        if name == "kinds in the names":
+            name_the_kinds(flags["dataset"])
+        if name == "a mistyped label":
+            mistype_a_label(flags["dataset"])
+        new_site = (flags["dataset"] / flags.pop("target")).rename("new")
+        (plain,) = runner.train("erm", **flags, target="none", validation=0, test=0, balance_classes=False)
+        record: Record = {"data": f"{kind}, {name}", "seed": seed}
+        record |= {"plain": score(plain, new_site, cache), "default": five_commands(flags, new_site)}
+        config = reading.read_json(plain / "config.json")
+    return record | {key: config[key] for key in ("commit", "device")}
 
 
 def mean(records: list[Record], column: str) -> str:
@@ -124,9 +177,13 @@ def gain(records: list[Record], column: str, baseline: str) -> str:
 
 
 def summary(records: list[Record]) -> list[list[str]]:
-    rows = [["data", "plain", "default", "gain"]]
+    rows = [["data", "plain", "final model", "gain", "sweeps that gave a model"]]
     for same in grouping.group(records, lambda record: record["data"]):
-        rows.append([same[0]["data"], mean(same, "plain"), mean(same, "default"), gain(same, "default", "plain")])
+        with_a_model = [record for record in same if record["default"] is not None]
+        figures = ["none", "none"]
+        if with_a_model:
+            figures = [mean(with_a_model, "default"), gain(with_a_model, "default", "plain")]
+        rows.append([same[0]["data"], mean(same, "plain"), *figures, f"{len(with_a_model)} of {len(same)}"])
     return rows
 
 

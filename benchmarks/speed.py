@@ -51,7 +51,7 @@ SUITES = {
     "default": list(ROWS)[-2:],
     "plain": list(ROWS)[:2],
     "methods": list(ROWS)[1:4],
-    "domain-nets": [*list(ROWS)[1:3], *list(ROWS)[-2:]],
+    "domain-nets": [*list(ROWS)[1:3], *list(ROWS)[-4:-2]],
 }
 
 

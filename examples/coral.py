@@ -4,7 +4,6 @@ python examples/coral.py --dataset rotated-digits --target 90
 """
 
 from dataclasses import dataclass
-from itertools import combinations
 
 import torch
 import torch.nn.functional as F
@@ -30,9 +29,14 @@ def build(s: Settings, classes: int, domains: int) -> networks.Network:
     return networks.build(s, classes)
 
 
-def penalty(a: Tensor, b: Tensor) -> Tensor:
-    """The mean squared gap of the means, plus that of the covariances, as in DomainBed. a, b: (images, width)."""
-    return F.mse_loss(a.mean(0), b.mean(0)) + F.mse_loss(a.T.cov(), b.T.cov())
+def penalty(sources: list[Tensor]) -> Tensor:
+    """The mean squared gap between two sources' means, plus that between their covariances, as in DomainBed.
+
+    sources: each one's features, (images, width). The mean squared gap over all pairs is twice the variance.
+    """
+    means = torch.stack([features.mean(0) for features in sources])
+    covariances = torch.stack([features.T.cov() for features in sources])
+    return 2 * (means.var(0).mean() + covariances.var(0).mean())
 
 
 def train(run: runner.Run[Settings]) -> None:
@@ -43,11 +47,11 @@ def train(run: runner.Run[Settings]) -> None:
     forward = run.compile(model)
     for x, y, d in run:
         out = forward(x)
-        task = F.cross_entropy(out.logits.float(), y, label_smoothing=s.label_smoothing)
+        logits = out.logits.float()
+        task = F.cross_entropy(logits, y, run.class_weights, reduction="none", label_smoothing=s.label_smoothing).mean()
         features = run.whole(out.features.float())
         d = run.whole(d)
-        pairs = combinations([features[d == m] for m in range(run.domains)], 2)
-        coral = torch.stack([penalty(a, b) for a, b in pairs]).mean()
+        coral = penalty([features[d == m] for m in range(run.domains)])
         run.step(task + s.strength * coral, optimiser, task=task, coral=coral)
 
 

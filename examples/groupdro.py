@@ -53,10 +53,13 @@ def train(run: runner.Run[Settings]) -> None:
     optimiser = run.optimiser(model.parameters())
     forward = run.compile(model)
     for x, y, d in run:
-        losses = F.cross_entropy(forward(x).logits.float(), y, reduction="none", label_smoothing=s.label_smoothing)
+        logits = forward(x).logits.float()
+        losses = run.whole(F.cross_entropy(logits, y, reduction="none", label_smoothing=s.label_smoothing))
         member = F.one_hot(run.whole(d), run.domains).float()  # (B, sources)
-        risks = run.whole(losses) @ member / member.sum(0)
+        risks = losses @ member / member.sum(0)
         weights.q.copy_(raise_weights(weights.q, risks.detach(), s.eta))
+        if run.class_weights is not None:  # q follows the plain risks, and the network the class-weighted ones
+            risks = (losses * run.class_weights[run.whole(y)]) @ member / member.sum(0)
         run.step(weights.q @ risks, optimiser, task=risks.mean(), worst=risks.max())
 
 

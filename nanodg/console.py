@@ -173,10 +173,22 @@ def detail(text: str) -> None:
         say(text)
 
 
-def be_quiet() -> None:
-    """From now on, this process prints no details, and each other note only once."""
+@contextmanager
+def quiet(already_said: Iterable[str] = ()) -> Iterator[None]:
+    """In this block, no details are printed, and each other note only once."""
     global _is_quiet
     _is_quiet = True
+    _said.update(already_said)
+    try:
+        yield
+    finally:
+        _is_quiet = False
+        _said.clear()
+
+
+def said() -> list[str]:
+    """The notes of the present `quiet` block, for a worker that should not repeat them."""
+    return list(_said)
 
 
 def reason(error: BaseException) -> str:

@@ -22,6 +22,18 @@ RUN_NAME = re.compile(r"-seed\d+-[0-9a-f]{10}")  # a part of the name that a run
 PATIENCE = 10.0  # seconds to wait for another program to let go of a file
 
 
+class Busy(Error):
+    """Another process is making this path."""
+
+    def __init__(self, message: str, path: Path) -> None:
+        super().__init__(message)
+        self.path = path
+
+    def wait(self) -> None:
+        with lock(self.path):
+            pass
+
+
 def replace(source: Path, target: Path) -> None:
     """On Windows, a virus scanner opens each new file for a moment, so a refusal is worth another try."""
     for _ in range(1 + round(20 * PATIENCE)):
@@ -64,7 +76,7 @@ def lock(path: Path, refusal: str | None = None, flag: str = "--cache-dir") -> I
         file_lock.acquire(timeout=0 if refusal else 2)
     except filelock.Timeout:
         if refusal:
-            raise Error(refusal) from None
+            raise Busy(refusal, path) from None
         console.say(f"waiting for another job to finish {path}")
         file_lock.acquire()
     try:

@@ -75,6 +75,7 @@ def launch(module: ModuleType, s: settings.Shared, layers: settings.Layers, data
         for k, target in enumerate(targets):
             its_settings = replace(s, target=target or "")  # an empty target holds out nothing
             splits = dataset.split(target)
+            splits.check()
             folder = writing.RunFolder(its_settings, splits, module, code, list(layers["draw"]))
             folder.later_targets = targets[k + 1 :]
             if not folder.is_finished():
@@ -105,6 +106,7 @@ class Run(Generic[S]):
         # `setup` sets the rest.
         self.state: checkpoint.State
         self.balanced = False
+        self.class_weights: Tensor | None = None  # for the `weight` of F.cross_entropy
         self._adapt = False
         self._has_compiled = False
         self._backbone_parameters: set[Tensor] = set()  # they learn at --lr
@@ -131,7 +133,7 @@ class Run(Generic[S]):
         if balanced and s.batch_size < 2 * self.domains:
             raise Error(f"raise --batch-size: {s.method} needs two images from each of {self.domains} sources")
         if balanced and s.balances:
-            self._say_if_a_class_stays_rare()
+            self.class_weights = self._weigh_the_classes()
         self.balanced = balanced
         self._adapt = adapt
         if s.preset == "frozen":
@@ -144,15 +146,17 @@ class Run(Generic[S]):
         distributed.synchronise_layers(model, s.batch_size)
         return model
 
-    def _say_if_a_class_stays_rare(self) -> None:
-        """With an equal share for each source, a class that few of them have cannot get its own."""
+    def _weigh_the_classes(self) -> Tensor:
+        """With an equal share for each source, a class that few sources have is rare in the batches.
+
+        So its loss is weighted by 1 / (classes * its share of the batches), and all classes count equally again.
+        """
         train = self.splits.train
         repeats = sampling.repeats_of(train, self.settings)
         share_of_source = repeats / np.bincount(train.d, repeats)[train.d]  # each image's
-        shares = np.bincount(train.y, share_of_source, minlength=self.classes) / self.domains
-        if shares.min() < 0.5 / self.classes:
-            rarest = f"the class {self.splits.classes[int(shares.argmin())]} gets only {shares.min():.1%} of them"
-            console.say(f"{self.settings.method} gives each source an equal share of the batches, so {rarest}")
+        shares = torch.tensor(np.bincount(train.y, share_of_source, minlength=self.classes) / self.domains)
+        weights = torch.where(shares > 0, 1 / (shares.count_nonzero() * shares), 0)
+        return weights.float().to(self.device)
 
     def _load_backbones(self, model: nn.Module) -> None:
         s = self.settings

@@ -46,13 +46,14 @@ READING = ("layout", "columns", "skip", "skip_bad_rows", "groups_per_domain")  #
 DATA = (  # all that decides which images a run gets, apart from its target and seed
     *("dataset", "exclude", "data_root", "cache_dir", "image_size", "pixel_range", *READING),
     *("validation", "test", "balance_classes", "balance_domains", "prior_shift", "clockwise"),
-    *("shared_groups", "look_alikes"),
+    *("shared_groups", "look_alikes", "series"),
 )
 NOT_IN_IDENTITY = (*LOCAL, *READING, "dataset", "target", "seed")  # the fingerprint covers the data
 FLAG_GROUPS = {  # of --help
     "the usual flags": "dataset target method preset backbone seed steps lr batch_size image_size device out",
     "this method": "",
-    "your own images": "layout columns skip skip_bad_rows groups_per_domain shared_groups look_alikes pixel_range",
+    "your own images": "layout columns skip skip_bad_rows groups_per_domain shared_groups look_alikes series "
+    "pixel_range",
     "the data": "exclude validation test balance_classes balance_domains augment prior_shift clockwise",
     "training": "weights freeze epochs min_epochs optimiser beta1 beta2 head_lr warmup schedule l2 label_smoothing "
     "clip average fixed_batches draw",
@@ -90,7 +91,8 @@ class Shared:
     skip_bad_rows: bool = option(False, console.SKIP_BAD_ROWS_HELP)
     groups_per_domain: bool = option(False, console.GROUPS_PER_DOMAIN_HELP)
     shared_groups: bool = option(False, "train on the groups that the target has too, for objects that recur by design")
-    look_alikes: str = option("ask", "if many images look like the target's, or a run's", LOOK_ALIKES)
+    look_alikes: str = option("ask", "if many training images look like held-out ones", LOOK_ALIKES)
+    series: str = option("ask", "what files that share a beginning, such as hole_, are", ("ask", "groups", "kinds"))
     pixel_range: tuple[str, ...] = option((), console.PIXEL_RANGE_HELP)
     target: str | None = option(
         None, "the domain to hold out, A+B, or none (default: a digit set's, else each in turn)"

@@ -192,6 +192,7 @@ class Supervisor:
         row = {"step": self.done, "validation_accuracy": validation.accuracy, "validation_loss": validation.loss}
         row["target_accuracy"] = None
         row["site_balanced_accuracy"] = validation.site_balanced_accuracy  # it compares runs that balance with others
+        row["site_balanced_loss"] = validation.site_balanced_loss
         if s.balances:  # then a model cannot win by naming each site's usual class
             row["balanced_validation_accuracy"] = validation.site_balanced_accuracy
         is_selected = evaluate.select([*record.rows, row])["step"] == self.done
@@ -234,7 +235,7 @@ class Supervisor:
         has_read_a_target = bool(targets) and networks.needs(self.state.model) == "context"
         facts = self._facts(sees_target=adapts or has_read_a_target)
         facts |= result.of_sources(self.splits, selected, in_domain)
-        facts |= result.of_targets(self.splits, targets, rows if self.settings.oracle else [])
+        facts |= result.of_targets(self.splits, targets, rows, self.settings)
         facts["reference_logits"] = self._reference_logits(trunk)
         self.folder.finish(self.state, facts, plots.curves(facts, rows))
 

@@ -15,8 +15,9 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from nanodg import Error, console, data, settings, sweep  # noqa: E402
+from nanodg import Error, console, data, settings  # noqa: E402
 from nanodg.compare import workers  # noqa: E402
+from nanodg.compare.jobs import Job  # noqa: E402
 from nanodg.reports import plots, tables  # noqa: E402
 from nanodg.runs import (
     reading,  # noqa: E402
@@ -100,7 +101,7 @@ def _train(digits: str, steps: int | None, out: Path) -> Accuracies:
         if steps is not None:
             flags["steps"] = steps
         module, _ = registry.find(method)
-        jobs[panel, method] = sweep.Job(method, registry.script(module), method, flags)
+        jobs[panel, method] = Job(method, registry.script(module), method, flags)
 
     # Two runs at once, each on half of the cores, are faster than one on all: the networks are too small to share well.
     slots = workers.device_slots("auto", jobs_each=2)

@@ -70,7 +70,12 @@ def rows_and_looks(rows, photo_of=None):
 def deal(rows, targets=(), photo_of=None, **flags):
     """The sides of a user's own rows."""
     s = settings.Shared(dataset="mine", **{"look_alikes": "drop"} | flags)
-    return dealing.split(*rows_and_looks(rows, photo_of), list(targets), s)
+    return dealing.split(*rows_and_looks(rows, photo_of), list(targets), s)[0]
+
+
+def unrelated(n):
+    """The trials of images that have nothing to do with each other."""
+    return np.stack([np.arange(n)] * 2, 1)
 
 
 def python(*words, check=True, cold=False, **options):

@@ -67,7 +67,7 @@ def test_a_run_of_each_script(train, method, flags, more, tmp_path, capsys, monk
     assert {path.stem for path in folder.glob("*.png")} == expected | {"curves"}
     assert all(np.asarray(Image.open(folder / f"{name}.png")).std() > 5 for name in expected)
     printed = capsys.readouterr().out
-    assert f"{json.loads((folder / 'probes.json').read_text())['features']['class'][0]:.1f} ±" in printed
+    assert f"{json.loads((folder / 'probes.json').read_text())['features']['class'][0]:.1f} (" in printed
     assert "chance" in printed and ("FiLM 2" in printed) == bool(more)
 
 
@@ -99,3 +99,8 @@ def test_the_saved_split_holds_when_absolute_paths_have_moved(train, tmp_path, m
     monkeypatch.setattr(analyze, "analyse", lambda folder, model, splits, device: found.extend(splits.assignments))
     analyze.main([str(folder)])
     assert [side for _, side in found] == list(opening.saved_sides(folder).values())
+
+
+def test_a_perfect_probe_on_ten_images_has_wilsons_interval():
+    labels = np.arange(10) % 2
+    assert analyze.probe(labels[:, None] * 1.0, labels) == pytest.approx((100, 27.75, 50), abs=0.01)

@@ -1,5 +1,6 @@
 """The files in examples/. test_processes.py runs the methods under torchrun, and test_live_code.py the backbone."""
 
+import itertools
 import math
 import re
 import signal
@@ -96,14 +97,16 @@ def test_group_dros_weights_grow_with_the_risks(example):
 
 
 def test_corals_penalty(example):
-    a, b = torch.randn(5, 3), torch.randn(7, 3)
+    sources = [torch.randn(size, 3) for size in (5, 7, 4)]
 
     def covariance(x, j, k):
         return sum((row[j] - x[:, j].mean()) * (row[k] - x[:, k].mean()) for row in x) / (len(x) - 1)
 
-    expected = sum((a[:, j].mean() - b[:, j].mean()) ** 2 for j in range(3)) / 3
-    expected += sum((covariance(a, j, k) - covariance(b, j, k)) ** 2 for j in range(3) for k in range(3)) / 9
-    assert_close(example("coral").penalty(a, b), expected)
+    expected = 0
+    for a, b in itertools.combinations(sources, 2):
+        expected += sum((a[:, j].mean() - b[:, j].mean()) ** 2 for j in range(3)) / 3
+        expected += sum((covariance(a, j, k) - covariance(b, j, k)) ** 2 for j in range(3) for k in range(3)) / 9
+    assert_close(example("coral").penalty(sources), expected / 3)
 
 
 @pytest.mark.parametrize("name", ["mixup", "mixstyle", "groupdro", "coral", "swad"])

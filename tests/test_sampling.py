@@ -8,7 +8,8 @@ from pathlib import Path
 import cases
 import numpy as np
 import pytest
-from helpers import load, own, resolve, result, tree
+from helpers import load, own, resolve, result, tree, unrelated
+from PIL import Image
 
 from nanodg import data, evaluate, runner, settings
 from nanodg.compare import measures
@@ -65,14 +66,6 @@ def test_naming_the_site_cannot_win_validation(train, capsys):
 def test_how_well_the_site_alone_predicts():
     assert overview.domain_alone(np.array([[90, 1, 0], [10, 9, 0]])) == pytest.approx((90, 50))
     assert overview.domain_alone(np.array([[90, 9], [10, 1]])) == pytest.approx((50, 50))
-
-
-def test_a_method_with_equal_sources_says_when_a_class_stays_rare(train, tmp_path, capsys):
-    tree(tmp_path / "set", domains="a")
-    tree(tmp_path / "set", domains="bcd", classes=["cat"], seed=1)
-    for method, says in ("rex", True), ("unconditional", False):
-        train(method, **own(tmp_path / "set", "none", steps=1))
-        assert ("so the class dog gets only" in capsys.readouterr().err) == says
 
 
 SEEDS = range(300)
@@ -153,7 +146,35 @@ def test_a_model_with_one_answer_scores_chance_in_selection_and_in_a_sweep():
         runs = []
         for m in np.unique(split.d):
             y = split.y[split.d == m]
-            by_class = estimates.rates(is_right[split.d == m], y, np.arange(len(y)))
+            by_class = estimates.rates(is_right[split.d == m], y, unrelated(len(y)))
             runs.append(dict(target=m, seed=0, target_estimate={"by_class": by_class}))
         score = measures.over(runs, "target", "balanced accuracy")
-        assert score.mean == pytest.approx(score.chance) == 100 / classes and score.interval()[0] < score.chance
+        assert score.mean <= score.chance + 1e-6 and score.interval()[0] < score.chance
+        if sizes_of(seed).sum(0).min() >= 50 / classes:  # no class is so small that its weight is limited
+            assert score.mean == pytest.approx(score.chance) == 100 / classes
+
+
+@pytest.mark.parametrize("method", ["irm", "rex", "coral", "groupdro"])
+def test_a_method_that_shares_its_batches_among_sites_learns_a_class_that_one_site_has(train, method):
+    rng = np.random.default_rng(0)
+    for site, label, count in [("hospital", 1, 60), ("hospital", 0, 8), ("new", 0, 40), ("new", 1, 40)] + [
+        (f"clinic{k}", 0, 8) for k in range(10)
+    ]:
+        Path("set", site, f"class{label}").mkdir(parents=True)
+        for k in range(count):
+            pixels = (rng.normal(100, 40, (8, 8, 3)) + [15 * label, -15 * label, 0]).clip(0, 255).astype(np.uint8)
+            Image.fromarray(pixels).save(f"set/{site}/class{label}/{k}.png")
+    flags = own("set", "new", image_size=8, steps=100, batch_size=44, lr=1e-3, validation=0, test=0, augment="none")
+    by_class = result(train(method, **flags))["target_estimate"]["by_class"]
+    assert min(by_class["class0"][0], by_class["class1"][0]) > 70
+
+
+def test_the_class_weights_undo_the_sites_equal_shares(train, monkeypatch):
+    tree(Path("set"), domains="a")
+    tree(Path("set"), domains="bcd", classes=["cat"], seed=1)
+    found = {}
+    monkeypatch.setattr(runner.Run, "log", lambda run, **_: found.update({run.settings.method: run.class_weights}))
+    for method in "rex", "unconditional":
+        train(method, **own("set", "none", steps=1, validation=0, test=0))
+    dogs = 1 / 4 * 1 / (1 + 5 / 8)  # site a's share of the batches, and in it the dogs' share: a has 5/8 of the cats'
+    assert found["rex"].tolist() == pytest.approx([0.5 / (1 - dogs), 0.5 / dogs]) and found["unconditional"] is None

@@ -45,8 +45,8 @@ def _by_table(found: list[Result], rule: str) -> list[list[Result]]:
 
 def _check_scores(found: list[Result], view: View) -> None:
     """Stops where the tables would be empty."""
-    if view.rule != selection.USUAL and view.measure not in (None, "accuracy"):
-        raise Error(f"--selection {view.rule} reads the log, which has the accuracy alone; leave --measure out")
+    if view.rule != selection.USUAL and view.measure in measures.NOT_RATES:
+        raise Error(f"--selection {view.rule} reads the log, which has accuracies alone; leave --measure out")
     key = measures.NOT_RATES.get(view.measure or "")
     if key and not any(f"target_{key}" in run for run in found):
         raise Error(f"these runs are from before 0.5, and did not record their {view.measure}; train them again")
@@ -74,12 +74,15 @@ def _tables_of_one_dataset(found: list[Result], view: View) -> list[scores.Score
     own_data = any(run.get("own_data") for run in found)
     spread = scores.STANDARD_ERROR if view.standard_error else scores.INTERVAL
     wanted = [view.measure or "accuracy"]
-    if view.measure is None and view.rule == selection.USUAL and own_data:
+    if view.measure is None and own_data and all(_has_balanced_accuracy(run) for run in found):
         wanted.insert(0, "balanced accuracy")  # naming the commonest class can have a high accuracy
 
+    has_test_images = any(run["in_domain_accuracy"] is not None for run in found)
     made = []
     for measure in wanted:
-        figures = {label: _row(members, targets, view.rule, measure) for label, members in rows.items()}
+        figures = {
+            label: _row(members, targets, view.rule, measure, has_test_images) for label, members in rows.items()
+        }
         columns = list(next(iter(figures.values())))
         with_images = own_data and spread == scores.INTERVAL and measure not in measures.NOT_RATES
         cells = {label: [figure.cell(with_images, spread) for figure in row.values()] for label, row in figures.items()}
@@ -114,6 +117,11 @@ def _tables_of_one_dataset(found: list[Result], view: View) -> list[scores.Score
     return made
 
 
+def _has_balanced_accuracy(run: Result) -> bool:
+    """Under another selection rule, runs from before 0.6 have the plain accuracy alone."""
+    return run["target_accuracy"] is None or bool(run.get("target_estimate") or run.get("balanced_target_accuracy"))
+
+
 def _set_up(found: list[Result]) -> str:
     """What a caption must say for its figures to be compared with others."""
     backbones = set()
@@ -138,7 +146,7 @@ Column = tuple[str, str]  # its kind and its heading, since a target may be call
 Columns = dict[Column, Measured]
 
 
-def _row(members: list[Result], targets: list[str | None], rule: str, measure: str) -> Columns:
+def _row(members: list[Result], targets: list[str | None], rule: str, measure: str, has_test_images: bool) -> Columns:
     """A cell for each target, then their mean, then the in-domain accuracy."""
     row = {}
     for target in targets:
@@ -149,7 +157,7 @@ def _row(members: list[Result], targets: list[str | None], rule: str, measure: s
     if len(targets) > 1:
         has_all = done >= {*targets, *members[0]["targets"]}
         row["summary", "mean"] = measures.over(members if has_all else [], "target", measure)
-    if rule == selection.USUAL:  # the in-domain accuracy is measured for that rule's checkpoint alone
+    if rule == selection.USUAL and has_test_images:  # they are scored with that rule's checkpoint alone
         row["summary", "in-domain"] = measures.over(members if done >= set(targets) else [], "in_domain", measure)
     return row
 

@@ -59,7 +59,11 @@ def group(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
 
 def data_key(run: Result) -> tuple[object, ...]:
     """Equal for runs that may share a table."""
-    return task_key(run), published.is_web_pretrained(run)
+    return task_key(run), _may_have_seen_the_benchmark(run)
+
+
+def _may_have_seen_the_benchmark(run: Result) -> bool:
+    return published.is_web_pretrained(run) and not run.get("own_data")
 
 
 def task_key(run: Result) -> tuple[object, ...]:
@@ -96,19 +100,21 @@ def targets(found: list[Result]) -> list[str | None]:
     return [target for target in in_order if target in with_a_run]
 
 
-def by_label(found: list[Result], show_settings: bool = True) -> dict[str, list[Result]]:
+def by_label(found: list[Result], show_settings: bool = True, show_backbone: bool = False) -> dict[str, list[Result]]:
     """The runs of each row, by the row's label. Without `show_settings`, a method's settings share one row."""
     groups = group(found, recipe)
     examples = [members[0] for members in groups]
     rows: dict[str, list[Result]] = defaultdict(list)
     for members in groups:
-        rows[label(members[0], examples, show_settings)] += members
+        rows[label(members[0], examples, show_settings, show_backbone)] += members
     return dict(sorted(rows.items()))
 
 
-def label(run: Result, others: list[Result], show_settings: bool = True) -> str:
+def label(run: Result, others: list[Result], show_settings: bool = True, show_backbone: bool = False) -> str:
     """The method, and what sets this run apart from the others."""
     words = _setting_words(run, others) if show_settings else []
+    if show_backbone and any(other["backbone"] != run["backbone"] for other in others):
+        words.append(run["backbone"])
     if show_settings and "draws" in run and not all("draws" in other for other in others):
         words.append("search")
     if any(other["method"] == run["method"] and other["code"] != run["code"] for other in others):
@@ -175,7 +181,7 @@ def dataset_name(run: Result) -> str:
         name += ", clockwise"
     if run["settings"].get("prior_shift"):
         name += f", prior shift {run['settings']['prior_shift']:g}"
-    return f"{name}, with a web-pretrained backbone" if published.is_web_pretrained(run) else name
+    return f"{name}, with a web-pretrained backbone" if _may_have_seen_the_benchmark(run) else name
 
 
 def selection_text(found: list[Result], rule: str) -> str:
@@ -215,7 +221,14 @@ def draws(found: list[Result]) -> str:
 def notes(rows: dict[str, list[Result]]) -> list[str]:
     """What a reader must know before comparing the rows."""
     found = [run for members in rows.values() for run in members]
-    lines = [published.WEB_NOTE] if published.is_web_pretrained(found[0]) else []
+    lines = [published.WEB_NOTE] if any(published.is_web_pretrained(run) for run in found) else []
+    if any(run.get("differs_from_benchmark") for run in found):
+        lines.append("This copy of the dataset is not the whole benchmark, so these are not its figures.")
+    unscored = dict.fromkeys(f"{name} ({run['target']})" for run in found for name in _unscored_classes(run))
+    if unscored:
+        lines.append(
+            f"No source has these classes, so the balanced accuracy leaves them out: {console.join(unscored)}."
+        )
     count = draws(found)
     if count:
         lines.append(f"In a search, each target and seed has the best of {count} draws, by the same rule.")
@@ -237,6 +250,12 @@ def notes(rows: dict[str, list[Result]]) -> list[str]:
         if missing:
             lines.append(f"No mean for {', '.join(names)}. Targets that are missing or unfinished: {missing}.")
     return lines
+
+
+def _unscored_classes(run: Result) -> list[str]:
+    if not run.get("own_data"):
+        return []
+    return [name for name in run.get("untrained_classes", ()) if name in run.get("target_class_sizes", ())]
 
 
 def _missing(members: list[Result]) -> str:

@@ -83,7 +83,9 @@ def _cell_text(cell: Cell | None, signed: bool, with_seeds: bool) -> str:
     if cell is None:
         return "--"
     text = f"{cell.mean:+z.1f}".replace("-", "$-$") if signed else f"{cell.mean:.1f}"
-    if cell.half_width is not None:
+    if cell.bounds:
+        text += " ({:.0f}--{:.0f})".format(*cell.bounds)
+    elif cell.half_width is not None:
         text += rf" $\pm$ {cell.half_width:.1f}"
     return f"{text} ({cell.seeds})" if with_seeds and cell.seeds else text
 
@@ -94,8 +96,9 @@ def _about_cells(scores: Scores, seed_counts: set[int]) -> str:
     seeds = "the number of seeds in brackets"
     if len(seed_counts) == 1:
         seeds = "one seed" if 1 in seed_counts else f"{max(seed_counts)} seeds"
-    images = " and the number of images" if scores.images else ""
-    return f"Cells give the mean ± {scores.spread} over {seeds}{images}."
+    if scores.images:
+        return f"Cells give the mean and its {scores.spread} over {seeds} and the number of images."
+    return f"Cells give the mean ± {scores.spread} over {seeds}."
 
 
 def _is_best(scores: Scores, column: int, cell: Cell | None) -> bool:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from nanodg.reports import plots, tables
 
 INTERVAL = "95% interval"
@@ -13,8 +15,9 @@ IMAGES = "(images)"  # the label of a row
 
 class Cell(NamedTuple):
     mean: float
-    half_width: float | None  # of the interval
+    half_width: float | None  # of the interval, or its longer side
     seeds: int  # 0 for a value that no seed changes, such as chance
+    bounds: tuple[float, float] | None = None  # of an interval that may be lopsided
 
 
 class Scores(NamedTuple):
@@ -30,17 +33,21 @@ class Scores(NamedTuple):
 
     @property
     def legend(self) -> str:
-        form = f"Mean ± {self.spread} (number of seeds)."
         if self.images:
-            return f"{form} It covers the seeds and the number of images, and not another site."
-        return f"{form} One seed gives no interval."
+            return "Mean, 95% interval (number of seeds). It covers other seeds and images, but not another site."
+        seeds = {cell.seeds for cells in self.rows.values() for cell in cells if cell and cell.seeds}
+        if seeds <= {1}:
+            return "Each cell is one seed, which gives no interval."
+        return f"Mean ± {self.spread} (number of seeds). It covers other seeds, but not other images or domains."
 
 
 def cell_text(cell: Cell | None, signed: bool = False) -> str:
     if cell is None:
         return "-"
     text = f"{cell.mean:+.2f}" if signed else f"{cell.mean:.2f}"
-    if cell.half_width is not None:
+    if cell.bounds:
+        text += ", {:.0f} to {:.0f}".format(*cell.bounds)
+    elif cell.half_width is not None:
         text += f" ± {cell.half_width:.2f}"
     return f"{text} ({cell.seeds})" if cell.seeds else text
 
@@ -59,14 +66,23 @@ def markdown(table: Scores) -> str:
 
 
 def csv_table(table: Scores) -> str:
-    parts = ("", " interval" if table.spread == INTERVAL else f" {table.spread}", " seeds")
+    parts = ["", " interval" if table.spread == INTERVAL else f" {table.spread}", " seeds"]
+    if table.images:
+        parts += [" low", " high"]
     rows = [["method", *(name + part for name in table.columns for part in parts), "table"]]
     for label, cells in table.rows.items():
-        numbers = [number for cell in cells for number in cell or (None, None, 0)]
+        numbers = [number for cell in cells for number in _numbers(cell)[: len(parts)]]
         rows.append([label, *("" if number is None else str(round(number, 4)) for number in numbers), table.title])
     if table.images:
-        rows.append([IMAGES, *(text for count in table.images for text in (str(count), "", "")), table.title])
+        blanks = [""] * (len(parts) - 1)
+        rows.append([IMAGES, *(text for count in table.images for text in (str(count), *blanks)), table.title])
     return tables.page(table.title, [rows], table.notes, "csv")
+
+
+def _numbers(cell: Cell | None) -> list[float | None]:
+    if cell is None:
+        return [None, None, 0, None, None]
+    return [cell.mean, cell.half_width, cell.seeds, *(cell.bounds or (None, None))]
 
 
 def plot(all_scores: Sequence[Scores], path: Path) -> None:
@@ -79,8 +95,15 @@ def plot(all_scores: Sequence[Scores], path: Path) -> None:
             for k, (label, cells) in enumerate(table.rows.items()):
                 points = [(x + 0.6 * ((k + 0.5) / len(table.rows) - 0.5), cell) for x, cell in enumerate(cells) if cell]
                 style = dict(fmt=plots.marker(k), color=plots.colour(k), capsize=3, label=plots.short(label, 50))
-                errors = [cell.half_width or 0 for _, cell in points]
+                errors = np.array([_sides(cell) for _, cell in points]).reshape(-1, 2).T
                 axes.errorbar([x for x, _ in points], [cell.mean for _, cell in points], errors, **style)
             axes.set_xticks(range(len(table.columns)), [plots.short(name) for name in table.columns])
             axes.set(title=plots.short(table.title, 90), ylabel=f"{'points' if table.signed else '%'} ± {table.spread}")
             axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+
+
+def _sides(cell: Cell) -> tuple[float, float]:
+    """How far the interval reaches below the mean, and above it."""
+    if cell.bounds:
+        return max(cell.mean - cell.bounds[0], 0), max(cell.bounds[1] - cell.mean, 0)
+    return cell.half_width or 0, cell.half_width or 0

@@ -1,15 +1,13 @@
 """What a selection rule picks from finished runs: a checkpoint of each, a draw of a search, the best settings."""
 
 import statistics
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from nanodg import Error, evaluate
-from nanodg.compare import grouping
+from nanodg.compare import grouping, measures
 from nanodg.compare.grouping import Result
-from nanodg.own import estimates
 from nanodg.reports import result
+from nanodg.reports.metrics import Rate
 from nanodg.runs import reading
 
 USUAL = "validation-accuracy"  # the rule by which training keeps its weights
@@ -26,8 +24,6 @@ def checkpoints(found: list[Result], rule: str) -> list[Result]:
         return found
     if not any(has_oracle(run) for run in found):
         raise Error(f"--selection {rule} needs the target's score at every evaluation; train with --oracle")
-    if rule == "oracle":
-        return [run | {"target_accuracy": run["oracle_target_accuracy"]} for run in found]
     if rule == LEAVE_ONE_OUT:
         return _leave_one_out(found)
     return [_at_best_row(run, _log(run), rule) for run in found]
@@ -38,20 +34,45 @@ def has_oracle(run: Result) -> bool:
 
 
 def _log(run: Result) -> Log:
+    """On a user's own data every run gets balanced figures, so that a model with one answer cannot win."""
     with reading.checked(run["folder"] / "log.jsonl"):
-        return [result.on_target(row, run["target"]) for row in reading.read_log(run["folder"])]
+        log = [result.on_target(row, run["target"]) for row in reading.read_log(run["folder"])]
+        if (run.get("own_data") or grouping.balances(run)) and "site_balanced_loss" in log[0]:
+            untrained = [str(run["config"]["classes"].index(name)) for name in run["untrained_classes"]]
+            return [result.balanced(row, untrained) for row in log]
+        return log
 
 
 def _at_best_row(run: Result, log: Log, rule: str) -> Result:
-    key, _ = evaluate.RULES[rule]
+    """`picked_by` is the figure that the rule read."""
+    if rule == "oracle" and not has_oracle(run):
+        return _without_a_score(run)
     with reading.checked(run["folder"] / "log.jsonl"):
         row = evaluate.select(log, rule)
-        return run | {"target_accuracy": row["target_accuracy"], key: row[key]}
+        run = run | {"target_accuracy": row["target_accuracy"], "picked_by": row[evaluate.column(row, rule)]}
+        by_class = _by_class(run, row)
+        if not by_class:
+            return run | {"balanced_target_accuracy": None, "target_estimate": None}
+        return run | {"target_estimate": (run.get("target_estimate") or {}) | {"by_class": by_class}}
+
+
+def _without_a_score(run: Result) -> Result:
+    return run | dict.fromkeys(["target_accuracy", "balanced_target_accuracy", "target_estimate", "picked_by"])
+
+
+def _by_class(run: Result, row: dict[str, Any]) -> dict[str, Rate]:
+    """The target's accuracy on each class, in this row of the log."""
+    at_the_end = (run.get("target_estimate") or {}).get("by_class", {})
+    rates = {}
+    for j, accuracy in row.get("class_accuracies", {}).get(run["target"], {}).items():
+        name = run["config"]["classes"][int(j)]
+        _, trials = at_the_end.get(name, (None, 1))
+        rates[name] = Rate(accuracy, trials)
+    return rates
 
 
 def _leave_one_out(found: list[Result]) -> list[Result]:
     """A run is judged by its helpers. For the target a and the source b, that is the run a+b, read on b alone."""
-    key, _ = evaluate.RULES[LEAVE_ONE_OUT]
     picked = []
     for alike in grouping.group(found, lambda run: (grouping.images_key(run), grouping.recipe(run), run["seed"])):
         for run in alike:
@@ -60,8 +81,8 @@ def _leave_one_out(found: list[Result]) -> list[Result]:
                 log = _with_held_out_sources(_log(run), helpers)
                 picked.append(_at_best_row(run, log, LEAVE_ONE_OUT))
             elif "held_out_together" not in run:  # it is no helper itself, so it gets an empty cell
-                picked.append(run | {"target_accuracy": None, key: None})
-    if all(run[key] is None for run in picked):
+                picked.append(_without_a_score(run))
+    if all(run["picked_by"] is None for run in picked):
         remedy = f"give sweep.py --selection {LEAVE_ONE_OUT}"
         raise Error(f"--selection {LEAVE_ONE_OUT} needs more runs, which each hold out a source too; {remedy}")
     return picked
@@ -88,25 +109,21 @@ def _helpers(run: Result, alike: list[Result]) -> list[Result]:
 def _with_held_out_sources(log: Log, helpers: list[Result]) -> Log:
     """With fewer images a helper may have fewer steps, so evaluations are matched by their order."""
     logs = [_log(helper) for helper in helpers]
-    sources = [helper["target"] for helper in helpers]
     rows = []
     for row, *of_helpers in zip(log, *logs, strict=False):
-        by_source = dict(zip(sources, of_helpers, strict=True))
-        rows.append(row | {"held_out_source_accuracy": _mean_over_sources(by_source, grouping.balances(helpers[0]))})
+        rows.append(row | {"held_out_source_accuracy": _mean_over_sources(helpers, of_helpers)})
     return rows
 
 
-def _mean_over_sources(by_source: dict[str, dict[str, Any]], is_balanced: bool) -> float | None:
-    """`by_source` has a row of each helper's log. If it is balanced, a model with one answer scores chance."""
-    accuracies = [row["target_accuracies"][source] for source, row in by_source.items()]
+def _mean_over_sources(helpers: list[Result], rows: Log) -> float | None:
+    """`rows` has a row of each helper's log. If it is balanced, a model with one answer scores chance."""
+    accuracies = [row["target_accuracy"] for row in rows]
     if None in accuracies:
         return None
-    if not is_balanced:
+    if not (helpers[0].get("own_data") or grouping.balances(helpers[0])):
         return statistics.fmean(accuracies)
-    sites = []
-    for source, row in by_source.items():
-        sites.append({j: estimates.Rate(accuracy, 1) for j, accuracy in row["class_accuracies"][source].items()})
-    return estimates.classes_first(sites).accuracy
+    sites = [_by_class(helper, row) for helper, row in zip(helpers, rows, strict=True)]
+    return measures.over_sites(helpers, sites)[0].accuracy
 
 
 # Settings
@@ -116,13 +133,13 @@ def best_draws(found: list[Result], rule: str = USUAL) -> list[Result]:
     """Of each search, keeps the best draw for each target and seed. What was drawn no longer sets the runs apart."""
     kept = [run for run in found if not run.get("drawn")]
     drawn = [run for run in found if run.get("drawn")]
-    for rivals in grouping.group(drawn, lambda run: (grouping.recipe(_as_search(run)), run["target"], run["seed"])):
+    for rivals in grouping.group(drawn, lambda run: (grouping.recipe(as_search(run)), run["target"], run["seed"])):
         (best,) = _best_by_rule(rivals, rule)
-        kept.append(_as_search(best) | {"draws": len(rivals), "chosen_settings": best["settings"]})
+        kept.append(as_search(best) | {"draws": len(rivals), "chosen_settings": best["settings"]})
     return kept
 
 
-def _as_search(run: Result) -> Result:
+def as_search(run: Result) -> Result:
     """The run with one word in place of each drawn value, so that all draws of a search have equal settings."""
     return run | {"settings": run["settings"] | dict.fromkeys(run["drawn"], "drawn")}
 
@@ -138,15 +155,15 @@ def choose_settings(found: list[Result], rule: str = USUAL) -> list[Result]:
 def _best_by_rule(rivals: list[Result], rule: str) -> list[Result]:
     key, _ = evaluate.RULES[rule]
     if rule != USUAL:
-        scored = [run for run in rivals if run[key] is not None]
+        scored = [run for run in rivals if run["picked_by"] is not None]
         if not scored:  # one run keeps its empty cell, and the table says what it lacks
             return rivals[:1]
-        return best_settings(scored, partial(_mean, key), rule)
+        return _best_settings(scored, "picked_by", rule)
     is_balanced = any(run.get("own_data") or grouping.balances(run) for run in rivals)
     has_figure = all(run.get("balanced_validation_accuracy") is not None for run in rivals)
     if is_balanced and has_figure:
         key = "balanced_validation_accuracy"
-    return best_settings(rivals, partial(_mean, key), rule)
+    return _best_settings(rivals, key, rule)
 
 
 def _mean(key: str, runs: list[Result]) -> float:
@@ -155,7 +172,7 @@ def _mean(key: str, runs: list[Result]) -> float:
     return statistics.fmean(run[key] for run in runs)
 
 
-def best_settings(rivals: list[Result], score: Callable[[list[Result]], float], rule: str) -> list[Result]:
+def _best_settings(rivals: list[Result], figure: str, rule: str) -> list[Result]:
     """The runs of the settings that `evaluate.select` picks. Only the seeds that all of them have are compared."""
     candidates = grouping.group(sorted(rivals, key=grouping.recipe), grouping.recipe)  # so ties end alike in any order
     if len(candidates) == 1:
@@ -164,5 +181,5 @@ def best_settings(rivals: list[Result], score: Callable[[list[Result]], float], 
     if not seeds:
         raise Error(f"to choose for {rivals[0]['method']}, its runs need a common seed")
     key, _ = evaluate.RULES[rule]
-    rows = [{key: score([run for run in runs if run["seed"] in seeds]), "runs": runs} for runs in candidates]
+    rows = [{key: _mean(figure, [run for run in runs if run["seed"] in seeds]), "runs": runs} for runs in candidates]
     return evaluate.select(rows, rule)["runs"]

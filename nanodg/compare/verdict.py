@@ -1,9 +1,10 @@
-"""What a sweep recommends: the best backbone, and the plain classifier unless a method is significantly better."""
+"""What a sweep concludes: the best backbone, and ERM unless another method is significantly better."""
+
+from typing import NamedTuple
 
 from nanodg import evaluate
 from nanodg.compare import grouping, measures, selection
 from nanodg.compare.grouping import Result
-from nanodg.compare.measures import Measured
 
 PLAIN = ("unconditional", "deep-all")
 WHAT_TO_TRY = (
@@ -11,92 +12,113 @@ WHAT_TO_TRY = (
 )
 
 
+class Row(NamedTuple):
+    """One method with one set of settings."""
+
+    label: str
+    run: Result  # the first of its runs
+    score: measures.Measured
+
+    @property
+    def is_plain(self) -> bool:
+        return self.run["method"] in PLAIN
+
+    @property
+    def backbone(self) -> str:
+        """As --backbone names it. `deep` has a larger one than that."""
+        return self.run["settings"].get("backbone", grouping.SHARED_DEFAULTS["backbone"])
+
+
 def of(found: list[Result]) -> tuple[list[str], Result | None]:
-    """Some sentences, and a run of the recommended method with the recommended settings."""
-    measure = "balanced accuracy" if found[0]["own_data"] else "accuracy"
-    lines, found = _on_the_best_backbone(found, measure)
-    scores = {}
-    for runs in grouping.group(selection.choose_settings(selection.best_draws(found)), lambda run: run["method"]):
-        score = measures.over(runs, "target", measure)
-        if runs[0]["sees_target"]:
-            lines.append(f"Left out of the verdict: {runs[0]['method']}, because it sees the target's images.")
-        elif not score.by_seed:
-            lines.append(f"Left out of the verdict: {runs[0]['method']}, because it has no accuracy on a new site.")
-        else:
-            scores[runs[0]["method"]] = score
-    if not scores:
+    """Some sentences and, on a user's own data, a run with the recommended method and settings."""
+    own_data = found[0]["own_data"]
+    measure = "balanced accuracy" if own_data else "accuracy"
+    lines, rows = _fair_rows(found, measure)
+    if not rows:
         return lines, None
+    judge = _best([row for row in rows if row.is_plain] or rows)
+    if any(row.backbone != judge.backbone for row in rows):
+        lines.append(f"The best backbone is that of {judge.label}, so the methods are compared on that backbone.")
+        rows = [row for row in rows if row.backbone == judge.backbone]
 
-    best = max(scores, key=lambda method: (scores[method].mean, method in PLAIN))
-    chance = scores[best].chance or 100 / len(found[0]["config"]["classes"])
-    low, high = scores[best].interval()
-    lines.append(f"Best {measure} on the held-out sites: {best}, with {scores[best].mean:.2f}.")
-    if low <= chance:
-        reason = f"Given the number of images, that may be {low:.0f} to {high:.0f}, and chance is {chance:.0f}"
+    best = _best(rows)
+    low, high = best.score.interval()
+    chance = best.score.chance or 100 / len(best.run["config"]["classes"])
+    if len(rows) > 1 or own_data:
+        lines.append(f"{best.label} has {'the best' if len(rows) > 1 else 'a mean'} {measure}: {best.score.mean:.2f}.")
+    if own_data and low <= chance:
+        reason = f"Given the images, that may be {low:.0f} to {high:.0f}, and chance is {chance:.0f}"
         return [*lines, f"{reason}, so no method is recommended.", WHAT_TO_TRY], None
+    choice, sentences = _against_plain(best, rows, chance)
+    lines += sentences
+    if not own_data:
+        return lines, None
+    if choice.run.get("drawn"):
+        choice = _best_draw(choice, found, measure)
+        lines.append(f"Its best draw on the held-out sites is {choice.label}, with {choice.score.mean:.2f}.")
+    return lines, choice.run
 
-    choice, sentence = _against_plain(best, scores, chance)
-    # For a model of all sites, every held-out site was one of its sources, so they may choose its settings.
-    its_runs = [run for run in found if run["method"] == choice]
-    if its_runs[0].get("drawn"):
-        its_runs = _comparable_draws(its_runs)
-    take = selection.best_settings(its_runs, lambda runs: measures.over(runs, "target", measure).mean, "oracle")
-    return [*lines, sentence], take[0]
+
+def _fair_rows(found: list[Result], measure: str) -> tuple[list[str], list[Row]]:
+    """The rows that may be compared, and a sentence on each other one.
+
+    On a user's own data, every held-out site is a source of the final model, so those sites may choose its settings.
+    On a benchmark they are test data, so source validation data chooses.
+    """
+    runs = selection.best_draws(found)
+    labelled = grouping.by_label(runs)
+    lines = []
+    if not found[0]["own_data"]:
+        by_backbone = grouping.group(runs, lambda run: run["settings"].get("backbone"))
+        chosen = [run for same in by_backbone for run in selection.choose_settings(same)]
+        labelled = grouping.by_label(chosen, show_settings=False, show_backbone=True)
+        if len(chosen) < len(runs):
+            lines.append("With the settings that source validation data chooses (evaluate.py --choose has that table):")
+    rows = []
+    for label, members in labelled.items():
+        score = measures.over(members, "target", measure)
+        if score.by_seed and not members[0]["sees_target"]:
+            rows.append(Row(label, members[0], score))
+        elif len(labelled) > 1:
+            lines.append(f"{label} is left out of the verdict, because it cannot classify a site that it has not seen.")
+    return lines, rows
 
 
-def _comparable_draws(runs: list[Result]) -> list[Result]:
+def _best(rows: list[Row]) -> Row:
+    return max(rows, key=lambda row: (row.score.mean, row.is_plain))
+
+
+def _best_draw(choice: Row, found: list[Result], measure: str) -> Row:
     """Each seed has other draws, so these are the first seed's. A draw that failed on some site is left out."""
-    first_seed = [run for run in runs if run["seed"] == runs[0]["seed"]]
-    by_draw = grouping.group(first_seed, grouping.recipe)
-    sites = max(len(same) for same in by_draw)
-    comparable = []
-    for same in by_draw:
-        if len(same) == sites:
-            comparable += same
-    return comparable
+    same_seed = [run for run in found if run["seed"] == choice.run["seed"]]
+    its_draws = [run for run in same_seed if grouping.recipe(selection.as_search(run)) == grouping.recipe(choice.run)]
+    by_draw = grouping.group(its_draws, grouping.recipe)
+    sites = max(len(runs) for runs in by_draw)
+    rows = []
+    for runs in by_draw:
+        if len(runs) == sites:
+            label = f"draw {runs[0]['settings']['draw']} of seed {runs[0]['seed']}"
+            rows.append(Row(label, runs[0], measures.over(runs, "target", measure)))
+    return _best(rows)
 
 
-def _on_the_best_backbone(found: list[Result], measure: str) -> tuple[list[str], list[Result]]:
-    """A sentence, and the runs on that backbone. One method judges them all: the plain classifier, if it has run."""
-    fair = [run for run in found if not run["sees_target"] and run["target_accuracy"] is not None]
-    if not fair:
-        return [], found
-    plain = [run for run in fair if run["method"] in PLAIN]
-    judge = (plain or fair)[0]["method"]
-    by_backbone = grouping.group([run for run in fair if run["method"] == judge], _backbone)
-    if len(by_backbone) == 1:
-        return [], found
-    scores = {}
-    for runs in by_backbone:
-        chosen = selection.choose_settings(selection.best_draws(runs))
-        scores[_backbone(runs[0])] = measures.over(chosen, "target", measure).mean
-    best, *others = sorted(scores, key=lambda name: (-scores[name], name))
-    against = ", ".join(f"{scores[name]:.2f} for {name}" for name in others)
-    line = f"Best backbone for {judge}: {best}, with {scores[best]:.2f} against {against}. Methods are compared on it."
-    return [line], [run for run in found if _backbone(run) == best]
-
-
-def _backbone(run: Result) -> str:
-    """As --backbone names it. `deep` has a larger one than that."""
-    return run["settings"].get("backbone", grouping.SHARED_DEFAULTS["backbone"])
-
-
-def _against_plain(best: str, scores: dict[str, Measured], chance: float) -> tuple[str, str]:
-    """The method to take, and why."""
-    plain = next((method for method in PLAIN if method in scores), None)
-    if plain is None:
-        return best, "No gain can be measured without the plain classifier; add unconditional to --methods."
-    if best in PLAIN:
-        return best, "That is the plain classifier, so no other method has shown a gain."
-    if scores[plain].interval()[0] <= chance:
-        return best, f"{plain}, the plain classifier, is not clearly better than chance."
-    # The best of several methods is often ahead by luck, so each gets only its share of the 5% (Bonferroni).
-    gains = list(measures.paired_difference(scores[best].by_seed, scores[plain].by_seed).values())
-    gain, half_width = evaluate.interval(gains, 1 - 0.05 / (len(scores) - 1))
-    ahead = f"On these images it is ahead of {plain}, the plain classifier, by {gain:.2f}"
+def _against_plain(best: Row, rows: list[Row], chance: float) -> tuple[Row, list[str]]:
+    """The row to take, and why."""
+    rivals = [row for row in rows if not row.is_plain]
+    if len(rivals) == len(rows):
+        return best, ["To measure a gain over the plain classifier, add erm to --methods."]
+    if best.is_plain:
+        return best, ["No other method has shown a gain over it."] if rivals else []
+    plain = _best([row for row in rows if row.is_plain])
+    if plain.score.interval()[0] <= chance:
+        return best, [f"{plain.label} is not clearly better than chance."]
+    # The best of several rows is often ahead by luck, so each gets only its share of the 5% (Bonferroni).
+    gains = list(measures.paired_difference(best.score.by_seed, plain.score.by_seed).values())
+    gain, half_width = evaluate.interval(gains, 1 - 0.05 / len(rivals))
+    ahead = f"It is ahead of {plain.label} by {gain:.2f}"
     if half_width is None:
-        return plain, f"{ahead}, but one seed cannot tell that from noise; --seeds 0 1 2 3 4 would."
+        return plain, [f"{ahead}, but one seed cannot tell that from noise; --seeds 0 1 2 3 4 would."]
     ahead += f" ± {half_width:.2f} over {len(gains)} paired seeds"
     if gain > half_width:
-        return best, f"{ahead}, which is more than noise."
-    return plain, f"{ahead}, which may be noise; more --seeds would settle it."
+        return best, [f"{ahead}, which is more than noise."]
+    return plain, [f"{ahead}, which may be noise; more --seeds would settle it."]

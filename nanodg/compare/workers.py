@@ -5,42 +5,30 @@ A job that fails ends its process, and the next job gets a new one.
 
 import multiprocessing
 import os
-import shlex
 import signal
 import threading
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Protocol
 
 import torch
 from tqdm import tqdm
 
 from nanodg import console, runner
-from nanodg.training import devices, loading
+from nanodg.compare.jobs import Job
+from nanodg.training import devices
 
 Outcome = Path | runner.TooFewDomains | None  # a job's run folder, or why it cannot run, or None if it has failed
-dataset = lru_cache(2)(loading.dataset)  # a worker reads and splits the data once, and not for each job
 
 
-class Job(Protocol):
-    def words(self) -> list[str]:
-        """Its flags, as they are typed."""
-
-    def train(self, device: str) -> Path:
-        """Returns the run's folder."""
-
-
-def serve(device: str, threads: int, connection: Connection) -> None:
+def serve(device: str, threads: int, connection: Connection, said: list[str]) -> None:
     """Runs in a worker's process. For each job that it receives, it sends the run's folder back."""
-    console.be_quiet()
     tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which outlives a worker that is killed
     torch.set_num_threads(threads)
     os.environ["OMP_NUM_THREADS"] = str(threads)  # for SciPy
-    with console.command():
+    with console.command(), console.quiet(said):
         while True:
             try:
                 job = connection.recv()
@@ -56,7 +44,7 @@ class Worker:
     def __init__(self, device: str, threads: int) -> None:
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
         self.connection, its_end = context.Pipe()
-        self.process = context.Process(target=serve, args=(device, threads, its_end))
+        self.process = context.Process(target=serve, args=(device, threads, its_end, console.said()))
         self.process.start()
         its_end.close()
 
@@ -90,6 +78,7 @@ class Queue:
         self.jobs = jobs
         self.outcomes: list[Outcome] = [None] * len(jobs)
         self.waiting = deque(range(len(jobs)))
+        self.refused: set[str] = set()  # the methods that need more sources, whose other jobs are skipped
         self.stopped_by = 0  # the number of a signal
 
     def stop(self, number: int, frame: object) -> None:
@@ -108,11 +97,15 @@ class Queue:
     def work_on(self, device: str) -> None:
         worker = None
         for number in iter(self._next, None):
-            console.say(f"job {number + 1} of {len(self.jobs)}: {shlex.join(self.jobs[number].words())}")
+            if self.jobs[number].name in self.refused:
+                continue
+            console.say(f"job {number + 1} of {len(self.jobs)}: {console.quoted(self.jobs[number].words())}")
             worker = worker or Worker(device, self.threads)
             if self.stopped_by:  # the signal came while the worker was starting
                 break
             self.outcomes[number] = worker.run(self.jobs[number])
+            if isinstance(self.outcomes[number], runner.TooFewDomains):
+                self.refused.add(self.jobs[number].name)
             if self.outcomes[number] is None:
                 status = worker.close()
                 worker = None

@@ -1,74 +1,71 @@
 """How far an accuracy can be trusted, given the number of independent trials behind it."""
 
-import math
-import statistics
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nanodg import evaluate
 from nanodg.reports import metrics, tables
+from nanodg.reports.metrics import Rate, Z
 
 Array = NDArray[Any]
 Estimate = dict[str, Any]
-Z = statistics.NormalDist().inv_cdf(0.975)
 HEADINGS = ["images", "accuracy", "95% interval", "chance", "balanced accuracy", "AUROC"]
 NOTES = [
-    "interval: for more images like these, and not for another site; copies count as a group, and a group as one trial",
+    "interval: for more images like these, and not for another site; it is wider where the images are related",
     "chance: always naming the commonest class; balanced: the mean over the classes of each one's accuracy",
     "AUROC: the area under the ROC curve, as the mean over the classes of each against the rest; 50 is chance",
 ]
 
 
-class Rate(NamedTuple):
-    """An accuracy in percent, and how many independent trials it is worth."""
-
-    accuracy: float
-    trials: float
-
-    def interval(self) -> tuple[float, float]:
-        """Wilson's 95% interval."""
-        p = self.accuracy / 100
-        n = self.trials
-        centre = p + Z**2 / (2 * n)
-        half_width = Z * math.sqrt(p * (1 - p) / n + Z**2 / (4 * n**2))
-        scale = 100 / (1 + Z**2 / n)
-        return max(scale * (centre - half_width), 0), min(scale * (centre + half_width), 100)
-
-
-def mean(rates: Sequence[Rate]) -> Rate:
-    """Variances add, so a mean is worth few trials if one of its parts is."""
-    trials = len(rates) ** 2 / sum(1 / rate.trials for rate in rates)
-    return Rate(statistics.fmean(rate.accuracy for rate in rates), trials)
-
-
-def classes_first(sites: Sequence[Mapping[str, Rate]]) -> Rate:
-    """The mean over each class's sites, and then over the classes. So a site that lacks classes lifts nothing."""
-    by_class = defaultdict(list)
-    for site in sites:
-        for name, rate in site.items():
-            by_class[name].append(rate)
-    return mean([mean(rates) for rates in by_class.values()])
+def mean(rates: Sequence[Rate], weights: Sequence[float] | None = None) -> Rate:
+    """Variances add, so a mean is worth few trials if one of its parts is. The weights sum to 1."""
+    shares = np.full(len(rates), 1 / len(rates)) if weights is None else np.array(weights)
+    accuracies, trials = np.array(rates).T
+    return Rate(round(float(shares @ accuracies), 9), float(1 / (shares**2 / trials).sum()))
 
 
 def rates(is_right: NDArray[np.bool_], y: Array, trials: Array) -> dict[int, Rate]:
-    """One for each class. `trials` has a number for each image, which related images share.
+    """One for each class. trials: (N, 2), each image's trial and its cluster; see units.trials.
 
-    Within one class, this is Kish's effective number: 1 / sum of the trials' squared shares.
-    A trial with images of several classes is worth less to each, so that their mean counts it once.
+    The images of a cluster may or may not be related. So a class is worth as many trials as its errors show, but no
+    fewer than its clusters, and no more than its trials.
     """
-    _, trial_of = np.unique(trials, return_inverse=True)
+    most = _kish(y, trials[:, 0])
+    fewest = _kish(y, trials[:, 1])
+    found = {}
+    for j in np.unique(y).tolist():
+        measured = _korn_graubard(is_right[y == j], trials[y == j, 1])
+        found[j] = Rate(evaluate.accuracy(is_right[y == j]), min(max(measured, fewest[j]), most[j]))
+    return found
+
+
+def _kish(y: Array, groups: Array) -> dict[int, float]:
+    """Each class's effective number of trials, if the images of a group all have one outcome: 1 / sum of shares^2.
+
+    A group with images of several classes is worth less to each, so that their mean counts it once.
+    """
+    _, group_of = np.unique(groups, return_inverse=True)
     classes, class_of, sizes = np.unique(y, return_inverse=True, return_counts=True)
     shares = 1 / sizes[class_of]  # of each image in its class
-    shares_of_trial = np.bincount(trial_of, shares)[trial_of]
-    found = {}
-    for j in classes.tolist():
-        worth = 1 / (shares * shares_of_trial)[y == j].sum()
-        found[j] = Rate(evaluate.accuracy(is_right[y == j]), float(worth))
-    return found
+    shares_of_group = np.bincount(group_of, shares)[group_of]
+    return {j: float(1 / (shares * shares_of_group)[y == j].sum()) for j in classes.tolist()}
+
+
+def _korn_graubard(is_right: NDArray[np.bool_], clusters: Array) -> float:
+    """The effective number of trials, from how the accuracy varies between clusters (Korn and Graubard, 1998)."""
+    from scipy.special import stdtrit
+
+    _, cluster_of = np.unique(clusters, return_inverse=True)
+    count = cluster_of.max() + 1
+    p = is_right.mean()
+    if count == 1 or p in (0, 1):  # then there is nothing to measure
+        return 0.0
+    deviations = np.bincount(cluster_of, is_right - p) / len(is_right)
+    variance = (deviations**2).sum() * count / (count - 1) + 1e-12
+    return float(p * (1 - p) / variance * (Z / stdtrit(count - 1, 0.975)) ** 2)
 
 
 def of(logits: Array, y: Array, trials: Array, classes: Sequence[str]) -> Estimate:
@@ -81,7 +78,7 @@ def of(logits: Array, y: Array, trials: Array, classes: Sequence[str]) -> Estima
     balanced_chance = 100 / len(by_class)
     # Where one class is most of the images, a model that finds the rare ones may be useful without beating that.
     beats_chance = overall.interval()[0] > chance or balanced.interval()[0] > balanced_chance
-    groups = len(np.unique(trials))
+    groups = len(np.unique(trials[:, 0]))
     return {
         "images": len(y),
         "groups": groups if groups < len(y) else 0,

@@ -55,6 +55,8 @@ def report(run: opening.FinishedRun, s: settings.Shared, form: str, errors: Path
     """Tables by domain, by class and by confidence, as "markdown" or "csv". `s` says how to read the data."""
     if errors:
         _check_errors_file(errors)
+    if s.series == "ask":
+        s = replace(s, series=run.settings.series)
     s = replace(s, groups_per_domain=s.groups_per_domain or run.settings.groups_per_domain)
     if s.layout is None and _needed_a_layout_for_groups(run.settings):
         offers = [
@@ -78,7 +80,7 @@ def report(run: opening.FinishedRun, s: settings.Shared, form: str, errors: Path
     answers = Answers(
         paths=np.array([os.path.normpath(listed.root / row.path) for row in images.rows]),
         domains=np.array([row.domain for row in images.rows]),
-        trials=units.trials(images.rows, looks.photo_of, by_looks=s.look_alikes != "keep"),
+        trials=units.trials(images.rows, looks.photo_of, s),
         y=np.array([number_of[row.label] for row in images.rows]),
         logits=_logits(run, images, devices.pick(s.device)),
     ).where(is_new)

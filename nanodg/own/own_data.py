@@ -13,16 +13,22 @@ from nanodg.own import dealing, decoder, estimates, look_alikes, pixel_ranges, r
 from nanodg.reports import result
 from nanodg.training import batches, image_files
 
+SERIES_OFFERS = [
+    console.Offer("If each series is a group, such as a patient or a video", {"--series": ["groups"]}),
+    console.Offer("If they are kinds of unrelated images, and there are no groups", {"--series": ["kinds"]}),
+]
+
 
 class OwnData(image_files.ImageFiles):
     def __init__(self, s: settings.Shared) -> None:
-        console.say(f"listing the images of {s.dataset}")
+        console.detail(f"listing the images of {s.dataset}")
         self.listed = reader.read(s)
         super().__init__(s, self.listed.domains)
         self.only_targets = self.listed.unlabelled_domains
         labelled = self.sources(None)
         self.usual_targets = [*labelled] if len(labelled) > 1 else [None]
         self._decoded = cache(self._decode)
+        self._doubt = ""  # of any split so far
 
     def make_splits(self, target: str | None, saved_sides: Mapping[str, str]) -> batches.Splits:
         s = self.settings
@@ -30,17 +36,19 @@ class OwnData(image_files.ImageFiles):
         unused = tuple(name for name in self.only_targets if name != target)
         images, looks, pixel_range = self._scaled(unused, in_target)
         sides = image_files.as_saved(images.rows, saved_sides)
+        doubt = ""
         if sides is None:
-            sides = dealing.split(images.rows, looks, in_target, s, self.split_seed)
+            sides, doubt = dealing.split(images.rows, looks, in_target, s, self.split_seed)
             sides = self.with_prior_shift(images.rows, sides)
+        self._doubt = self._doubt or doubt
         name = self.listed.name
         if name in settings.DATASETS:  # so that a user's folder is never taken for the benchmark
             name += "/"
         splits = self.from_sides(images, sides, target, name)
         if target in self.only_targets:
             splits.target = None
-        trials = units.trials(images.rows, looks.photo_of, by_looks=s.look_alikes != "keep")
-        splits.extras = Extras(splits, looks, trials, self.listed.bad_rows, pixel_range)
+        trials = units.trials(images.rows, looks.photo_of, s)
+        splits.extras = Extras(splits, looks, trials, self.listed.bad_rows, pixel_range, doubt)
         return splits
 
     def _decode(
@@ -70,7 +78,15 @@ class OwnData(image_files.ImageFiles):
         results = [one for run in runs for one in result.for_each_target(run) if one["target"] is not None]
         targets = [(f"target {one['target']}", one["target_estimate"]) for one in results]
         sources = [(f"in-domain, {run['target'] or 'none'} held out", run["in_domain_estimate"]) for run in runs]
-        return estimates.table(targets + sources, "scored on")
+        grid, notes = estimates.table(targets + sources, "scored on")
+        return grid, notes + _about_series(self._doubt)
+
+
+def _about_series(doubt: str) -> list[str]:
+    if not doubt:
+        return []
+    remedies = [f"{offer.meaning}, give {' '.join(console.with_flags([], offer.flags))}." for offer in SERIES_OFFERS]
+    return [f"There is no in-domain accuracy, because {doubt}, and every series trains.", *remedies]
 
 
 @dataclass
@@ -79,15 +95,21 @@ class Extras(batches.Extras):
 
     splits: batches.Splits
     looks: look_alikes.Looks
-    trials: NDArray[Any]  # a number for each file, which related images share
+    trials: NDArray[Any]  # each file's trial and cluster; see units.trials
     bad_rows: list[table.Row]  # those that --skip-bad-rows has left out
     pixel_range: pixel_ranges.Range | None
+    doubt: str  # why there are no test images, if the file names are the reason
+
+    def check(self) -> None:
+        if self.doubt and not self.splits.target:
+            problem = f"{self.doubt}. Test images from a series that also trains may give too high an accuracy."
+            raise console.Ask(problem, SERIES_OFFERS)
 
     def identity(self) -> list[object]:
         return [self.splits.classes]  # the fingerprint ignores letter case
 
     def notes(self) -> list[str]:
-        return [dealing.describe([row for row, _ in self.splits.assignments])]
+        return [dealing.describe([row for row, _ in self.splits.assignments]), *_about_series(self.doubt)]
 
     def config(self) -> dict[str, Any]:
         return {"pixel_range": self.pixel_range}

@@ -1,28 +1,29 @@
 """Which images belong together: those that stay on one side of a split, and those that are one trial.
 
-A group and identical pixels are known, so they always join images. A likeness and neighbouring names are only
-suspicions. They join images unless that would make a unit too large to hold out, so a wrong one costs nothing.
+A group, identical pixels and the versions of a photo are known, so they always join images. A likeness and neighbouring
+names are only suspicions. They join images unless that would make a unit too large to hold out.
 """
 
 import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nanodg.datasets import names
+from nanodg import settings
 from nanodg.datasets.splitting import rank, sharing
 from nanodg.datasets.table import Row
+from nanodg.own import series
 
 Unit = list[int]  # positions in the table
 Counts = Counter[Hashable]
-SMALL_FAMILY = 8  # images; numbering alone makes families of ten
 MOST_COPIES = 20  # a larger set of different images that look alike is a scene, and not one photo
 
 
 class Units:
-    """Some rows of a table. At first, those with the same group or the same pixels are a unit."""
+    """Some rows of a table. At first, those with the same pixels, group or original photo are a unit."""
 
     def __init__(self, rows: Sequence[Row], chosen: Iterable[int]) -> None:
         self.rows = rows
@@ -30,10 +31,9 @@ class Units:
         self.unit_of = {i: [i] for i in self.chosen}
         self.class_sizes = self._classes(self.chosen)
         self.sizes = self._sites_and_pairs(self.chosen)
-        for members in sharing(self.chosen, lambda i: rows[i].content):
-            self.join(members)
-        for members in sharing(self.chosen, lambda i: rows[i].group):
-            self.join(members)
+        for key in (lambda i: rows[i].content), (lambda i: rows[i].group), (lambda i: _original(rows[i])):
+            for members in sharing(self.chosen, key):
+                self.join(members)
 
     def of(self, members: Iterable[int]) -> list[Unit]:
         """The units that these rows are in, each once."""
@@ -55,54 +55,41 @@ class Units:
         sizes = self.class_sizes
         for members in sharing(self.chosen, lambda i: photo_of[self.rows[i].content]):
             parts = self.of(members)
-            if len(parts) == 1 or not _fits(self._classes(members), sizes, _subject_limit):
+            if len(parts) == 1 or not _fits(self._classes(members), sizes, _photo_limit):
                 continue
             joined = self._classes(i for unit in parts for i in unit)
             largest_part = max(parts, key=len)
             grown = Counter({label: joined[label] for label in joined - self._classes(largest_part)})
-            if _fits(grown, sizes, lambda size: max(_subject_limit(size), size // 3)):  # they may link whole groups
+            if _fits(grown, sizes, lambda size: max(_photo_limit(size), size // 3)):  # they may link whole groups
                 self.join(members)
 
-    def join_neighbours(self) -> None:
-        """Images that have no group are joined into blocks of neighbours by name, within each domain."""
-        without_group = []
-        for unit in self.in_order():
-            is_small = _fits(self._sites_and_pairs(unit), self.sizes, _family_limit)
-            if is_small:  # a blank frame in every folder would join them all
-                without_group += [i for i in unit if not self.rows[i].group]
-        for members in sharing(without_group, lambda i: (self.rows[i].domain, self.rows[i].split)):
-            name_of = dict(zip(members, _names_without_class([self.rows[i] for i in members]), strict=True))
+    def join_series(self, found: series.Series) -> None:
+        for members in sharing(found, lambda i: (self.rows[i].domain, found[i])):
+            self.join(members)
+
+    def join_neighbours(self, chosen: Iterable[int]) -> None:
+        """These images are joined into small blocks of neighbours by name, within each domain."""
+        for members in sharing(chosen, lambda i: (self.rows[i].domain, self.rows[i].split)):
+            name_of = {i: series.name_without_class(self.rows[i]) for i in members}
             members.sort(key=lambda i: name_of[i])
             self._cut(members, [name_of[i] for i in members])
 
     def _cut(self, members: Unit, sorted_names: list[str]) -> None:
         """Cuts the list where two neighbours share the shortest beginning, until each part is small enough."""
-        neighbours = zip(sorted_names, sorted_names[1:], strict=False)
-        shared = np.array([len(os.path.commonprefix(both)) for both in neighbours])
-        parts = [(0, len(members), 0)]  # start, stop, and what the names share at the cut that made the part
+        shared = np.array([len(os.path.commonprefix(both)) for both in pairwise(sorted_names)])
+        parts = [(0, len(members))]
         while parts:
-            start, stop, shared_at_cut = parts.pop()
+            start, stop = parts.pop()
             if stop - start < 2:
                 continue
-            inside = shared[start : stop - 1]
-            stem, _ = os.path.splitext(sorted_names[start])
-            if self._is_small(members[start:stop], stem[shared_at_cut : inside.min()]):
-                self.join(members[start:stop])
+            joined = [i for unit in self.of(members[start:stop]) for i in unit]
+            if _fits(self._sites_and_pairs(joined), self.sizes, _block_limit):
+                self.join(joined)
                 continue
+            inside = shared[start : stop - 1]
             places = start + 1 + np.flatnonzero(inside == inside.min())
             cut = int(places[np.abs(places - (start + stop) / 2).argmin()])  # of equal places, the middle one
-            parts += [(start, cut, inside.min()), (cut, stop, inside.min())]
-
-    def _is_small(self, block: Unit, own_text: str) -> bool:
-        """`own_text` is what these names share, and their neighbours do not. The more it says, the more may join."""
-        joined = [i for unit in self.of(block) for i in unit]
-        counts = self._sites_and_pairs(joined)
-        if not own_text:
-            return _fits(counts, self.sizes, _block_limit)
-        if own_text.isalnum():  # the 12 of 120.png to 129.png
-            return _fits(counts, self.sizes, _family_limit)
-        # It ends a word, as the 12_ of patient12_left.png does.
-        return _fits(counts, self.sizes, _half) and _fits(self._classes(joined), self.class_sizes, _subject_limit)
+            parts += [(start, cut), (cut, stop)]
 
     def _classes(self, members: Iterable[int]) -> Counts:
         return Counter(self.rows[i].label for i in members)
@@ -123,42 +110,30 @@ def _block_limit(size: int) -> int:
     return max(size // 20, 1)
 
 
-def _family_limit(size: int) -> int:
-    """A tenth, which is all that a side takes. A small family may be half."""
-    return max(size // 10, min(SMALL_FAMILY, _half(size)))
+def _photo_limit(size: int) -> int:
+    """For what seems to be one photo: a fifth, which is all that is held out. A few copies may be half."""
+    return max(size // 5, min(MOST_COPIES, (size + 1) // 2))
 
 
-def _subject_limit(size: int) -> int:
-    """For what seems to be one patient or photo: a fifth, which is all that is held out. A small one may be half."""
-    return max(size // 5, min(MOST_COPIES, _half(size)))
+def trials(rows: Sequence[Row], photo_of: Mapping[str, str], s: settings.Shared) -> NDArray[np.int64]:
+    """(rows, 2): each image's trial and its cluster, as numbers.
 
-
-def _half(size: int) -> int:
-    return (size + 1) // 2
-
-
-def _names_without_class(rows: Sequence[Row]) -> list[str]:
-    """A label file's paths may have class folders too. Without those, one patient's images meet across classes."""
-    paths = [names.fold(row.name).split("/") for row in rows]
-    labels = [names.fold(row.label) for row in rows]
-    if all(label in parts[:-1] for label, parts in zip(labels, paths, strict=True)):
-        for label, parts in zip(labels, paths, strict=True):
-            parts.remove(label)
-    return ["/".join(parts) for parts in paths]
-
-
-def trials(rows: Sequence[Row], photo_of: Mapping[str, str], by_looks: bool) -> NDArray[np.int64]:
-    """A number for each image. The copies and versions of a photo share one, and so do the images of a group."""
+    The copies and versions of a photo are one trial, and so is a group. A cluster also joins the images of a series.
+    """
     everyone = range(len(rows))
     units = Units([row._replace(content="") for row in rows], everyone)
-    related = sharing(everyone, lambda i: rows[i].content) + sharing(everyone, lambda i: _original(rows[i]))
-    if by_looks:
+    related = sharing(everyone, lambda i: rows[i].content)
+    if s.look_alikes != "keep":
         alike = sharing(everyone, lambda i: photo_of[rows[i].content])
         related += [members for members in alike if len({rows[i].content for i in members}) <= MOST_COPIES]
     for members in related:
         if not in_many_groups([rows[i] for i in members]):
             units.join(members)
-    return np.array([units.unit_of[i][0] for i in everyone])
+    trial_of = [units.unit_of[i][0] for i in everyone]
+    if s.series != "kinds":
+        units.join_series(series.of(rows))
+    cluster_of = [units.unit_of[i][0] for i in everyone]
+    return np.stack([cluster_of if s.series == "groups" else trial_of, cluster_of], 1)
 
 
 def _original(row: Row) -> str:

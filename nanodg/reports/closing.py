@@ -20,8 +20,9 @@ def table(folders: Sequence[Path], dataset: loading.Dataset, method: str, flags:
     results = [one for run in runs for one in result.for_each_target(run)]
     first = results[0]
     if first["target"] is None and first["in_domain_accuracy"] is None:
-        advice = "No image was kept for a test, so there is no accuracy. evaluate.py RUN --on DATA scores new images."
-        return f"{advice}\nrun: {folders[0]}"
+        return "\n".join(
+            ["No image was kept for a test, so there is no accuracy.", *_to_use(folders[0], method, flags)]
+        )
     rows, notes = dataset.results_table(runs) or _on_a_benchmark(results)
     rule = "the last weights" if first["validation_accuracy"] is None else "selected on source validation data"
     if first["sees_target"]:
@@ -32,6 +33,18 @@ def table(folders: Sequence[Path], dataset: loading.Dataset, method: str, flags:
     title = f"{first['method']} on {first['dataset']}, preset {first['preset']}, seed {first['seed']}: accuracy (%)"
     ending = _next_commands(folders[0], first, method, flags) + [f"run: {folder}" for folder in folders]
     return tables.page(title, [rows], [*notes, "", *ending])
+
+
+def _to_use(folder: Path, method: str, flags: dict[str, Any]) -> list[str]:
+    """The commands name this run's folder, so they stay right when there are other runs beside it."""
+    own_files = {"method": method.rpartition(":")[0], "backbone": str(flags.get("backbone"))}
+    run = [str(folder), *settings.words({name: path for name, path in own_files.items() if path.endswith(".py")})]
+    return [
+        "To score it on a new site's labelled images, and to export it:",
+        f"  {console.python_command(SCRIPTS / 'evaluate.py', [*run, '--on', 'NEW-SITE'])}",
+        f"  {console.python_command(SCRIPTS / 'predict.py', [*run, '--export', 'model.pt2'])}",
+        f"run: {folder}",
+    ]
 
 
 def _about_film(folders: Sequence[Path]) -> list[str]:

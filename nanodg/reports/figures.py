@@ -62,13 +62,14 @@ class Figures(NamedTuple):
             yield figure
         print(self.folder / f"{name}.png")
 
-    def probes(self, probes: Mapping[str, Mapping[str, tuple[float, float, float]]]) -> None:
+    def probes(self, probes: Mapping[str, Mapping[str, Sequence[float]]]) -> None:
         with self._figure("probes", 8, 1.8 + 0.3 * len(probes), "What a linear classifier can read") as figure:
             for axes, question in zip(figure.subplots(1, 2, sharey=True), ("domain", "class"), strict=True):
-                means, half_widths, chances = np.array([row[question] for row in probes.values()]).T
-                axes.barh(list(probes), means, xerr=half_widths, color=plots.colour(4), capsize=3)
+                means, _, chances, lows, highs = np.array([row[question] for row in probes.values()]).T
+                sides = np.abs([means - lows, highs - means])
+                axes.barh(list(probes), means, xerr=sides, color=plots.colour(4), capsize=3)
                 line = axes.axvline(chances[0], color="black", linestyle="--", label="chance")
-                axes.set(title=f"the {question}", xlim=(0, 102), xlabel="five-fold accuracy (%) ± 95%")
+                axes.set(title=f"the {question}", xlim=(0, 102), xlabel="five-fold accuracy (%), with its 95% interval")
             axes.invert_yaxis()
             figure.legend(handles=[line], loc="outside upper right")
 

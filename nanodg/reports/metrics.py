@@ -1,12 +1,30 @@
-"""AUROC and F1."""
+"""An accuracy's interval, AUROC and F1."""
 
+import math
 import statistics
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Z = statistics.NormalDist().inv_cdf(0.975)
+
+
+class Rate(NamedTuple):
+    """An accuracy in percent, and how many independent trials it is worth."""
+
+    accuracy: float
+    trials: float
+
+    def interval(self) -> tuple[float, float]:
+        """Wilson's 95% interval."""
+        p = self.accuracy / 100
+        n = self.trials
+        centre = p + Z**2 / (2 * n)
+        half_width = Z * math.sqrt(p * (1 - p) / n + Z**2 / (4 * n**2))
+        scale = 100 / (1 + Z**2 / n)
+        return max(scale * (centre - half_width), 0), min(scale * (centre + half_width), 100)
 
 
 def auroc(logits: Array, y: Array) -> float | None:

@@ -64,7 +64,7 @@ def curves(result: dict[str, Any], rows: Rows) -> bytes:
     names = list(dict.fromkeys(name for row in rows for name in row))
     discriminators = [name.removesuffix("_chance") for name in names if name.endswith("_chance")]
     rates = ("_accuracy", "_accuracies", "_chance")
-    not_losses = [name for name in names if name.endswith(rates) or name.startswith("setting_")]
+    not_losses = [name for name in names if name.endswith(rates) or name.startswith(("setting_", "site_"))]
     losses = [name for name in names if name != "step" and name not in not_losses]
     count = 3 if discriminators else 2
     title = f"{result['method']} on {result['dataset']}, {result['target'] or 'nothing'} held out"

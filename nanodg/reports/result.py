@@ -1,12 +1,13 @@
 """The figures of result.json: on the sources, and on each target."""
 
 import statistics
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
-from nanodg import evaluate
+from nanodg import evaluate, settings
 from nanodg.reports import metrics
 from nanodg.training.batches import Split, Splits
 
@@ -19,7 +20,7 @@ def target_columns(scores: dict[str, evaluate.Score], targets: dict[str, Split])
     columns: Figures = {"target_accuracy": _mean(score.accuracy for score in scores.values())}
     if len(scores) > 1:
         columns["target_accuracies"] = {name: score.accuracy for name, score in scores.items()}
-        columns["class_accuracies"] = {name: _by_class(score, targets[name]) for name, score in scores.items()}
+    columns["class_accuracies"] = {name: _by_class(score, targets[name]) for name, score in scores.items()}
     return columns
 
 
@@ -43,25 +44,27 @@ def of_sources(splits: Splits, selected: Figures, in_domain: evaluate.Score) -> 
         "selected_step": selected["step"],
         "validation_accuracy": selected["validation_accuracy"],
         "balanced_validation_accuracy": selected["site_balanced_accuracy"],
+        "untrained_classes": splits.untrained_classes(),
         "domain_accuracy": in_domain.domain_accuracy,
         **_measures("in_domain", in_domain, splits.test, splits, is_scored),
     }
 
 
-def of_targets(splits: Splits, scores: dict[str, evaluate.Score], oracle_log: list[Figures]) -> Figures:
-    """`oracle_log` is empty unless every evaluation scored the targets. Several targets get a mean, and `by_target`."""
+def of_targets(splits: Splits, scores: dict[str, evaluate.Score], log: list[Figures], s: settings.Shared) -> Figures:
+    """Several targets get a mean, and `by_target`."""
     by_target = {}
     for name, split in splits.targets().items():
         is_scored = [side == "target" and row.domain == name for row, side in splits.assignments]
         by_target[name] = _measures("target", scores[name], split, splits, is_scored)
         by_target[name]["n_target"] = len(split)
-        by_target[name]["oracle_target_accuracy"] = _oracle([on_target(row, name) for row in oracle_log])
+        by_target[name]["target_class_sizes"] = dict(Counter(splits.classes[j] for j in split.y.tolist()))
+        by_target[name]["oracle_target_accuracy"] = _oracle([on_target(row, name) for row in log], s)
     if len(by_target) == 1:
         return by_target[splits.target_names[0]]
     figures: Figures = {key: _mean(own[key] for own in by_target.values()) for key in MEANS}
     figures["target_estimate"] = None
     figures["n_target"] = len(splits.target or [])
-    figures["oracle_target_accuracy"] = _oracle(oracle_log)
+    figures["oracle_target_accuracy"] = _oracle(log, s)
     return figures | {"by_target": by_target}
 
 
@@ -69,11 +72,22 @@ def on_target(row: Figures, name: str) -> Figures:
     """A row of the log, as if this had been the only target."""
     if "target_accuracies" not in row:
         return row
-    return row | {"target_accuracy": row["target_accuracies"][name]}
+    by_class = {name: row["class_accuracies"][name]} if "class_accuracies" in row else {}
+    return row | {"target_accuracy": row["target_accuracies"][name], "class_accuracies": by_class}
 
 
-def _oracle(log: list[Figures]) -> float | None:
-    return evaluate.select(log, "oracle")["target_accuracy"] if log else None
+def balanced(row: Figures, left_out: Collection[str] = ()) -> Figures:
+    """A row of the log, with the balanced figures that evaluate.select prefers. `left_out` has classes' numbers."""
+    by_target = row.get("class_accuracies", {}).values()
+    means = [_mean(value for j, value in by_class.items() if j not in left_out) for by_class in by_target]
+    return row | {"balanced_validation_loss": row["site_balanced_loss"], "balanced_target_accuracy": _mean(means)}
+
+
+def _oracle(log: list[Figures], s: settings.Shared) -> float | None:
+    if not s.oracle:
+        return None
+    rows = [balanced(row) for row in log] if s.balances else log
+    return evaluate.select(rows, "oracle")["target_accuracy"]
 
 
 def _measures(side: str, score: evaluate.Score, split: Split, splits: Splits, is_scored: list[bool]) -> Figures:

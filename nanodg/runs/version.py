@@ -4,5 +4,5 @@ After an edit to the package, run `python tests/test_version.py`. It trains a fe
 Raise NUMBER yourself if the edit changes results that those runs do not show.
 """
 
-NUMBER = 2  # it rises whenever the same settings and data give another result
-FILES = "9992934d"  # a hash of the package's code, without comments, when NUMBER was last confirmed
+NUMBER = 3  # it rises whenever the same settings and data give another result
+FILES = "b438d907"  # a hash of the package's code, without comments, when NUMBER was last confirmed

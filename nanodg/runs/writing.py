@@ -112,7 +112,8 @@ class RunFolder:
             self.path / "run", f"another process is running {self.path}; wait, or give another --out", "--out"
         ):
             if self._has_final_result():
-                raise Error(f"another process has just finished {self.path}; run the command again to see it")
+                message = f"another process has just finished {self.path}; run the command again to see it"
+                raise files.Busy(message, self.path / "run")
             if self.settings.fresh:
                 self._start_again()
             if (self.path / "result.json").exists() or self.staging.exists():

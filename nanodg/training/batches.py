@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from nanodg import console, data, networks
+from nanodg import Error, console, data, networks
 from nanodg.training import contexts, devices
 
 if TYPE_CHECKING:
@@ -121,6 +121,9 @@ def _arrived(index: Index, reading: Future[NDArray[Any]], device: torch.device) 
 class Extras:
     """What a kind of dataset adds to a run's records. Digits and benchmarks add nothing, and nanodg/own has more."""
 
+    def check(self) -> None:
+        """For Splits.check."""
+
     def identity(self) -> list[object]:
         """For the name of the run's folder."""
         return []
@@ -173,6 +176,20 @@ class Splits:
         for name in "train", "validation", "test", "target", "unlabelled":
             setattr(result, name, copy.copy(getattr(self, name)))
         return result
+
+    def untrained_classes(self) -> list[str]:
+        return [name for j, name in enumerate(self.classes) if j not in self.train.y]
+
+    def check(self) -> None:
+        """Stops before training if the run would have nothing sound to report."""
+        for name, target in self.targets().items():
+            if not np.isin(target.y, self.train.y).any():
+                examples = console.join((self.classes[j] for j in np.unique(target.y)), 3)
+                raise Error(
+                    f"no class of the target {name} is in any source, so its accuracy would be 0. It has {examples}. "
+                    f"Give the classes the same names at every site, or --exclude {name}. nanoDG does no regression"
+                )
+        self.extras.check()
 
     def targets(self) -> dict[str, Split]:
         """The labelled images of each held-out domain."""

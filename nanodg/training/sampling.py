@@ -39,11 +39,11 @@ def shares_of_class(y: Index, sites: Index) -> Floats:
     np.add.at(counts, (sites, y), 1)
     natural = counts / counts.sum(0)
     wanted = natural.mean(1)
-    shares = np.stack([_up_to(wanted, MAX_PAIR_REPEATS * of_class) for of_class in natural.T], 1)
+    shares = np.stack([up_to(wanted, MAX_PAIR_REPEATS * of_class) for of_class in natural.T], 1)
     return shares[sites, y] / counts[sites, y]
 
 
-def _up_to(wanted: Floats, limits: Floats) -> Floats:
+def up_to(wanted: Floats, limits: Floats) -> Floats:
     """Shares that sum to 1. They are in proportion to `wanted`, except that some stop at their limits."""
     shares = np.zeros(len(wanted))
     waiting = sorted(np.flatnonzero(limits), key=lambda m: limits[m] / wanted[m])

@@ -62,10 +62,10 @@ def test_means_and_paired_differences():
     shutil.copytree(write("part", "a"), "runs/a copy")
     plain, paired = tables(baseline="erm")
     assert plain.columns == ["a", "b", "mean", "in-domain"] and plain.rows["erm"][0][2] == 4
-    assert plain.rows["new"][2] == pytest.approx((*evaluate.interval(list((base + gain).mean(0))), 3))
-    assert plain.rows["erm"][2] is None and plain.rows["part"] == [(62, None, 1), None, None, None]
+    assert plain.rows["new"][2][:3] == pytest.approx((*evaluate.interval(list((base + gain).mean(0))), 3))
+    assert plain.rows["erm"][2] is None and plain.rows["part"] == [(62, None, 1, None), None, None, None]
     low, high = stats.ttest_rel(base[0] + gain[0], base[0]).confidence_interval()
-    assert paired.rows["new"][0] == pytest.approx((1.5, (high - low) / 2, 3))
+    assert paired.rows["new"][0][:3] == pytest.approx((1.5, (high - low) / 2, 3))
 
 
 def test_different_runs_are_never_averaged():

@@ -189,7 +189,7 @@ def test_a_model_with_one_answer_scores_chance_on_held_out_sources_with_one_clas
     tree(root, "de", classes=["cat"], seed=1)
     folders = [train("unconditional", **own(root, target)) for target in ("a", "a+b", "a+c", "a+d", "a+e")]
     (run,) = selection.checkpoints(grouping.read(folders), LODO)
-    assert run["held_out_source_accuracy"] == 50  # the mean of the four sites' own figures is 75
+    assert run["picked_by"] == 50  # the mean of the four sites' own figures is 75
 
 
 # End to end
@@ -206,9 +206,10 @@ def test_a_search_has_its_own_row_and_so_has_each_value_that_a_flag_fixes(train)
 
 
 def test_a_draw_that_fails_does_not_withhold_the_verdict(train, capsys):
-    jobs = [sweep.Job("erm", [], "unconditional", {"target": "90", "seed": 0, "draw": draw}) for draw in (0, 1)]
-    sweep.report(jobs, [train("unconditional", draw=0), None], False, "validation-accuracy")
-    assert "Best accuracy" in capsys.readouterr().out
+    jobs = [sweep.Job("erm", [], "unconditional", {"target": "c", "seed": 0, "draw": draw}) for draw in (0, 1)]
+    folder = train("unconditional", **own(tree(Path("set")), draw=0, steps=30))
+    sweep.report(jobs, [folder, None], "validation-accuracy")
+    assert "best draw on the held-out sites is draw 0 of seed 0, with 100.00" in capsys.readouterr().out
 
 
 def test_a_search_with_leave_one_domain_out_ends_with_a_command_that_trains_the_chosen_draw(capsys):
@@ -265,3 +266,21 @@ def test_a_site_may_have_a_plus_in_its_name():
     for target, message in ("b+a", "rename that domain"), ("a+z", "unknown --target 'z'"):
         with pytest.raises(Error, match=message):
             load(root, target)
+
+
+@pytest.mark.parametrize("rule", ["oracle", "validation-loss"])
+def test_on_own_data_no_rule_takes_the_model_with_one_answer(rule, train):
+    """Of 100 images, 95 are of class 0. The first checkpoint and the run without balancing always name that class."""
+    tree(Path("set"))
+    one_answer = dict(
+        validation_loss=0.2, site_balanced_loss=1.5, target_accuracy=95, class_accuracies={"c": {"0": 100, "1": 0}}
+    )
+    useful = dict(
+        validation_loss=0.5, site_balanced_loss=0.5, target_accuracy=80, class_accuracies={"c": {"0": 80, "1": 80}}
+    )
+    for balances, rows in (True, [useful, one_answer]), (False, [one_answer] * 2):
+        folder = train("unconditional", **own("set", balance_classes=balances))
+        log = [row | made_up for row, made_up in zip(reading.read_log(folder), rows, strict=True)]
+        (folder / "log.jsonl").write_text("".join(json.dumps(row) + "\n" for row in log))
+    table = comparison.make_tables(grouping.read(["runs"]), rule=rule, choose=True)[0]
+    assert "balanced accuracy" in table.title and next(iter(table.rows.values()))[0].mean == 80

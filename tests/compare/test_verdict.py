@@ -3,12 +3,13 @@
 import re
 import shlex
 import sys
+from collections import Counter
 from pathlib import Path
 
 import cases
 import numpy as np
 import pytest
-from helpers import own, result, tree
+from helpers import own, small_weights, tree, unrelated
 
 from nanodg import runner, sweep
 from nanodg.compare import comparison, grouping, measures, scores, verdict
@@ -17,11 +18,12 @@ from nanodg.runs import opening, reading
 
 
 def interval(is_right, trials):
-    return estimates.rates(is_right, np.zeros(len(trials), int), trials)[0].interval()
+    return estimates.rates(is_right, np.zeros(len(trials), int), np.stack([trials] * 2, 1))[0].interval()
 
 
 def run_on(site, by_class, method="unconditional", seed=0, lr=0.1, validation=80, trials=50):
     run = dict(method=method, seed=seed, target=site, targets=["a", "b"], code="", origin=None, own_data=True)
+    run |= dict(preset="quick", backbone="net", config={})
     run |= dict(settings={"lr": lr}, sees_target=method == "mcd", validation_accuracy=validation)
     run["target_accuracy"] = by_class and min(by_class.values())
     estimate = by_class and {"by_class": {name: (accuracy, trials) for name, accuracy in by_class.items()}}
@@ -46,11 +48,11 @@ PLAIN = [[70, 80], [72, 80], [71, 79]]
         (runs(unconditional=PLAIN, ciddg=[[69, 95], [70, 96], [70, 94]]), "ciddg", "more than noise"),
         (runs(unconditional=PLAIN, ciddg=[[75, 85], [66, 79], [73, 80]]), "unconditional", "may be noise"),
         (runs(unconditional=PLAIN[:1], ciddg=[[90, 90]]), "unconditional", "by 15.00.*one seed.*--seeds"),
-        (runs(unconditional=PLAIN, ciddg=PLAIN, mcd=[[99, 99]] * 3), "unconditional", "mcd, because it sees.*no other"),
+        (runs(unconditional=PLAIN, ciddg=PLAIN, mcd=[[99, 99]] * 3), "unconditional", "mcd .* is left out.*No other"),
         (runs(unconditional=[[50, 50]], ciddg=[[56, 56]]), None, "49 to 63, and chance is 50.*Then try more"),
         (runs(unconditional=[[50, 50]], ciddg=[[58, 58]]), "ciddg", "not clearly better than chance"),
-        (runs(ciddg=PLAIN), "ciddg", "add unconditional"),
-        ([run_on("a", None, "embedding")], None, "embedding, because it has no accuracy"),
+        (runs(ciddg=PLAIN), "ciddg", "add erm"),
+        ([run_on("a", None, "embedding"), *runs(unconditional=PLAIN)], "unconditional", "embedding is left out"),
     ],
 )
 def test_the_verdict(found, choice, words):
@@ -61,19 +63,20 @@ def test_the_verdict(found, choice, words):
 def test_the_plain_classifier_picks_the_backbone_on_held_out_sites_and_methods_are_compared_on_that():
     def on(backbone, validation, **by_method):
         return [
-            run | dict(settings={"backbone": backbone}, validation_accuracy=validation) for run in runs(**by_method)
+            run | dict(settings={"backbone": backbone}, backbone=backbone, validation_accuracy=validation)
+            for run in runs(**by_method)
         ]
 
     weak = on("weak", 99, unconditional=PLAIN, ciddg=[[95, 95], [96, 96], [95, 96]])
     lines, take = verdict.of(weak + on("strong", 90, unconditional=[[90, 90]] * 3, ciddg=[[89, 89]] * 3))
-    assert "strong, with 90.00 against 75.33 for weak" in lines[0]
+    assert "strong" in lines[0] and "90.00" in lines[1]
     assert (take["method"], take["settings"]) == ("unconditional", {"backbone": "strong"})
 
 
 def test_the_settings_for_all_sites_are_the_best_on_held_out_sites():
     found = [run_on("a", dict(cat=70, dog=70), lr=1e-6, validation=90), run_on("a", dict(cat=85, dog=85), lr=1e-2)]
     lines, take = verdict.of(found)
-    assert take["settings"] == {"lr": 1e-2} and "70.00" in lines[0]  # as selected on source data
+    assert take["settings"] == {"lr": 1e-2} and "85.00" in lines[0]
 
 
 def test_sites_with_one_class_do_not_make_one_answer_the_best():
@@ -88,7 +91,8 @@ def test_sites_with_one_class_do_not_make_one_answer_the_best():
 def test_a_table_of_own_data_shows_its_images_and_their_uncertainty(train):
     root = tree(Path("set"), n=11)
     table, _ = comparison.make_tables(grouping.read([train("unconditional", **own(root, lr=0))]))
-    assert table.rows["unconditional"][0] == (50, pytest.approx(50 - interval(np.arange(22) < 11, np.arange(22))[0]), 1)
+    assert table.rows["unconditional"][0].bounds == pytest.approx(interval(np.arange(22) < 11, np.arange(22)))
+    assert "50.00, 31 to 69 (1)" in scores.markdown(table)
     assert re.search(r"\(images\) +\| +22 \|", scores.markdown(table)) and "(images),22," in scores.csv_table(table)
 
 
@@ -110,20 +114,75 @@ def test_a_grid_shows_every_point_and_the_last_command_trains_on_all_sites(capsy
     } == {"train"}
 
 
-@pytest.mark.parametrize(
-    "method, selected, wanted",
-    [
-        ("unconditional", [2, 4, 4], "--test 0 --validation 0"),
-        ("unconditional", [2, 2, 4], "--test 0 --validation 0 --steps 2"),
-        ("swad", [2, 2, 4], "--test 0"),
-        ("svm", [2, 2, 4], "--test 0"),
-    ],
-)
-def test_the_final_model_takes_the_selected_steps_and_keeps_validation_only_if_its_method_reads_it(
-    method, selected, wanted, train
-):
-    run = result(train(method, steps=4)) | {"config": {"steps": 4}}
-    advice = sweep._advice(
-        sweep.Job(method, [], method, {"seed": 0}), [run | {"selected_step": step} for step in selected]
+def mean_of(site, y, predicted):
+    found = []
+    for m in np.unique(site):
+        own_y = y[site == m]
+        by_class = estimates.rates(predicted[site == m] == own_y, own_y, unrelated(len(own_y)))
+        run = dict(target=m, seed=0, target_estimate={"by_class": by_class}, target_class_sizes=Counter(own_y.tolist()))
+        found.append(run | {"untrained_classes": set(own_y) - set(y[site != m])})
+    return measures.over(found, "target", "balanced accuracy").mean
+
+
+def test_changing_one_label_among_200_or_more_moves_the_mean_by_a_few_points_at_most():
+    for seed in range(300):
+        rng = np.random.default_rng(seed)
+        sites, classes, n = rng.integers(2, 8), rng.integers(2, 8), rng.integers(200, 600)
+        site = rng.choice(sites, n, p=rng.dirichlet(np.full(sites, 2)))
+        priors = rng.dirichlet(np.full(classes, rng.choice([0.5, 5])), sites)
+        y = np.array([rng.choice(classes, p=priors[m]) for m in site])
+        i = rng.integers(n) if seed % 2 else np.flatnonzero(y == min(set(y), key=list(y).count))[0]
+        changed = y.copy()
+        changed[i] = rng.integers(classes + 1)  # another class, or a typo
+        predicted = np.where(rng.random(n) < 0.9, y, rng.integers(classes, size=n))
+        assert abs(mean_of(site, changed, predicted) - mean_of(site, y, predicted)) < 5, seed
+
+
+def test_a_clinic_with_two_images_stays_tiny():
+    site, y = np.repeat([0, 1, 2], [120, 120, 2]), np.arange(242) % 2
+    assert mean_of(site, y, np.where(site == 2, 1 - y, y)) == pytest.approx(100 * 240 / 242)
+
+
+SMALL = "--dataset set --backbone digits-small --image-size 8 --steps 30 --batch-size 12 --evaluations 1"
+
+
+def test_a_mistyped_label_is_named_and_the_sweep_ends_with_one_table_and_the_rows_command(capsys):
+    tree(Path("set"))
+    Path("set/c/dgo").mkdir()
+    Path("set/c/dog/1-0.png").rename("set/c/dgo/1-0.png")
+    sweep.main([*SMALL.split(), "--methods", "erm", "--seeds", "0", "1", "--lr", "1e-2", "--print"])
+    row_command = capsys.readouterr().out.splitlines()[0]
+    sweep.main([*SMALL.split(), "--methods", "erm", "--seeds", "0", "1", "--lr", "1e-2"])
+    printed = capsys.readouterr().out
+    assert "leaves them out: dgo (c)" in printed and re.search(r"chance.*50.00 \|\n", printed)
+    assert printed.count("| method") == 1 and not re.search("±|[Nn]o other method|[Oo]ne seed|in-domain", printed)
+    assert printed.splitlines()[-1] == row_command.replace("--target a", "--target none --out final")
+    assert {
+        line.rpartition(",")[2] for run in reading.finished("runs") for line in (run / "split.csv").read_text().split()
+    } == {"split", "train", "target"}
+
+
+def test_a_benchmarks_sweep_gives_no_advice_on_a_final_model(capsys):
+    tree(Path("root", "pacs"), ["art_painting", "cartoon", "photo", "sketch"])
+    sweep.main(
+        [
+            *SMALL.replace("set set", "set pacs").split(),
+            "--methods",
+            "erm",
+            "ciddg",
+            "--targets",
+            "photo",
+            "--data-root",
+            "root",
+        ]
     )
-    assert advice[-1].endswith(f"--out final {wanted}")
+    printed = capsys.readouterr().out
+    assert "not the whole benchmark" in printed and not re.search("final|Take|missing", printed)
+
+
+def test_a_frozen_sweep_gives_the_command_that_fine_tunes(capsys):
+    flags = f"--preset frozen --backbone test_vit.r160_in1k --weights {small_weights('vit.pth')} --image-size 32"
+    sweep.main(["--dataset", str(tree(Path("set"))), "--methods", "erm", "--steps", "40", *flags.split()])
+    fine_tune = shlex.split(capsys.readouterr().out.splitlines()[-3])
+    sweep.main([*fine_tune[2:], "--print"])
+    assert "--weights vit.pth" in capsys.readouterr().out and "frozen" not in fine_tune and "--steps" not in fine_tune

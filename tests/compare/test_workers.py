@@ -11,7 +11,7 @@ import pytest
 from helpers import ROOT, own, python, same_weights, tree
 
 from nanodg import Error, sweep
-from nanodg.compare import workers
+from nanodg.compare import jobs, workers
 from nanodg.own import dealing
 from nanodg.runs import reading
 
@@ -137,6 +137,6 @@ def test_a_worker_reads_and_splits_a_dataset_once_and_gives_what_the_command_giv
     alone = train("unconditional", seed=1, out="alone", **flags)
     calls, split = [], dealing.split
     monkeypatch.setattr(dealing, "split", lambda *given: calls.append(given) or split(*given))
-    workers.dataset.cache_clear()
+    jobs.dataset.cache_clear()
     folders = [sweep.Job("erm", [], "unconditional", flags | {"seed": seed}).train("cpu") for seed in (0, 1)]
     assert len(calls) == 1 and same_weights(folders[1], alone)

@@ -10,7 +10,7 @@ import pytest
 from helpers import load, own, result, rows_and_looks
 from PIL import Image
 
-from nanodg import console, evaluate
+from nanodg import Error, console, evaluate
 from nanodg.datasets.table import Row
 from nanodg.own import copies
 
@@ -29,7 +29,7 @@ def test_a_photos_copies_stay_on_one_side():
 
 def test_the_frames_of_a_fixed_camera_are_split_and_counted_as_other_images_are():
     splits = load(cases.fixed_camera("set"), "none")
-    assert len(set(splits.extras.trials)) == 200
+    assert len(set(splits.extras.trials[:, 0])) == 200
     assert [len(part) for part in (splits.train, splits.validation, splits.test)] == pytest.approx([160, 20, 20], abs=9)
 
 
@@ -83,7 +83,7 @@ def test_losing_much_of_a_rare_class_is_the_users_choice_too():
 
 
 def test_new_frames_of_a_fixed_camera_are_all_scored_once_the_user_says_so(train, capsys):
-    command = [str(train("unconditional", **own(cases.fixed_views("set"), "none"))), "--on", "new"]
+    command = [str(train("unconditional", **own(cases.fixed_views("set"), "none", series="kinds"))), "--on", "new"]
     cases.fixed_views("new", first=1000)
     with pytest.raises(console.Ask, match="of the 100 new images look like") as asked:
         evaluate.main(command)
@@ -102,12 +102,17 @@ def test_a_group_for_each_frame_drops_no_frame():
     assert Counter(side for _, side in splits.assignments) == dict(train=80, validation=10, test=10)
 
 
-def test_the_users_split_loses_no_image_for_its_looks(capsys):
+def test_look_alikes_across_the_users_split_are_asked_about_as_across_a_target(capsys):
     for side in "train", "test":
         cases._tree("set", [side], n=4)
-    Image.open("set/test/cat/0.png").save("set/train/cat/again.jpg", quality=95)
-    assert sides_by(load("set", "none"), lambda row: row.name)["again.jpg"] <= {"train", "validation"}
-    assert "1 held-out images look like training ones: test/cat/0.png" in capsys.readouterr().err
+    for k in range(3):
+        Image.open(f"set/test/cat/{k}.png").save(f"set/train/cat/{k + 10}.jpg", quality=95)
+    with pytest.raises(Error, match="(?s)3 of the .* training images look like held-out.*drop.*keep"):
+        load("set", "none")
+    for answer, sides in ("drop", {"dropped"}), ("keep", {"train", "validation"}):
+        splits = load("set", "none", look_alikes=answer)
+        assert {side for row, side in splits.assignments if row.name.endswith("jpg")} <= sides
+        assert len(splits.test) == sum(row.split == "test" for row, _ in splits.assignments)
 
 
 def test_a_repeated_target_has_the_interval_of_its_photos_in_training_and_scoring(train, capsys):
@@ -124,7 +129,7 @@ def test_roboflows_versions_of_a_photo_stay_together():
     splits = load(cases.folders_for_each_split("set") / "train" / "_classes.csv", "none")
     sides = sides_by(splits, lambda row: row.name.partition(".rf.")[0])
     assert len(sides) == 30 and set(map(tuple, sides.values())) == {("train",), ("validation",), ("test",)}
-    assert len(set(splits.extras.trials)) == 30
+    assert len(set(splits.extras.trials[:, 0])) == 30
 
 
 @pytest.mark.parametrize("frame", [Image.new("RGB", (32, 32)), cases._picture("test card")])

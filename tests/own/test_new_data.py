@@ -89,7 +89,7 @@ def test_scoring_a_run_on_new_data(train, tmp_path, capsys):
     tree(tmp_path / "new", ["swapped"], ("dog", "Cat", "eel"), n=2, seed=2)
     shutil.copytree("new/good/dog", "new/swapped/dog", dirs_exist_ok=True)
     assert [p.label for p in predict.Predictor(folder)("new/swapped/dog")] == ["cat"] * 2 + ["dog"] * 3
-    evaluate.main([str(folder), "--on", "new"])
+    evaluate.main([str(folder), "--on", "new", "--series", "kinds"])
     printed = capsys.readouterr().out
     before, _, precisions = printed.rpartition("| class")
     assert table_rows(precisions)["dog"] == ["60.00", "75.00", "66.67"]  # 6 of 10 answers, and 6 of 8 dogs

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from helpers import deal
 
+from nanodg import settings
 from nanodg.datasets.table import Row
 from nanodg.own import estimates, units
 
@@ -60,7 +61,7 @@ def photos(seed):
 
 @functools.cache
 def sides_of(seed):
-    return deal(table(seed), [], photos(seed))
+    return deal(table(seed), ["elsewhere"], photos(seed), series="groups" if seed % 3 == 1 else "ask")
 
 
 def test_the_tables_cover_the_range():
@@ -135,7 +136,9 @@ def test_only_what_the_target_has_is_dropped():
 
 def test_the_order_of_the_rows_changes_no_split():
     for seed in SEEDS[::7]:
-        assert deal(table(seed)[::-1], [], photos(seed))[::-1] == sides_of(seed), seed
+        assert deal(table(seed)[::-1], ["elsewhere"], photos(seed), series="groups" if seed % 3 == 1 else "ask")[
+            ::-1
+        ] == sides_of(seed), seed
 
 
 def test_a_wrong_likeness_costs_neither_images_nor_validation():
@@ -145,17 +148,20 @@ def test_a_wrong_likeness_costs_neither_images_nor_validation():
             assert deal(rows, [], {row.path: "scene" for row in rows}) == deal(rows), seed
 
 
+KINDS = settings.Shared(series="kinds")
+
+
 def test_repeating_images_narrows_no_interval():
     for seed in SEEDS[::5]:
         rows = table(seed)
         y = np.array([int(row.label[5:]) for row in rows])
         is_right = np.random.default_rng(seed).random(len(rows)) < 0.7
-        again = [row._replace(name=f"copy of {row.name}") for row in rows]
+        again = [row._replace(path=f"copy of {row.path}") for row in rows]
         resaved = [row._replace(content=f"JPEG of {row.content}") for row in rows]
         photo_of = photos(seed) | {f"JPEG of {content}": photo for content, photo in photos(seed).items()}
-        once = estimates.rates(is_right, y, units.trials(rows, photo_of, True))
+        once = estimates.rates(is_right, y, units.trials(rows, photo_of, KINDS))
         thrice = estimates.rates(
-            np.tile(is_right, 3), np.tile(y, 3), units.trials(rows + again + resaved, photo_of, True)
+            np.tile(is_right, 3), np.tile(y, 3), units.trials(rows + again + resaved, photo_of, KINDS)
         )
         assert np.array(list(thrice.values())) == pytest.approx(np.array(list(once.values()))), seed
 
@@ -171,6 +177,8 @@ def test_a_few_subjects_with_many_images_each_stay_whole(kind):
             name = f"{rng.integers(10**9)}.png" if kind == "look-alikes" else kind.format(subject_of[-1], n)
             photo_of[name] = str(subject_of[-1]) if kind == "look-alikes" else name
             rows.append(Row(f"{m}/{j}/{name}", f"site{m}", f"class{j}", name, content=name))
-        sides = deal(rows, [], photo_of)
+        sides = deal(rows, [], photo_of, series="ask" if sites * subjects >= 10 or ".rf." in kind else "groups")
         assert len(set(zip(subject_of, sides, strict=True))) == len(set(subject_of)), seed
-        assert "validation" in sides and sides.count("train") >= 0.66 * len(rows), seed
+        assert "validation" in sides and sides.count("train") >= (0.66 if sites * subjects >= 10 else 0.33) * len(
+            rows
+        ), seed
