@@ -435,7 +435,8 @@ def preset(s: Settings) -> dict[str, Any]:
     return recipe
 
 
-# What `sweep.py --search` draws from. Those of dann, irm and rex are DomainBed's.
+# What `sweep.py --search` draws from. The strengths of dann, irm and rex have DomainBed's ranges.
+# Its warm-up lasts from 1 to 10,000 steps of about 5,000, so it may outlast the run. Ours ends with the run.
 RANGES: dict[str, settings.Ranges] = {
     "adversarial": {"strength": (0.02, 2)},
     "dann": {"strength": (0.01, 100)},

@@ -95,6 +95,7 @@ class DigitSet(NamedTuple):
     transform: Callable[[Tensor, Index, str], Tensor]  # it returns floats in [0, 1], or bytes
     recipe: str  # a key of recipes.DIGITS
     deal: str = "shares"  # a source gets a random share of the images, or "all" of them, or Li et al.'s "counts"
+    labels: Callable[[Index], Index] | None = None  # from the digits to other classes, numbered from 0
 
 
 MONTEIRO = DigitSet(["rotated", "blurred", "inverted", "mirrored", "clean"], "clean", transform, "transformed")
@@ -159,6 +160,8 @@ def digit_domains(s: Any, digits: Digits, sources: list[str], targets: list[str]
     digit_set = DIGIT_SETS[s.dataset]
     if s.clockwise:
         digit_set = digit_set._replace(transform=turn_clockwise)
+    if digit_set.labels is not None:
+        digits = digits._replace(y=np.asarray(digit_set.labels(digits.y), np.int64))
     rng = np.random.default_rng([s.seed, 1])
     held_out = round(digits.train_size * s.validation)
     shuffled = rng.permutation(digits.train_size)

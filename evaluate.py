@@ -1,12 +1,13 @@
-"""Scoring, model selection and intervals. As a script, it makes tables from run folders, or scores a run on new data:
+"""Scoring, model selection and intervals. As a script, it makes tables from run folders, or scores runs on new data:
 
 python evaluate.py runs --baseline unconditional
-python evaluate.py RUN --on new-site/
+python evaluate.py RUNS --on new-site/
 """
 
 import math
 import statistics
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -148,8 +149,9 @@ ON_FLAGS = (*settings.READING, "look_alikes", "series", "pixel_range", "device",
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    from nanodg.compare import comparison, measures  # they build on this file, so they come late
-    from nanodg.runs import opening, registry
+    from nanodg.compare import comparison, measures, new_site  # they build on this file, so they come late
+    from nanodg.own import new_data
+    from nanodg.runs import opening, reading, registry
 
     parser = console.parser(__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUNS", help="run folders, or folders above them")
@@ -160,7 +162,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--baseline", metavar="METHOD", help="add the paired difference from this method")
     parser.add_argument("--choose", action="store_true", help="keep each method's best settings, by that rule")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="where the plot goes (default: table.png in RUNS)")
-    on = parser.add_argument_group("scoring one run on new data")
+    on = parser.add_argument_group("scoring on new data")
     on.add_argument("--on", metavar="DATA", help="a labelled folder or label file, with or without domains")
     on.add_argument("--errors", type=Path, metavar="FILE", help="write a CSV file of the wrong images")
     settings.add_flags(on, ON_FLAGS)
@@ -173,14 +175,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.on is None:
         comparison.show(args.runs, view, args.format, args.plot)
         return
-    if len(args.runs) > 1 or args.format == "latex" or view != comparison.View():
-        raise Error("--on scores one finished run, as markdown or csv; give one RUN, and no flag that compares runs")
-    from nanodg.own import new_data
-
-    run = opening.load(args.runs[0], args.method, args.backbone, args.weights)
     flags = {name: value for name, value in vars(args).items() if name in ON_FLAGS}
     s = settings.from_dict(settings.Shared, {"dataset": args.on, **flags})
-    print(new_data.report(run, s, args.format, args.errors))
+    load = partial(opening.load, method_file=args.method, backbone=args.backbone, weights_file=args.weights)
+    folders = [folder for path in args.runs for folder in reading.finished(path)]
+    if len(folders) == 1 and args.format != "latex" and view == comparison.View():
+        print(new_data.report(load(folders[0]), s, args.format, args.errors))
+        return
+    if args.errors or args.plot or view.rule != comparison.View().rule or view.measure in measures.NOT_RATES:
+        raise Error("--on gives several runs' accuracies alone; leave out --errors, --plot, --selection and --measure")
+    found = new_site.results(args.runs, s, partial(load, among_others=True))
+    print(comparison.printed(comparison.make_tables(found, **view._asdict()), args.format))
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from nanodg import SCRIPTS, Error, console, evaluate, runner, settings
 from nanodg.compare import comparison, grouping, scores, selection, verdict, workers
 from nanodg.compare.jobs import Flags, Job
 from nanodg.own import own_data
+from nanodg.reports import tables
 from nanodg.runs import code_hash, reading, registry
 from nanodg.training import loading
 from nanodg.training.dataset_base import Dataset
@@ -187,7 +188,7 @@ def _with_enough_domains(jobs: list[Job], outcomes: list[workers.Outcome]) -> tu
     kept = [(job, outcome) for job, outcome in pairs if job.method not in left_out]
     problem = f"there are too few sites for {console.join(left_out, 30)}, which must have two sites to train on"
     if not kept:
-        raise Error(f"{problem}; give --methods unconditional self-modulated")
+        raise Error(f"{problem}; give --methods erm self-modulated")
     if left_out:
         console.say(f"{problem}; the other methods have run")
     return [job for job, _ in kept], [outcome if isinstance(outcome, Path) else None for _, outcome in kept]
@@ -236,7 +237,7 @@ def _advice(job: Job, run: grouping.Result) -> list[str]:
         lines.append("Only a head was trained, and fine-tuning often gains more than any method does. To try that:")
         lines.append(console.python_command(SCRIPTS / "sweep.py", [*words, "--methods", job.name]))
     flags |= {"target": "" if "none" in run["targets"] else "none", "out": "final"}
-    lines.append(f"Take {job.method}. Its row is the estimate for this command, which trains it on all sites:")
+    lines.append(f"Take {tables.method_name(job.method)}. This command trains it as in its row, on all sites:")
     return [*lines, job._replace(flags=flags).command()]
 
 

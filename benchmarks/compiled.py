@@ -58,11 +58,10 @@ def main() -> None:
     parser = console.parser(__doc__)
     parser.add_argument("--device", default="auto")
     args = parser.parse_args()
-    console.be_quiet()
     rows = [["loop", "graphs", "difference in the losses", "in the change of the weights"]]
     failed = []
     for name, loop in LOOPS.items():
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory() as scratch, console.quiet():
             graphs, in_losses, in_weights = compare(SHORT | loop | dict(device=args.device, out=scratch, fresh=True))
         rows.append([name, str(graphs), f"{in_losses:.0e}", f"{in_weights:.0e}"])
         if not (graphs > 0 and in_losses < TOLERANCE and in_weights < TOLERANCE):

@@ -89,7 +89,15 @@ def flag_words(flag: str, values: list[str]) -> list[str]:
 
 
 def quoted(words: list[str]) -> str:
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    """A command, as this system's shell reads it."""
+    return " ".join(map(_quoted_for_windows, words)) if os.name == "nt" else shlex.join(words)
+
+
+def _quoted_for_windows(word: str) -> str:
+    """list2cmdline quotes only for spaces, but the shell also acts on characters such as & and (."""
+    if re.fullmatch(r"[\w+=:./\\-]+", word):
+        return word
+    return '"' + subprocess.list2cmdline([f" {word}"]).removeprefix('" ')
 
 
 def python_command(script: Path, words: list[str]) -> str:

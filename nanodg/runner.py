@@ -109,7 +109,6 @@ class Run(Generic[S]):
         self.class_weights: Tensor | None = None  # for the `weight` of F.cross_entropy
         self._adapt = False
         self._has_compiled = False
-        self._backbone_parameters: set[Tensor] = set()  # they learn at --lr
         self._weights_record: dict[str, str] | None = None  # for config.json
         self._unlabelled: Iterator[batches.Batch] | None = None
         self._trunk: features.TrunkSpec | None = None  # the frozen backbone, under --preset frozen
@@ -118,7 +117,8 @@ class Run(Generic[S]):
         """Stops with an explanation unless there are two sources or more."""
         if self.domains < 2:
             problem = f"{self.settings.method} needs two source domains or more, and has only {self.splits.domains[0]}"
-            raise TooFewDomains(f"{problem}; add one, give --target none, or use unconditional or self-modulated")
+            remedy = "add one, or use erm or self-modulated. adaptation.py adapts to a target's unlabelled images"
+            raise TooFewDomains(f"{problem}; {remedy}")
 
     def setup(self, model: M, balanced: bool = False, adapt: bool = False) -> M:
         """Loads the pretrained weights and moves the model to the device.
@@ -160,9 +160,8 @@ class Run(Generic[S]):
 
     def _load_backbones(self, model: nn.Module) -> None:
         s = self.settings
-        pretrained, self._weights_record = weights.load(model, str(s.weights), s.backbone)
-        # Without pretrained weights, the whole backbone is new, and its last layer learns at --lr too.
-        self._backbone_parameters = pretrained or weights.backbone_parameters(model)
+        self._weights_record = weights.load(model, str(s.weights), s.backbone)
+        weights.continue_from_run(model, str(s.weights), self.splits.classes)
         for backbone in weights.backbones(model):
             backbone.freeze(s.freeze)
 
@@ -193,16 +192,17 @@ class Run(Generic[S]):
         given: list[Any] = list(parameters)
         if not isinstance(given[0], dict):
             given = [{"params": given}]
+        in_backbones = weights.backbone_parameters(pretrained=s.weights != "none")
         groups = []
         for group in given:
             trainable = [p for p in group["params"] if p.requires_grad]
-            backbone = [p for p in trainable if p in self._backbone_parameters]
-            added = [p for p in trainable if p not in self._backbone_parameters]
+            backbone = [p for p in trainable if p in in_backbones]
+            added = [p for p in trainable if p not in in_backbones]
             for members, usual_lr in [(backbone, s.lr), (added, s.lr * s.head_lr)]:
                 lr = group.get("lr", usual_lr)
                 l2 = group.get("weight_decay", s.l2)
                 if members:
-                    groups.append(group | {"params": members, "lr": lr, "initial_lr": lr, "weight_decay": l2})
+                    groups.append(group | {"params": members, "lr": lr, "weight_decay": l2})
         if not groups:
             raise Error(f"--freeze {s.freeze:g} leaves a part of {s.method} nothing to train; lower it")
         optimiser: torch.optim.Optimizer
@@ -210,7 +210,8 @@ class Run(Generic[S]):
             optimiser = torch.optim.Adam(groups, betas=(s.beta1, s.beta2), fused=True)
         else:
             optimiser = torch.optim.SGD(groups, momentum=s.beta1, fused=self.device.type == "cuda")
-        self.state.optimisers.append(optimiser)
+        if not self.supervisor.has_begun:  # `step` takes care of any other
+            self.state.add(optimiser)
         return optimiser
 
     def keep(self, module: M) -> M:
@@ -222,7 +223,9 @@ class Run(Generic[S]):
         """The function in the run's precision. In a long run on a recent GPU, it is compiled too."""
         s = self.settings
         is_long = self.steps * s.batch_size * self.splits.train.size**2 > COMPILE_PIXELS
-        if s.compile == "on" or (s.compile == "auto" and is_long and devices.can_compile(self.device)):
+        if s.compile == "on" and not devices.can_compile(self.device):
+            raise Error("--compile on needs a C++ compiler and Python's headers, and on CUDA also Triton; leave it out")
+        if s.compile == "on" or (s.compile == "auto" and is_long and devices.gains_from_compiling(self.device)):
             if not self._has_compiled:  # torch compiles a function eight times at most, and earlier runs count too
                 torch.compiler.reset()
             self._has_compiled = True
@@ -264,6 +267,9 @@ class Run(Generic[S]):
         """
         if not isinstance(loss, Tensor) or not loss.requires_grad:
             raise Error("the loss given to run.step has no gradient; give the tensor, without .item() or .detach()")
+        for optimiser in optimisers:
+            if optimiser not in self.state.all_optimisers():
+                self.state.adopt(optimiser, self.supervisor.lr_factor)
         scaler = self.state.scaler  # it does nothing unless the precision is float16
         parameters = checkpoint.parameters_of(*optimisers)
         share = distributed.share(self.settings.batch_size)  # of the batch; it is 1 with one process
@@ -337,6 +343,6 @@ def _start_momentum(optimiser: torch.optim.Optimizer) -> None:
 
     A method may clear the optimiser's state at any time, so this is checked at every step.
     """
-    if isinstance(optimiser, torch.optim.SGD) and not optimiser.state:
+    if isinstance(optimiser, torch.optim.SGD) and not optimiser.state and not optimiser.defaults["dampening"]:
         for parameter in checkpoint.parameters_of(optimiser):
             optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

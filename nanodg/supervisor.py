@@ -13,7 +13,7 @@ import torch
 
 from nanodg import Error, console, evaluate, networks, settings
 from nanodg.backbones import frozen
-from nanodg.reports import overview, plots, result
+from nanodg.reports import overview, plots, result, tables
 from nanodg.runs import reading, writing
 from nanodg.training import batches, checkpoint, contexts, devices, distributed, features, meter
 
@@ -33,6 +33,7 @@ class Supervisor:
         self.meter = meter.Meter(distributed.share(s.batch_size), device)
         self.signals = checkpoint.Signals()
         self.has_begun = False
+        self.lr_factor = 1.0  # of the schedule, at this step
         self.reads_validation = False  # the method itself needs validation data
         self._cleanup = ExitStack()
 
@@ -93,7 +94,8 @@ class Supervisor:
     def _summary(self, parameters: int) -> str:
         s = self.settings
         heading = (
-            f"{s.method} on {self.splits.name}, {self.splits.held_out or 'nothing'} held out, seed {s.seed}: "
+            f"{tables.method_name(s.method)} on {self.splits.name}, {self.splits.held_out or 'nothing'} held out, "
+            f"seed {s.seed}: "
             f"{parameters:,} parameters, {self.steps:,} steps on {len(self.splits.train):,} images, "
             f"weights {s.weights}, {self.device.type} in {str(self.dtype).removeprefix('torch.')}"
         )
@@ -108,11 +110,11 @@ class Supervisor:
         s = self.settings
         step_seed = np.random.SeedSequence([s.seed, 3, step]).generate_state(1)[0]
         devices.seed(int(step_seed), self.device)
-        factor = schedule(step, self.steps, s.warmup, s.schedule)
-        for optimiser in self.state.optimisers:
+        self.lr_factor = schedule(step, self.steps, s.warmup, s.schedule)
+        for optimiser in self.state.all_optimisers():
             for group in optimiser.param_groups:
                 if group.get("scheduled", True):
-                    group["lr"] = group["initial_lr"] * factor
+                    group["lr"] = group["initial_lr"] * self.lr_factor
 
     def after_batch(self) -> None:
         self._count_step()
@@ -210,7 +212,7 @@ class Supervisor:
         weight_sums = torch.stack([p.sum() for p in self.state.scored_model().parameters()])
         if not weight_sums.isfinite().all():
             raise meter.diverged(self.done, math.nan)
-        if validation.loss is not None and self.state.optimisers:  # without an optimiser, scores need not be logits
+        if validation.loss is not None and self.state.all_optimisers():  # without one, scores need not be logits
             meter.check_loss(validation.loss, self.done, self.state.record)
 
     # After the last batch
@@ -243,7 +245,7 @@ class Supervisor:
         """What result.json says about the run itself. docs/reference.md describes that file."""
         s = self.settings
         record = self.state.record
-        is_timed = record.timed_steps and self.state.optimisers
+        is_timed = record.timed_steps and self.state.all_optimisers()
         speed = record.timed_steps * s.batch_size / record.timed_seconds if is_timed else None
         backbones = frozen.backbone_names(self.state.model)
         return {

@@ -8,7 +8,7 @@ from helpers import DEEP, ROOT, SHALLOW, load, own, python, resolve, result, tre
 
 from nanodg import analyze, supervisor
 from nanodg.runs import reading
-from nanodg.training import sampling
+from nanodg.training import devices, sampling
 
 DEVICE = os.environ.get("NANODG_TEST_DEVICE") or ("cuda" if torch.cuda.is_available() else None)
 pytestmark = pytest.mark.skipif(DEVICE is None, reason="no CUDA card")
@@ -27,6 +27,8 @@ def test_every_method_trains(train, method, precision):
 @pytest.mark.parametrize("method", ["conditional", "ciddg"])
 @pytest.mark.parametrize("mode", ["off", "on"])
 def test_steps_match_the_cpus(train, method, mode):
+    if mode == "on" and not devices.can_compile(torch.device(DEVICE)):
+        pytest.skip("no compiler")
     flags = dict(augment=["none"], optimiser="sgd", validation=0)
     on_card = weights(train(method, device=DEVICE, compile=mode, out="card", **flags))
     torch.testing.assert_close(on_card, weights(train(method, **flags)), atol=1e-4, rtol=1e-3)

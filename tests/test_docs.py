@@ -9,10 +9,12 @@ import runpy
 import shlex
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
-from helpers import ROOT, clone_of_the_code, edit, python, result
+import torch
+from helpers import ROOT, clone_of_the_code, edit, load, python, result
 
-from nanodg import runner, settings, sweep
+from nanodg import data, runner, settings, sweep
 from nanodg.runs import reading, registry
 
 PAGES = [
@@ -115,6 +117,21 @@ def test_the_docs_digit_set_is_one_edit():
     python(clone / "ciddg.py", "--dataset", "faded-digits", "--steps", 2, "--evaluations", 1)
     (folder,) = reading.finished("runs")
     assert (result(folder)["target"], result(folder)["backbone"]) == ("0.2", "digits-dense")
+
+
+def test_the_docs_colored_mnist_has_its_labels_and_colours(monkeypatch):
+    text = (ROOT / "docs" / "new-method.md").read_text("utf-8")
+    snippet = re.search(r"```python\n(def below_five.*?)```", text, re.S)[1]
+    monkeypatch.setattr(data, "DIGIT_SETS", dict(data.DIGIT_SETS))
+    exec(snippet.replace("colored-mnist", "painted-digits"), dict(vars(data)))
+    splits, again = (load("painted-digits", "0.9", image_size=28) for _ in range(2))
+    assert splits.classes == ["0", "1"] and (splits.train.y == again.train.y).all()
+    digits = data.load_digits(settings.request(settings.Shared(dataset="digits")))
+    assert (splits.target.y == (digits.y[digits.train_size :] < 5)).mean() == pytest.approx(0.75, abs=0.07)
+    for split, agreement in (splits.train, 0.85), (splits.target, 0.1):
+        ((x, _, _),) = split.batches([np.arange(len(split))], torch.device("cpu"), None)
+        is_red = (x[:, 0].sum((1, 2)) > 0).numpy()
+        assert (is_red == split.y).mean() == pytest.approx(agreement, abs=0.05)
 
 
 def test_every_method_is_in_the_table():

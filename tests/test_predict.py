@@ -161,7 +161,7 @@ print(extra["classes.json"], "nanodg" in sys.modules)
 
 def run_the_docs_snippet(path):
     text = (ROOT / "docs" / "running.md").read_text("utf-8")
-    (code,) = [block for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL) if "torch.export.load" in block]
+    (code,) = [block for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL) if "classes.json" in block]
     names = {"print": lambda label: names.update(label=label)}
     exec(code.replace("photo.jpg", path).replace("126", "16"), names)
     return names
@@ -216,3 +216,20 @@ def test_a_context_needs_a_set_and_doubts_a_set_of_one_class(train, capsys):
     assert "assumes" not in capsys.readouterr().err
     predictor([picture(k) for k in range(20)])
     assert "assumes that a set is a fair sample" in capsys.readouterr().err
+
+
+def test_the_docs_lines_for_onnx_and_for_another_device(train):
+    import onnxruntime
+
+    predictor = predict.Predictor(train("conditional", **own(tree(Path("set")))))
+    predictor.export("model.pt2")
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "running.md").read_text("utf-8"), re.DOTALL)
+    (code,) = [block for block in blocks if "onnx" in block]
+    names = {}
+    exec(code.replace('"cuda"', '"meta"'), names)  # every tensor must move there too, and no GPU is needed
+    assert names["model"](torch.rand(3, 3, 16, 16, device="meta")).shape == (3, 2)
+    session = onnxruntime.InferenceSession("model.onnx")
+    for n in 1, 5:
+        x = torch.rand(n, 3, 16, 16)
+        (logits,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+        torch.testing.assert_close(torch.from_numpy(logits), predictor.model(x).logits, atol=1e-4, rtol=1e-4)

@@ -4,7 +4,8 @@ Every network takes RGB images in [0, 1].
 """
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -68,7 +69,17 @@ class Standardise(nn.Module):
         self.variance.lerp_((x - self.mean).square().mean(0), 1 / self.batches)
 
 
-class Network(nn.Module):
+class Findable(nn.Module):
+    """A module that is listed in `Findable.alive`, and so is each copy of it. An optimiser gets only tensors."""
+
+    alive: ClassVar[WeakSet["Findable"]] = WeakSet()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:  # copy.deepcopy calls this
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        Findable.alive.add(self)
+
+
+class Network(Findable):
     """images -> stages -> pool -> features -> classify -> logits."""
 
     shapes: list[tuple[int, ...]]  # (C, H, W) after each stage
@@ -156,10 +167,15 @@ class Network(nn.Module):
             raise Error(f"--image-size {size} is too small for this --backbone; raise it") from error
         self.width = self.pool(x).shape[1]
         self.train()
+        Findable.alive.add(self)
 
 
-class Classifier(nn.Linear):
+class Classifier(nn.Linear, Findable):
     """Marks a method's own last layer, such as that of `wide`, so that it gets a last layer's learning rate."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        Findable.alive.add(self)
 
 
 def last_layer(width: int, classes: int) -> nn.Module:

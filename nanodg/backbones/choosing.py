@@ -1,6 +1,9 @@
 """From --backbone and --weights to one backbone's full name. It imports timm only for the names that need it."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 DIGIT_NETS = ("digits-small", "digits-dense", "digits-pooled", "digits-monteiro", "digits-li", "digits-li-narrow")
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
@@ -31,6 +34,9 @@ def from_flags(backbone: str | None, weights: str | None, preset: str) -> dict[s
     """
     if backbone:
         backbone = backbone.removeprefix("timm/")
+    config = run_config(weights) if weights and not backbone else None
+    if config and not config["backbone"].endswith(".py"):  # a user's file runs only if the user names it
+        backbone = config["backbone"]
     if weights and is_timms(weights):
         typed = weights.removeprefix("timm/")
         weights = default_weights(typed, preset)
@@ -40,6 +46,16 @@ def from_flags(backbone: str | None, weights: str | None, preset: str) -> dict[s
         backbone, weights = _from_timm(backbone, weights, preset)
     values = {"backbone": backbone, "weights": weights}
     return {name: value for name, value in values.items() if value}
+
+
+def run_config(weights: str) -> dict[str, Any] | None:
+    """If these weights are a run's model, that run's classes and backbone."""
+    path = Path(weights).expanduser()
+    with suppress(OSError, ValueError, KeyError, TypeError):  # other libraries write a config.json too
+        if path.name == "model.safetensors":
+            config = json.loads(path.with_name("config.json").read_bytes())
+            return {"classes": list(config["classes"]), "backbone": str(config["settings"]["backbone"])}
+    return None
 
 
 def _architecture(name: str) -> str:

@@ -2,7 +2,6 @@
 
 import argparse
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,37 +22,59 @@ def backbones(model: nn.Module) -> list[base.Network]:
     return [part for part in model.modules() if isinstance(part, base.Network) and part.name]
 
 
-def backbone_parameters(model: nn.Module) -> set[Tensor]:
-    """The parameters of the backbones, and of the classifiers that replace their last layers."""
-    classifiers = [part for part in model.modules() if isinstance(part, base.Classifier)]
-    return {parameter for part in [*backbones(model), *classifiers] for parameter in part.parameters()}
+def backbone_parameters(pretrained: bool) -> set[Tensor]:
+    """The parameters that learn at --lr, in every backbone and every copy of one.
 
-
-def load(
-    model: nn.Module, source: str, backbone_flag: str = "", always_bicubic: bool = False
-) -> tuple[set[Tensor], dict[str, str] | None]:
-    """Fills each backbone except its last layer. Returns the parameters filled, and a record for config.json.
-
-    `always_bicubic` is how frozen runs before 0.5 had their position embeddings resampled.
+    Without pretrained weights the whole backbone is new, so its last layer is among them.
     """
-    filled: set[Tensor] = set()
+    found: set[Tensor] = set()
+    for part in list(base.Findable.alive):
+        if isinstance(part, base.Network) and part.name:
+            found.update(_wanted(part).values() if pretrained else part.parameters())
+        if isinstance(part, base.Classifier) and not pretrained:
+            found.update(part.parameters())
+    return found
+
+
+def load(model: nn.Module, source: str, backbone_flag: str = "", always_bicubic: bool = False) -> dict[str, str] | None:
+    """Fills each backbone except its last layer. Returns a record for config.json. old_runs.py has `always_bicubic`."""
     record = None
-    if source == "none":
-        return filled, record
-    for network in backbones(model):
+    for network in backbones(model) if source != "none" else []:
         path = locate(source, network.name, offline_remedy(backbone_flag or network.name, network.name))
         tensors = _read(path)
         _refuse_transformers_names(source, tensors)
         try:
-            filled.update(_fill(network, path, tensors, always_bicubic))
+            _fill(network, path, tensors, always_bicubic)
         except (KeyError, RuntimeError, ValueError) as error:
             problem = f"the weights {source} do not fit {network.name}: {console.reason(error)}"
-            remedy = f"They are of another architecture. Give a file of {network.name} weights, or leave --weights out"
-            if network.name in choosing.RESNETS:  # a file of weights is taken for a ResNet's unless it is named
-                remedy += ". If they are not a ResNet's of this depth, name their architecture as the backbone"
+            remedy = "Name their architecture with --backbone, rename the layers in the file, or leave --weights out"
             raise Error(f"{problem}\n{remedy}") from error
         record = {"name": source, "backbone": network.name, "sha256": files.checksum(path)}
-    return filled, record
+    return record
+
+
+def continue_from_run(model: nn.Module, source: str, classes: list[str]) -> None:
+    """If --weights is a run's model and has the same classes, the layers beyond the backbone are loaded too."""
+    config = choosing.run_config(source)
+    if config is None:
+        if source.endswith("model.safetensors"):
+            console.say(f"there is no run's config.json beside {source} to name its classes, so the last layer is new")
+        return
+    if config["classes"] != classes:
+        console.say(f"{source} has other classes, so only its backbone is loaded, and the last layer is new")
+        return
+    # Most methods call their classifier `task`, and ERM's model is the classifier itself.
+    saved = {key.removeprefix("task."): x for key, x in _read(Path(source).expanduser()).items()}
+    new = []
+    for key, tensor in model.state_dict().items():
+        its_weights = saved.get(key.removeprefix("task."))
+        if its_weights is not None and its_weights.shape == tensor.shape:
+            tensor.copy_(its_weights)
+        else:
+            new.append(key.partition(".")[0])
+    console.say(
+        f"continuing from {source}" + (f"; these parts are new: {console.join(dict.fromkeys(new))}" if new else "")
+    )
 
 
 def _refuse_transformers_names(source: str, tensors: dict[str, Tensor]) -> None:
@@ -83,24 +104,35 @@ def offline_remedy(backbone_flag: str, backbone: str) -> str:
     return f"With a file of {backbone} weights, give --backbone {backbone_flag} --weights FILE"
 
 
-def _fill(network: base.Network, path: Path, tensors: dict[str, Tensor], always_bicubic: bool) -> Iterable[Tensor]:
-    part, last_layers = network.pretrained_part()
-    skipped = re.compile(rf"({'|'.join(last_layers)})\.|.*num_batches_tracked")
-    wanted = {key: value for key, value in part.state_dict(keep_vars=True).items() if not skipped.match(key)}
+def _skipped(network: base.Network) -> re.Pattern[str]:
+    _, last_layers = network.pretrained_part()
+    return re.compile(rf"({'|'.join(last_layers)})\.|.*num_batches_tracked")
+
+
+def _wanted(network: base.Network) -> dict[str, Tensor]:
+    """The tensors that a file of weights fills."""
+    part, _ = network.pretrained_part()
+    skipped = _skipped(network)
+    return {key: value for key, value in part.state_dict(keep_vars=True).items() if not skipped.match(key)}
+
+
+def _fill(network: base.Network, path: Path, tensors: dict[str, Tensor], always_bicubic: bool) -> None:
+    part, _ = network.pretrained_part()
+    wanted = _wanted(network)
     prefix = _prefix(path, tensors, list(wanted))
     own = {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
     state = network.convert(dict(own))
-    misfits = [key for key in wanted if key not in state or state[key].shape != wanted[key].shape]
+    missing = [key for key in wanted if key not in state]
+    reshaped = [key for key in wanted if key in state and state[key].shape != wanted[key].shape]
+    extra = [key for key in state if key not in wanted and not _skipped(network).match(key)]
     # A deeper network has all the layers of a shallower one, so extra layers count too. A wrapper's own do not.
-    extra = [key for key in state if key not in wanted and not skipped.match(key)]
-    misfits += [key for key in extra if hasattr(part, key.partition(".")[0])]
-    if misfits:
-        raise ValueError(f"they differ at {misfits[0]}")
+    if missing or reshaped or any(hasattr(part, key.partition(".")[0]) for key in extra):
+        kinds = {"the file lacks": missing, "only the file has": extra, "the shape differs for": reshaped}
+        raise ValueError("; ".join(f"{kind} {console.join(keys, 3)}" for kind, keys in kinds.items() if keys))
     state = {key: state[key] for key in wanted}
     part.load_state_dict(state if always_bicubic else network.resample(own, state), strict=False)
     body = prefix.removesuffix("model.")  # as a run's model.safetensors has it
     network.take_normalisation(tensors.get(f"{body}mean"), tensors.get(f"{body}std"))
-    return wanted.values()
 
 
 def locate(source: str, backbone: str, remedy: str = "") -> Path:

@@ -8,6 +8,7 @@ from nanodg import Error, console, files
 from nanodg.compare import grouping, latex, measures, scores, selection
 from nanodg.compare.grouping import Result
 from nanodg.compare.measures import Measured
+from nanodg.reports import tables
 from nanodg.runs import reading
 
 FORMATS = {"markdown": scores.markdown, "csv": scores.csv_table, "latex": latex.table}
@@ -33,7 +34,8 @@ def make_tables(found: list[Result], **options: Any) -> list[scores.Scores]:
         made += _tables_of_one_dataset(same_data, view)
     if view.baseline and not any(table.signed for table in made):
         methods = console.join(sorted({run["method"] for run in found}), 30)
-        raise Error(f"nothing to compare with --baseline {view.baseline}; the runs are of {methods}")
+        problem = f"nothing to compare with --baseline {view.baseline}"
+        raise Error(f"{problem}; the runs are of {methods}, and a method needs the baseline on its own backbone")
     return made
 
 
@@ -70,7 +72,9 @@ def _tables_of_one_dataset(found: list[Result], view: View) -> list[scores.Score
     targets = grouping.targets(found)
     name = grouping.dataset_name(found[0])
     set_up = f"on {latex.as_in_papers(name)} ({_set_up(found)}), {how}."
-    base = grouping.find_baseline(rows, view.baseline)
+    partners = grouping.baselines(rows, view.baseline)
+    base = _baseline_text(rows, partners)
+    backbones = {} if view.choose else _backbones(rows)
     own_data = any(run.get("own_data") for run in found)
     spread = scores.STANDARD_ERROR if view.standard_error else scores.INTERVAL
     wanted = [view.measure or "accuracy"]
@@ -98,23 +102,38 @@ def _tables_of_one_dataset(found: list[Result], view: View) -> list[scores.Score
             spread=spread,
             caption=f"Held-out {measure} (%) {set_up}",
             label=f"{name} {measure}",
+            backbones=backbones,
         )
         made.append(table)
-        if base is None or len(rows) == 1:
+        if not partners:
             continue
-        others = {label: row for label, row in figures.items() if label != base}
         differences = scores.Scores(
             title=f"{name}: {measure}, difference from {base}, paired by seed, {how}",
             columns=table.columns,
-            rows={label: _differences(row, figures[base], spread) for label, row in others.items()},
+            rows={label: _differences(figures[label], figures[other], spread) for label, other in partners.items()},
             notes=[],
             signed=True,
             spread=spread,
             caption=f"Difference in {measure} from {latex.as_in_papers(base)}, paired by seed, {set_up}",
             label=f"{table.label} difference",
+            backbones=backbones,
         )
         made.append(differences)
     return made
+
+
+def _backbones(rows: dict[str, list[Result]]) -> dict[str, str]:
+    """Each row's backbone, if they differ."""
+    examples = [members[0] for members in rows.values()]
+    names = {label: grouping.short_backbone(members[0], examples) for label, members in rows.items()}
+    return names if len(set(names.values())) > 1 else {}
+
+
+def _baseline_text(rows: dict[str, list[Result]], partners: dict[str, str]) -> str:
+    bases = list(dict.fromkeys(partners.values()))
+    if len(bases) < 2:
+        return "".join(bases)
+    return f"{tables.method_name(rows[bases[0]][0]['method'])} in the same set-up"
 
 
 def _has_balanced_accuracy(run: Result) -> bool:
@@ -132,7 +151,7 @@ def _set_up(found: list[Result]) -> str:
             kind = "fine-tuned"
         else:
             kind = "randomly initialised"
-        backbones.add(f"{kind} {run['backbone']}")
+        backbones.add(f"{kind} {grouping.short_backbone(run, found)}")
     text = " or ".join(sorted(backbones))
     draws = grouping.draws(found)
     if draws:
@@ -179,10 +198,14 @@ def _images(found: list[Result], column: Column) -> int:
     return sum(sizes.values()) if column == ("summary", "mean") else sizes[column[1]]
 
 
+def printed(made: list[scores.Scores], form: str) -> str:
+    return "\n\n".join(FORMATS[form](table) for table in made)
+
+
 def show(paths: list[str], view: View, form: str, asked_plot: Path | None) -> None:
     found = grouping.read(paths)
     made = make_tables(found, **view._asdict())
-    print("\n\n".join(FORMATS[form](table) for table in made))
+    print(printed(made, form))
     for path in paths:
         for unfinished in reading.unfinished(path):
             console.say(f"left out, because it is unfinished: {unfinished}")

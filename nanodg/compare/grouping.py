@@ -1,6 +1,7 @@
 """The results of many runs: reading them, deciding which may share a table or a row, and naming the rows."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import fields
@@ -8,12 +9,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nanodg import Error, console, data, settings
-from nanodg.reports import published, result
+from nanodg.reports import published, result, tables
 from nanodg.runs import reading, registry
 
 Result = dict[str, Any]  # result.json, with the run's "folder", "config", "code" and "origin"
 T = TypeVar("T")
 SHARED_DEFAULTS = json.loads(json.dumps(vars(settings.Shared())))  # as config.json has them
+FAMILIES = {"dinov2": "DINOv2", "dinov3": "DINOv3", "clip": "CLIP"}
 ACCURACIES = ["validation_accuracy", "in_domain_accuracy", "target_accuracy"]
 
 
@@ -112,9 +114,13 @@ def by_label(found: list[Result], show_settings: bool = True, show_backbone: boo
 
 def label(run: Result, others: list[Result], show_settings: bool = True, show_backbone: bool = False) -> str:
     """The method, and what sets this run apart from the others."""
-    words = _setting_words(run, others) if show_settings else []
-    if show_backbone and any(other["backbone"] != run["backbone"] for other in others):
-        words.append(run["backbone"])
+    words = []
+    if (show_settings or show_backbone) and any(other["backbone"] != run["backbone"] for other in others):
+        words.append(short_backbone(run, others))
+    if run["method"] == "deep-all" and any(other["method"] == "unconditional" for other in others):
+        words.append("deep-all")
+    if show_settings:
+        words += _setting_words(run, others)
     if show_settings and "draws" in run and not all("draws" in other for other in others):
         words.append("search")
     if any(other["method"] == run["method"] and other["code"] != run["code"] for other in others):
@@ -123,14 +129,32 @@ def label(run: Result, others: list[Result], show_settings: bool = True, show_ba
         words.append(f"in {run['origin']}")
     if run["sees_target"]:
         words.append("sees unlabelled target")
-    return f"{run['method']} ({', '.join(words)})" if words else run["method"]
+    name = tables.method_name(run["method"])
+    return f"{name} ({', '.join(words)})" if words else name
+
+
+def short_backbone(run: Result, others: list[Result]) -> str:
+    """The backbone's name as papers write it, unless another backbone among these runs would get the same."""
+    name = _as_in_papers(run["backbone"])
+    is_shared = any(
+        other["backbone"] != run["backbone"] and _as_in_papers(other["backbone"]) == name for other in others
+    )
+    return run["backbone"] if is_shared else name
+
+
+def _as_in_papers(backbone: str) -> str:
+    transformer = re.match(
+        r"vit_(tiny|small|base|large|huge|giant)_patch(\d+)(?:_reg\d)?_(dinov2|dinov3|clip)?", backbone
+    )
+    if transformer:
+        size, patch, family = transformer.groups()
+        return f"{FAMILIES.get(family, '')} ViT-{size[0].upper()}/{patch}".strip()
+    return backbone.replace("resnet", "ResNet-") if re.fullmatch(r"resnet\d+", backbone) else backbone.partition(".")[0]
 
 
 def _setting_words(run: Result, others: list[Result]) -> list[str]:
-    words = [run[key] for key in ("preset", "backbone") if any(other[key] != run[key] for other in others)]
-    already_said = []
-    if run["backbone"] in words:  # its name stands for the backbone and for its weights on the hub
-        already_said = [run["backbone"], f"timm/{run['backbone']}"]
+    words = [run["preset"]] if any(other["preset"] != run["preset"] for other in others) else []
+    already_said = [run["backbone"], f"timm/{run['backbone']}"]  # its name stands for its weights on the hub too
     peers = [other for other in others if _kind(other) == _kind(run)]
     for name in _differing_settings([run, *peers]):
         value = _all_settings(run).get(name, "default")
@@ -142,9 +166,9 @@ def _setting_words(run: Result, others: list[Result]) -> list[str]:
     return words
 
 
-def _kind(run: Result) -> tuple[str, str, bool]:
-    """A label names the settings that differ among runs of one method and preset, in a search or outside it."""
-    return run["method"], run["preset"], "draws" in run
+def _kind(run: Result) -> tuple[str, str, str, bool]:
+    """A label names the settings that differ among the runs of one kind."""
+    return run["method"], run["preset"], run["backbone"], "draws" in run
 
 
 def _all_settings(run: Result) -> dict[str, Any]:
@@ -160,16 +184,41 @@ def _differing_settings(found: list[Result]) -> list[str]:
     return [name for name in sorted(names) if len({str(value.get(name)) for value in values}) > 1]
 
 
-def find_baseline(rows: dict[str, list[Result]], baseline: str | None) -> str | None:
-    """The label of the row that --baseline names, by its method or by its whole label."""
-    if baseline in rows:
-        return baseline
-    method_of = {name: members[0]["method"] for name, members in rows.items()}
-    wanted = baseline and registry.own_name(baseline, method_of.values())
-    matches = [name for name in rows if method_of[name] == wanted]
-    if len(matches) > 1:
-        raise Error(f"--baseline {baseline} fits several rows; give one of {'; '.join(matches)}")
-    return matches[0] if matches else None
+def baselines(rows: dict[str, list[Result]], baseline: str | None) -> dict[str, str]:
+    """For each row, the label of the row that it is compared with.
+
+    --baseline names one row by its whole label, or a method. Then each row gets that method on its own backbone.
+    """
+    first = {name: members[0] for name, members in rows.items()}
+    methods = {run["method"] for run in first.values()}
+    wanted = baseline and registry.own_name(baseline, methods)
+    if wanted == "unconditional" and wanted not in methods:
+        wanted = "deep-all"
+    if wanted not in methods and baseline in rows:
+        return {name: baseline for name in rows if name != baseline}
+    matches = [name for name in rows if first[name]["method"] == wanted]
+    partners = {}
+    for name, run in first.items():
+        candidates = [other for other in matches if chosen_backbone(first[other]) == chosen_backbone(run)]
+        if len(candidates) > 1:
+            alike = [other for other in candidates if _set_up(first[other]) == _set_up(run)]
+            if len(alike) != 1 and name not in matches:
+                raise Error(f"--baseline {baseline} fits several rows; give one of {'; '.join(candidates)}")
+            candidates = alike
+        if candidates and name not in matches:
+            partners[name] = candidates[0]
+    return partners
+
+
+def chosen_backbone(run: Result) -> str:
+    """As --backbone names it. `deep` has a larger one than that."""
+    return run["settings"].get("backbone", SHARED_DEFAULTS["backbone"])
+
+
+def _set_up(run: Result) -> dict[str, Any]:
+    """The settings that every method has, and the data that a run trained on if it is scored on a new site."""
+    names = [*SHARED_DEFAULTS, "trained_on", "without"]
+    return {name: run["settings"].get(name) for name in names if name != "method"}
 
 
 def dataset_name(run: Result) -> str:
@@ -223,7 +272,7 @@ def notes(rows: dict[str, list[Result]]) -> list[str]:
     found = [run for members in rows.values() for run in members]
     lines = [published.WEB_NOTE] if any(published.is_web_pretrained(run) for run in found) else []
     if any(run.get("differs_from_benchmark") for run in found):
-        lines.append("This copy of the dataset is not the whole benchmark, so these are not its figures.")
+        lines.append("This copy of the dataset is not the whole benchmark, so its figures may differ.")
     unscored = dict.fromkeys(f"{name} ({run['target']})" for run in found for name in _unscored_classes(run))
     if unscored:
         lines.append(

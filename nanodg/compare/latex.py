@@ -18,11 +18,10 @@ ESCAPES = {
 }
 IN_CAPITALS = "ciddg coral dann dctn dica g2dm irm kda m3sda mcd mtae sca svm swad pacs vlcs"
 AS_IN_PAPERS = {name: name.upper() for name in IN_CAPITALS.split()} | {
-    "unconditional": "ERM",
     "conditional": "Conditional",
     "self-modulated": "Self-modulated",
     "adversarial": "Adversarial",
-    "deep-all": "DeepA",
+    "constant": "Constant",
     "deep-domain": "DeepD",
     "deep-conditional": "DeepC",
     "deep-normalized": "DeepN",
@@ -39,7 +38,7 @@ TABLE = r"""%% needs \usepackage{booktabs}
 \centering
 \caption{%s}
 \label{tab:%s}
-\begin{tabular}{l%s}
+\begin{tabular}{%s}
 \toprule
 %s \\
 \midrule
@@ -66,17 +65,17 @@ def table(scores: Scores) -> str:
     seed_counts = {cell.seeds for cells in scores.rows.values() for cell in cells if cell and cell.seeds}
     body = []
     for label, cells in scores.rows.items():
-        texts = [escape(as_in_papers(label))]
+        texts = [escape(as_in_papers(name)) for name in scores.names(label)]
         for column, cell in enumerate(cells):
             text = _cell_text(cell, scores.signed, with_seeds=len(seed_counts) > 1)
             texts.append(rf"\textbf{{{text}}}" if _is_best(scores, column, cell) else text)
         body.append(" & ".join(texts) + r" \\")
     if scores.images:
-        body.append(" & ".join([IMAGES, *(f"{count:,}" for count in scores.images)]) + r" \\")
+        body.append(" & ".join([*scores.names(IMAGES), *(f"{count:,}" for count in scores.images)]) + r" \\")
     caption = escape(f"{scores.caption} {_about_cells(scores, seed_counts)}")
     label = re.sub("[^a-z0-9]+", "-", scores.label.lower()).strip("-")
-    header = " & ".join(escape(name) for name in ["Method", *scores.columns])
-    return TABLE % (caption, label, "c" * len(scores.columns), header, "\n".join(body))
+    header = " & ".join(escape(name) for name in [*map(str.capitalize, scores.headings), *scores.columns])
+    return TABLE % (caption, label, "l" * len(scores.headings) + "c" * len(scores.columns), header, "\n".join(body))
 
 
 def _cell_text(cell: Cell | None, signed: bool, with_seeds: bool) -> str:

@@ -30,6 +30,19 @@ class Scores(NamedTuple):
     spread: str = INTERVAL  # what a cell's half-width is
     caption: str = ""  # these two are for LaTeX
     label: str = ""
+    backbones: dict[str, str] | None = None  # of each row, if they differ
+
+    @property
+    def headings(self) -> list[str]:
+        """Of the columns that name a row."""
+        return ["method", "backbone"] if self.backbones else ["method"]
+
+    def names(self, label: str) -> list[str]:
+        """A row's cells in those columns. The backbone moves out of the label, into a column of its own."""
+        if not self.backbones:
+            return [label]
+        backbone = self.backbones.get(label, "")
+        return [label.replace(f" ({backbone})", "", 1).replace(f"({backbone}, ", "(", 1), backbone]
 
     @property
     def legend(self) -> str:
@@ -53,11 +66,11 @@ def cell_text(cell: Cell | None, signed: bool = False) -> str:
 
 
 def markdown(table: Scores) -> str:
-    rows = [["method", *table.columns]]
+    rows = [[*table.headings, *table.columns]]
     for label, cells in table.rows.items():
-        rows.append([label, *(cell_text(cell, table.signed) for cell in cells)])
+        rows.append([*table.names(label), *(cell_text(cell, table.signed) for cell in cells)])
     if table.images:
-        rows.append([IMAGES, *(f"{count:,}" for count in table.images)])
+        rows.append([*table.names(IMAGES), *(f"{count:,}" for count in table.images)])
     return tables.page(
         tables.escape_markdown(table.title),
         [rows],
@@ -69,13 +82,15 @@ def csv_table(table: Scores) -> str:
     parts = ["", " interval" if table.spread == INTERVAL else f" {table.spread}", " seeds"]
     if table.images:
         parts += [" low", " high"]
-    rows = [["method", *(name + part for name in table.columns for part in parts), "table"]]
+    rows = [[*table.headings, *(name + part for name in table.columns for part in parts), "table"]]
     for label, cells in table.rows.items():
         numbers = [number for cell in cells for number in _numbers(cell)[: len(parts)]]
-        rows.append([label, *("" if number is None else str(round(number, 4)) for number in numbers), table.title])
+        texts = ["" if number is None else str(round(number, 4)) for number in numbers]
+        rows.append([*table.names(label), *texts, table.title])
     if table.images:
         blanks = [""] * (len(parts) - 1)
-        rows.append([IMAGES, *(text for count in table.images for text in (str(count), *blanks)), table.title])
+        texts = [text for count in table.images for text in (str(count), *blanks)]
+        rows.append([*table.names(IMAGES), *texts, table.title])
     return tables.page(table.title, [rows], table.notes, "csv")
 
 

@@ -5,10 +5,15 @@ from typing import NamedTuple
 from nanodg import evaluate
 from nanodg.compare import grouping, measures, selection
 from nanodg.compare.grouping import Result
+from nanodg.reports import tables
 
-PLAIN = ("unconditional", "deep-all")
 WHAT_TO_TRY = (
     "Look at the images and labels with data.py. Then try more images, a larger --image-size, or another --backbone."
+)
+ONE_CLASS = 90  # percent; chance is higher only if hardly any image of a second class could be scored
+NO_ESTIMATE = (
+    "Only one class occurs at two sites or more, so this table cannot show whether a model tells the classes apart. "
+    "Score the final model on a new site that has all classes, with evaluate.py --on."
 )
 
 
@@ -21,12 +26,11 @@ class Row(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        return self.run["method"] in PLAIN
+        return self.run["method"] in tables.PLAIN
 
     @property
     def backbone(self) -> str:
-        """As --backbone names it. `deep` has a larger one than that."""
-        return self.run["settings"].get("backbone", grouping.SHARED_DEFAULTS["backbone"])
+        return grouping.chosen_backbone(self.run)
 
 
 def of(found: list[Result]) -> tuple[list[str], Result | None]:
@@ -44,6 +48,8 @@ def of(found: list[Result]) -> tuple[list[str], Result | None]:
     best = _best(rows)
     low, high = best.score.interval()
     chance = best.score.chance or 100 / len(best.run["config"]["classes"])
+    if own_data and chance > ONE_CLASS:
+        return [*lines, NO_ESTIMATE], judge.run
     if len(rows) > 1 or own_data:
         lines.append(f"{best.label} has {'the best' if len(rows) > 1 else 'a mean'} {measure}: {best.score.mean:.2f}.")
     if own_data and low <= chance:
@@ -69,7 +75,7 @@ def _fair_rows(found: list[Result], measure: str) -> tuple[list[str], list[Row]]
     labelled = grouping.by_label(runs)
     lines = []
     if not found[0]["own_data"]:
-        by_backbone = grouping.group(runs, lambda run: run["settings"].get("backbone"))
+        by_backbone = grouping.group(runs, grouping.chosen_backbone)
         chosen = [run for same in by_backbone for run in selection.choose_settings(same)]
         labelled = grouping.by_label(chosen, show_settings=False, show_backbone=True)
         if len(chosen) < len(runs):
@@ -106,7 +112,7 @@ def _against_plain(best: Row, rows: list[Row], chance: float) -> tuple[Row, list
     """The row to take, and why."""
     rivals = [row for row in rows if not row.is_plain]
     if len(rivals) == len(rows):
-        return best, ["To measure a gain over the plain classifier, add erm to --methods."]
+        return best, ["To measure a gain over ERM, add erm to --methods."]
     if best.is_plain:
         return best, ["No other method has shown a gain over it."] if rivals else []
     plain = _best([row for row in rows if row.is_plain])

@@ -54,7 +54,8 @@ BENCHMARKS = {
         ("vlcs",),
         {"Caltech101": 1415, "LabelMe": 2656, "SUN09": 3282, "VOC2007": 3376},
         5,
-        "up to a few GB; by Fang, Xu and Rockmore, under the terms of its four source datasets",
+        "up to a few GB; by Fang, Xu and Rockmore, under the terms of its four source datasets. "
+        "Its address is reported dead, in github.com/facebookresearch/DomainBed/issues/165",
         (
             Remote("VLCS.tar.gz", _VLCS_CHECKSUM, (_DRIVE + "1skwblH1_okBwxWxmRsp9_qi15hyPpxg8",)),
             Remote("VLCS.zip", None, (_DRIVE + "1r0WL5DDqKfSPp9E3tRENwHaXNs1olLZd",)),
@@ -65,7 +66,7 @@ BENCHMARKS = {
         {"Art": 2427, "Clipart": 4365, "Product": 4439, "Real_World": 4357},
         65,
         "about 1 GB; by Venkateswara et al., for non-commercial research and education only",
-        (OnHub("officehome-parquet", "flwrlabs/office-home", "main"),),
+        (OnHub("officehome-parquet", "flwrlabs/office-home", "d430d44779e929b335be368ab3456484e5de36bb"),),
     ),
     "domainnet": Benchmark(
         ("domainnet", "domainnetparquet"),

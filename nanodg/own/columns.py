@@ -199,7 +199,14 @@ def _path_answers(sheet: Sheet, finder: Finder, candidates: list[int], unused: l
     for k in tried:
         images_found[k] = len(_photos(_sample(sheet, k), finder))
     best = [k for k, count in images_found.items() if count == max(images_found.values()) > 0]
-    return [{"path": sheet.header[k]} for k in best or candidates]
+    offered = best or candidates
+    for k in [*candidates, *unused]:
+        lost = [name for name in _sample(sheet, k) if decoding.has_image_suffix(name)]
+        has_only_ids = not any(decoding.has_image_suffix(name) for j in offered for name in _sample(sheet, j))
+        if lost and has_only_ids and not any(finder.find(name) for name in lost):  # ids may fit files by accident
+            problem = f"{sheet.file} names images in its column {sheet.header[k]!r}, but {lost[0]} matches no file"
+            raise Error(f"{problem}. Correct the paths; docs/data.md has a pandas recipe, under Choosing rows")
+    return [{"path": sheet.header[k]} for k in offered]
 
 
 def _class_answers(sheet: Sheet, candidates: list[int], unused: list[int]) -> list[Given]:

@@ -153,6 +153,12 @@ def _question(listing: images.Listing, folders: list[Parts], known: Collection[s
     for level in range(max(map(len, listing.images))):
         lines.append(f"  level {level + 1}: {console.join(sorted(_names_at(level, listing.images)), 5)}")
     lines.append(f"  files: {console.join(next(iter(listing.images.values()))[:3])}")
+    without_classes = sorted(_names_at(0, folders) - {parts[0] for parts in folders if len(parts) > 1})
+    if without_classes and _names_at(1, folders):
+        lines.append(
+            f"If {console.join(without_classes, 3)} is a site without labels, no layout fits. List all images in a "
+            "label file with the columns path, class and domain, leave its classes empty, and use adaptation.py."
+        )
     return Ask("\n".join(lines), choices)
 
 

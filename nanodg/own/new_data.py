@@ -19,6 +19,7 @@ from nanodg.runs import opening
 from nanodg.training import batches, contexts, devices, image_files
 
 THRESHOLDS = (0.0, 0.5, 0.7, 0.9, 0.99)
+MOST_UNKNOWN = 0.9  # of the images; with more, an accuracy says nothing about the model
 ERRORS_HEADER = "path,domain,class,predicted,confidence"
 Array = NDArray[Any]
 Grid = list[list[str]]
@@ -51,10 +52,17 @@ class Answers(NamedTuple):
         return estimates.of(self.logits, self.y, self.trials, classes) if len(self.y) else None
 
 
-def report(run: opening.FinishedRun, s: settings.Shared, form: str, errors: Path | None) -> str:
-    """Tables by domain, by class and by confidence, as "markdown" or "csv". `s` says how to read the data."""
-    if errors:
-        _check_errors_file(errors)
+class Scored(NamedTuple):
+    answers: Answers  # on the images that are new to the run
+    domains: list[str]
+    classes: list[str]  # the model's, and then the others
+    present: list[int]  # the classes that the data has
+    warnings: list[str]  # these come before the tables
+    notes: list[str]
+
+
+def score(run: opening.FinishedRun, s: settings.Shared) -> Scored:
+    """`s` says how to read the data."""
     if s.series == "ask":
         s = replace(s, series=run.settings.series)
     s = replace(s, groups_per_domain=s.groups_per_domain or run.settings.groups_per_domain)
@@ -70,12 +78,14 @@ def report(run: opening.FinishedRun, s: settings.Shared, form: str, errors: Path
     images = _decode(run, s, listed)
     spelling = {label: names.same_class(label, known) for label in images.classes}
     unknown = [label for label in images.classes if spelling[label] not in known]
-    if unknown == images.classes:
-        raise Error(f"{s.dataset} has the classes {console.join(unknown)}, but the run knows {console.join(known)}")
+    unknown_share = np.mean([spelling[row.label] not in known for row in images.rows])
+    lacking = f"{unknown_share:.0%} of the images are of classes that the model lacks: {console.join(unknown)}"
+    if unknown_share > MOST_UNKNOWN:
+        raise Error(f"{lacking}. The run knows {console.join(known)}; rename the classes, or list only those")
     classes = [*known, *unknown]
     number_of = {label: classes.index(spelling[label]) for label in images.classes}
     looks = look_alikes.Looks(decoder.looks(images), listed.root, settings.cache_folder(s))
-    is_new, seen_notes = seen.new_to(run, images.rows, looks, s)
+    is_new, notes = seen.new_to(run, images.rows, looks, s)
     looks.name_those_whose_labels_differ(images.rows)
     answers = Answers(
         paths=np.array([os.path.normpath(listed.root / row.path) for row in images.rows]),
@@ -84,21 +94,28 @@ def report(run: opening.FinishedRun, s: settings.Shared, form: str, errors: Path
         y=np.array([number_of[row.label] for row in images.rows]),
         logits=_logits(run, images, devices.pick(s.device)),
     ).where(is_new)
+    if networks.needs(run.model) == "context":
+        notes.append("this method saw all of each domain's images, without labels, as its context")
+    warnings = [f"{lacking}. They count as errors."] if unknown else []
+    return Scored(answers, list(images.pixels), classes, sorted(set(number_of.values())), warnings, notes)
 
-    domains = list(images.pixels)
+
+def report(run: opening.FinishedRun, s: settings.Shared, form: str, errors: Path | None) -> str:
+    """One run's tables by domain, by class and by confidence, as "markdown" or "csv"."""
+    if errors:
+        _check_errors_file(errors)
+    answers, domains, classes, present, warnings, other_notes = score(run, s)
     domain_grid, notes = by_domain(answers, domains, classes)
-    grids = [domain_grid, by_class(answers, domains, classes, sorted(set(number_of.values()))), by_confidence(answers)]
+    grids = [domain_grid, by_class(answers, domains, classes, present), by_confidence(answers)]
     if len(classes) == 2:
         grids.append(sensitivity_and_specificity(answers, classes))
     grids.append(precision_and_recall(answers, classes))
-    notes += seen_notes + confusions(answers, classes)
+    notes += other_notes + confusions(answers, classes)
     if errors:
         notes += write_errors(errors, answers, classes)
-    if unknown:
-        notes.append(f"the model lacks these classes, so they count as errors: {console.join(unknown)}")
-    if networks.needs(run.model) == "context":
-        notes.append("this method saw all of each domain's images, without labels, as its context")
-    return tables.page(f"{s.dataset}: accuracy (%)", grids, notes, form)
+    if form == "csv":  # it has no title
+        notes = warnings + notes
+    return tables.page("\n\n".join([*warnings, f"{s.dataset}: accuracy (%)"]), grids, notes, form)
 
 
 def _needed_a_layout_for_groups(s: settings.Shared) -> bool:

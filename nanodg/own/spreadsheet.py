@@ -81,7 +81,10 @@ def _text(file: Path, encoding: str | None) -> str:
             return file.read_bytes().decode(encoding).removeprefix("\ufeff")
         except (LookupError, UnicodeError) as error:
             raise Error(f"cannot read {file} as {encoding}: {error}; give another encoding=NAME") from error
-    text, encoding = ftfy.guess_bytes(file.read_bytes())  # Unicode, or else a Western code page; it uses no statistics
+    try:
+        text, encoding = ftfy.guess_bytes(file.read_bytes())  # Unicode, or else a Western code page
+    except UnicodeError as error:
+        raise Error(f"{file} starts as UTF-16, but is cut short or damaged; save it again") from error
     if not encoding.startswith("utf"):
         remedy = "give --columns encoding=NAME, such as cp1250, gbk or shift_jis"
         if re.search("[\x80-\x9f]", text):  # these bytes mean nothing there

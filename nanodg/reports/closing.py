@@ -30,7 +30,8 @@ def table(folders: Sequence[Path], dataset: loading.Dataset, method: str, flags:
     notes = [f"target: {rule}", *notes, *_about_film(folders)]
     if published.is_web_pretrained(first):
         notes.append(published.WEB_NOTE)
-    title = f"{first['method']} on {first['dataset']}, preset {first['preset']}, seed {first['seed']}: accuracy (%)"
+    method_name = tables.method_name(first["method"])
+    title = f"{method_name} on {first['dataset']}, preset {first['preset']}, seed {first['seed']}: accuracy (%)"
     ending = _next_commands(folders[0], first, method, flags) + [f"run: {folder}" for folder in folders]
     return tables.page(title, [rows], [*notes, "", *ending])
 
@@ -62,7 +63,7 @@ def _next_commands(folder: Path, run: dict[str, Any], method: str, flags: dict[s
     if is_on_a_gpu and run["dataset"] == "pacs" and run["preset"] == "quick":
         words = [*settings.words({"dataset": "pacs"} | LARGE_CLIP), "--methods", "erm"]
         lines += ["A frozen CLIP ViT-L/14 gives 98% on PACS:", f"  {console.python_command(sweep, words)}"]
-    if run["method"] not in ("unconditional", "deep-all") and run["target"] is not None:
+    if run["method"] not in tables.PLAIN and run["target"] is not None:
         same_flags = {name: value for name, value in flags.items() if name not in ("method", "fresh")}
         is_as_in_li = run["preset"] == "paper" and registry.methods().get(method) in ("ciddg", "shallow")
         words = [*settings.words(same_flags), "--methods", method, "deep-all" if is_as_in_li else "erm"]

@@ -9,6 +9,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from nanodg.reports import tables
+
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Markers differ too, for when they run out.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
 MARKERS = "osD^vP*X<>h"
@@ -67,7 +69,7 @@ def curves(result: dict[str, Any], rows: Rows) -> bytes:
     not_losses = [name for name in names if name.endswith(rates) or name.startswith(("setting_", "site_"))]
     losses = [name for name in names if name != "step" and name not in not_losses]
     count = 3 if discriminators else 2
-    title = f"{result['method']} on {result['dataset']}, {result['target'] or 'nothing'} held out"
+    title = f"{tables.method_name(result['method'])} on {result['dataset']}, {result['target'] or 'nothing'} held out"
     png = BytesIO()
     with figure(png, 4.2 * count, 3.4, title, layout=None) as drawing:  # an automatic layout draws it all twice
         drawing.subplots_adjust(left=0.16 / count, right=0.99, bottom=0.13, top=0.84, wspace=0.24)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from nanodg import console
 
+PLAIN = ("unconditional", "deep-all")
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")  # a spreadsheet would run a cell that starts so
 
 
@@ -76,3 +77,8 @@ def csv_line(cells: Sequence[object]) -> str:
     line = io.StringIO()
     csv.writer(line).writerow(cells)  # with its default line ending, it quotes both \r and \n
     return line.getvalue().removesuffix("\r\n")
+
+
+def method_name(method: str) -> str:
+    """The two papers call the plain classifier `unconditional` and `deep-all`. Tables call it ERM."""
+    return "ERM" if method in PLAIN else method

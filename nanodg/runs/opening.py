@@ -25,11 +25,18 @@ class FinishedRun(NamedTuple):
     model: nn.Module
 
 
-def load(path: str | Path, method_file: File = None, backbone: File = None, weights_file: File = None) -> FinishedRun:
+def load(
+    path: str | Path,
+    method_file: File = None,
+    backbone: File = None,
+    weights_file: File = None,
+    among_others: bool = False,
+) -> FinishedRun:
     """The one finished run at or below a path, with its model ready to predict from images.
 
     A method's or a backbone's file outside nanoDG is run only if the caller names it.
     `weights_file` is for a frozen run whose backbone's weights are no longer where they were.
+    `among_others` says that the files are meant for those of several runs that need them.
     """
     folders = reading.finished(path)
     if len(folders) > 1:
@@ -37,7 +44,7 @@ def load(path: str | Path, method_file: File = None, backbone: File = None, weig
     folder = folders[0]
     config = reading.read_json(folder / "config.json")
     result = reading.read_json(folder / "result.json")
-    module = _method_module(folder, config, method_file)
+    module = _method_module(folder, config, method_file, among_others)
     tensors = _read_weights(folder / "model.safetensors", result)
     values = _saved_settings(folder, config, backbone)
     is_same_code = config.get("code") == code_hash.of(*registry.code_of(module, str(values.get("backbone"))))
@@ -52,7 +59,7 @@ def load(path: str | Path, method_file: File = None, backbone: File = None, weig
         raise _code_has_changed(folder, config) from error
     if s.preset == "frozen":
         model = frozen.WithTrunk(_trunk(folder, config, s, model, weights_file), model)
-    elif weights_file is not None:
+    elif weights_file is not None and not among_others:
         raise Error(f"{folder} holds all of its weights; leave --weights out")
     # The weights fit. But an edit to a forward pass would still change what they predict.
     if "reference_logits" in result and not is_same_code:
@@ -117,8 +124,8 @@ def saved_sides(folder: Path) -> dict[str, str]:
         }
 
 
-def _method_module(folder: Path, config: dict[str, Any], method_file: str | Path | None) -> ModuleType:
-    if method_file is not None:
+def _method_module(folder: Path, config: dict[str, Any], method_file: File, among_others: bool) -> ModuleType:
+    if method_file is not None and (config.get("method_file") or not among_others):
         module, _ = registry.find(method_file)
         with reading.checked(folder / "config.json"):
             method = config["settings"]["method"]

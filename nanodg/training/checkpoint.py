@@ -42,11 +42,51 @@ class State:
         self.scaler = scaler
         self.record = History()
         self.optimisers: list[torch.optim.Optimizer] = []
+        self.adopted: dict[str, torch.optim.Optimizer] = {}  # those first seen in run.step, by their parameters' names
+        self._saved_adopted: dict[str, Checkpoint] = {}  # their states in the checkpoint, until they are seen again
         self.extras = nn.ModuleList()  # other state of the method
         self.best: dict[str, Tensor] = {}  # the weights that source validation has selected so far
         self.mean: nn.Module | None = None  # the average of the weights
         if average:
             self.mean = copy.deepcopy(model).eval().requires_grad_(False)
+
+    def all_optimisers(self) -> list[torch.optim.Optimizer]:
+        return [*self.optimisers, *self.adopted.values()]
+
+    def add(self, optimiser: torch.optim.Optimizer) -> None:
+        """For an optimiser that is made before the first batch."""
+        for group in optimiser.param_groups:
+            group["initial_lr"] = group["lr"]
+        self.optimisers.append(optimiser)
+
+    def adopt(self, optimiser: torch.optim.Optimizer, lr_factor: float) -> None:
+        """Schedules and saves an optimiser from its first step on. In a resumed run, it gets its state back."""
+        key = self._key(optimiser)
+        rates = [group["lr"] for group in optimiser.param_groups]
+        if key in self._saved_adopted:
+            saved = self._saved_adopted.pop(key)
+            optimiser.load_state_dict(_for_this_device(optimiser, saved) | {"param_groups": saved["param_groups"]})
+        for group, lr in zip(optimiser.param_groups, rates, strict=True):
+            is_as_made = group.setdefault("initial_lr", lr) == lr  # otherwise the method sets the rate itself
+            group["lr"] = lr * lr_factor if is_as_made and group.get("scheduled", True) else lr
+        self.adopted[key] = optimiser
+
+    def _key(self, optimiser: torch.optim.Optimizer) -> str:
+        """What a resumed run knows an optimiser by. One that could not be resumed exactly is refused."""
+        kind = type(optimiser).__name__
+        saved = nn.ModuleList([self.model, self.extras])
+        names: dict[Tensor, str] = {p: name for name, p in saved.named_parameters()}
+        if isinstance(optimiser, torch.optim.LBFGS):
+            raise Error(f"{kind} computes the loss again and again, and run.step has only one; use another optimiser")
+        if any("initial_lr" in group for group in optimiser.param_groups):  # every scheduler of torch's sets that
+            raise Error(f"the scheduler of {kind} cannot be resumed; use --schedule, or set the rate from run.done")
+        if any(p not in names for p in parameters_of(optimiser)):
+            raise Error(f"{kind} trains parameters that no checkpoint would hold; give their module to run.keep")
+        key = " ".join([kind, *(names[p] for p in parameters_of(optimiser))])
+        if key in self.adopted:
+            remedy = "make one before the loop, and call optimiser.state.clear() to start it again"
+            raise Error(f"a second {kind} on the same parameters cannot be resumed; {remedy}")
+        return key
 
     @torch.no_grad()
     def update_mean(self) -> None:
@@ -78,11 +118,14 @@ class State:
         return [self.model, self.extras, self.scaler, *self.optimisers, *([self.mean] if self.mean is not None else [])]
 
     def save(self) -> Checkpoint:
-        return {"record": vars(self.record), "best": self.best, "parts": [part.state_dict() for part in self._parts()]}
+        parts = [part.state_dict() for part in self._parts()]
+        adopted = self._saved_adopted | {key: optimiser.state_dict() for key, optimiser in self.adopted.items()}
+        return {"record": vars(self.record), "best": self.best, "parts": parts, "adopted": adopted}
 
     def load(self, saved: Checkpoint) -> None:
         self.record = History(**saved["record"])
         self.best = saved["best"]
+        self._saved_adopted = saved["adopted"]
         for part, state in zip(self._parts(), saved["parts"], strict=True):
             if isinstance(part, torch.optim.Optimizer):
                 state = _for_this_device(part, state)
@@ -95,7 +138,8 @@ def _for_this_device(optimiser: torch.optim.Optimizer, saved: Checkpoint) -> Che
     parameters = parameters_of(optimiser)
     for i, moments in saved["state"].items():
         for name in moments.keys() - {"step"}:
-            moments[name] = torch.empty_like(parameters[i]).copy_(moments[name])
+            if isinstance(moments[name], Tensor) and moments[name].shape == parameters[i].shape:
+                moments[name] = torch.empty_like(parameters[i]).copy_(moments[name])
     return optimiser.state_dict() | {"state": saved["state"]}
 
 

@@ -127,13 +127,17 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 def can_compile(device: torch.device) -> bool:
-    """Compiling for CUDA needs Triton, a GPU that it supports, a C compiler and Python's headers."""
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < AMPERE:
-        return False
-    has_triton = importlib.util.find_spec("triton") is not None
-    has_compiler = bool(shutil.which("gcc") or shutil.which("clang"))
+    """torch.compile needs a compiler and Python's headers, and Triton for CUDA."""
     has_headers = os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h"))
-    return has_triton and has_compiler and has_headers
+    if device.type == "cuda":
+        has_triton = importlib.util.find_spec("triton") is not None
+        return has_headers and has_triton and bool(shutil.which("gcc") or shutil.which("clang"))
+    usual = {"Windows": "cl", "Darwin": "clang++"}.get(platform.system(), "g++")  # as torch looks for it
+    return has_headers and bool(shutil.which(os.environ.get("CXX", usual)))
+
+
+def gains_from_compiling(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= AMPERE and can_compile(device)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
+import torch
 
 from nanodg import data, settings
 from nanodg.datasets import names
@@ -43,8 +44,11 @@ class DigitSet(Dataset):
     def make_splits(self, target: str | None, saved_sides: Mapping[str, str]) -> Splits:
         s = self.settings
         digits = data.load_digits(settings.request(s))
-        domains = data.digit_domains(s, digits, self.sources(target), self.held_out(target))
-        splits = self.assemble(domains, target, s.dataset, list("0123456789"), digits.fingerprint)
+        with torch.random.fork_rng(devices=[]):  # a digit set may draw its labels or its looks with torch.rand
+            torch.default_generator.manual_seed(s.seed)
+            domains = data.digit_domains(s, digits, self.sources(target), self.held_out(target))
+        classes = [str(j) for j in range(1 + max(domain.labels.max(initial=0) for domain in domains.values()))]
+        splits = self.assemble(domains, target, s.dataset, classes, digits.fingerprint)
         in_target = [domains[name] for name in self.held_out(target)]
         splits.unlabelled = self.unlabelled(in_target, [np.arange(len(domain.labels)) for domain in in_target])
         return splits

@@ -230,3 +230,16 @@ def test_the_chosen_settings_are_saved_beside_the_plot():
     evaluate.main(["runs", "--choose"])
     (chosen,) = json.loads(Path("runs/table-settings.json").read_text())
     assert chosen["settings"]["lr"] == 2 and chosen["target"] == "a"
+
+
+def test_each_method_is_paired_with_erm_on_its_own_backbone(capsys):
+    backbones = {"vit_small_patch14_dinov2.lvd142m": 70, "vit_base_patch32_clip_quickgelu_224.openai": 90}
+    for (backbone, accuracy), target in itertools.product(backbones.items(), "ab"):
+        write("unconditional", target, 0, accuracy, {"backbone": backbone}, backbone=backbone)
+        write("ciddg", target, 0, accuracy + accuracy / 10, {"backbone": backbone}, backbone=backbone)
+    _, paired = tables(baseline="erm")
+    gains = {label: cells[0].mean for label, cells in paired.rows.items()}
+    assert gains == {"ciddg (DINOv2 ViT-S/14)": 7, "ciddg (CLIP ViT-B/32)": 9}
+    evaluate.main(["runs", "--baseline", "erm", "--format", "latex"])
+    latex = capsys.readouterr().out
+    assert "Method & Backbone & a & b" in latex and "ERM & CLIP ViT-B/32 & " in latex and "quickgelu" not in latex

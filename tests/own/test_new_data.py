@@ -110,3 +110,30 @@ def test_scoring_a_run_on_new_data(train, tmp_path, capsys):
     assert [table_rows(printed)[name][0] for name in ("c", "all domains")] == ["20", "24"]
     with pytest.raises(Error, match="has the classes x, y, but the run knows cat, dog"):
         evaluate.main([str(folder), "--on", str(tree(tmp_path / "other", classes="xy"))])
+
+
+def test_several_runs_get_a_row_for_each_method(train, capsys):
+    tree(Path("set"))
+    tree(Path("new"), ["d"], seed=1)
+    alone = {}
+    for method, seed in ("erm", 0), ("erm", 1), ("ciddg", 0), ("ciddg", 1):
+        folder = train(method, **own(Path("set"), target="none", seed=seed, steps=2))
+        capsys.readouterr()
+        evaluate.main([str(folder), "--on", "new", "--format", "csv"])
+        alone[method, seed] = float(next(csv.DictReader(capsys.readouterr().out.splitlines()))["accuracy"])
+    evaluate.main(["runs", "--on", "new", "--format", "csv", "--measure", "accuracy"])
+    rows = {row["method"]: row for row in csv.DictReader(capsys.readouterr().out.splitlines())}
+    for name, method in ("ERM", "erm"), ("ciddg", "ciddg"):
+        assert float(rows[name]["d"]) == pytest.approx((alone[method, 0] + alone[method, 1]) / 2, abs=0.01)
+        assert rows[name]["d seeds"] == "2"
+
+
+def test_classes_that_the_model_lacks_are_named_first_and_too_many_stop(train, capsys):
+    folder = str(train("erm", **own(tree(Path("set")))))
+    capsys.readouterr()
+    evaluate.main([folder, "--on", str(tree(Path("half"), ["d"], ["cat", "fox"], seed=1))])
+    assert capsys.readouterr().out.startswith("50% of the images are of classes that the model lacks: fox")
+    tree(Path("most"), ["d"], ["fox", "hen"], seed=2)
+    tree(Path("most"), ["d"], ["cat"], n=1, seed=3)
+    with pytest.raises(Error, match="95% of the images.*The run knows cat, dog"):
+        evaluate.main([folder, "--on", "most"])
