@@ -1,7 +1,8 @@
 """Conditional invariant deep domain generalization: Li, Tian, Gong, Liu, Liu, Zhang and Tao, ECCV 2018.
 
-Remove the domain, class by class. Discriminators learn to name the domain from the features T(X), and the
-features learn to defeat them, so that P(T(X)|Y) becomes the same in every source.
+CIDDG removes the domain from the features, separately for each class. Discriminators learn to predict the domain
+from the features T(X), and the feature extractor learns to make them fail, so that P(T(X)|Y) becomes the same in
+every source domain. The tutorial in docs/ explains why.
 
     python ciddg.py --dataset rotated-mnist --target 90
 
@@ -11,7 +12,7 @@ That default run is made for two CPU cores, and departs from the paper. `--prese
 - The discriminators are 64 or 128 wide, not 1,024.
 - The paper's update is Eq. 17, one step for all: `train_together`. The default is `train_in_turns`. There the
   discriminators read normalised features, and take two steps of their own Adam on recent batches before each step
-  of the network. lambda is left out of their steps.
+  of the network. Their steps are not scaled by lambda.
 - The optimiser is Adam, and the reversed gradient rises from 0 to 1 over training.
 
 The paper's symbols: C source domains, indexed by m; L classes, indexed by j; N_j^m training images of class j
@@ -73,9 +74,10 @@ def marginal_loss(logits: Tensor, y: Tensor, d: Tensor, counts: Tensor, betas: T
 def total_loss(l_cla: Tensor, l_con: Tensor, l_norm: Tensor, lam: float) -> Tensor:
     """Eq. 15 with the domain terms negated: L_cla + lambda (l_con + l_norm). All are scalars.
 
-    The paper's L_con and L_norm are log-likelihoods, and l_con and l_norm are cross-entropies: hence the plus sign.
-    A step down it makes the discriminators better. The features lie before `reverse`, so they make them worse.
-    That step is Eq. 17.
+    The paper's L_con and L_norm are log-likelihoods, so with the cross-entropies l_con and l_norm, Eq. 15 reads
+    L_cla - lambda (l_con + l_norm). The features minimise that, and the discriminators maximise it (Eq. 16).
+    Here the sign is a plus, so that gradient descent trains the discriminators. The gradient reversal layer gives the
+    features their minus sign back, so they learn to increase both domain losses. One such step is Eq. 17.
     """
     return l_cla + lam * (l_con + l_norm)
 
@@ -95,7 +97,7 @@ class GradientReversal(torch.autograd.Function):
 
 
 def reverse(x: Tensor, factor: Tensor | float = 1.0) -> Tensor:
-    """The gradient reversal layer. What follows it lowers a loss, and what comes before it raises that loss."""
+    """The gradient reversal layer. The layers after it learn to decrease a loss, and those before it to increase it."""
     return GradientReversal.apply(x, torch.as_tensor(factor))
 
 
@@ -135,7 +137,7 @@ class Heads(nn.Module):
 
     def forward(self, x: Tensor, which: Tensor) -> Tensor:
         """Sends image i through network which[i]. x: (B, widths[0]) and which: (B,). Returns (B, widths[-1])."""
-        # Each network reads all images. That is more arithmetic than copying one for each image, but far less memory.
+        # Every network processes all images. Copying the weights for each image would take far more memory.
         h = x.expand(len(self.weights[0]), -1, -1)  # (heads, B, width)
         for k in range(len(self.weights)):
             if k > 0:
@@ -162,30 +164,50 @@ class Model(nn.Module):
 
 
 def adversarial_loss(
-    model: Model, out: networks.Output, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
+    model: Model,
+    l_cla: Tensor,
+    features: Tensor,
+    y: Tensor,
+    d: Tensor,
+    counts: Tensor,
+    betas: Tensor,
+    lam: float,
+    factor: Tensor | float,
 ) -> tuple[Tensor, adversary.Parts]:
-    """Figure 1 and Eq. 15, for out = model(x). Returns the total, and its parts for the log."""
-    l_cla = F.cross_entropy(out.logits, y, label_smoothing=s.label_smoothing)
-    features = reverse(out.features, ramp(progress) if s.ramp else 1.0)
+    """The bottom of Figure 1, and Eq. 15. Returns the total, and each discriminator's part for the log.
+
+    l_cla: the classifier's cross-entropy. features: (B, width), T(x). factor: it scales the reversed gradient.
+    """
+    features = reverse(features, factor)
     l_con = l_norm = torch.zeros_like(l_cla)
-    parts = adversary.Parts(l_cla)
-    if model.conditional is not None:  # each image meets the discriminator of its own class
+    parts = {}
+    if model.conditional is not None:  # each image goes to the discriminator of its own class
         logits = model.conditional(features, y)
         l_con, weights = conditional_loss(logits, y, d, counts)
-        parts.conditional = (l_con, logits, weights)
-    if model.marginal is not None:  # all images meet this one, weighted by beta
+        parts["conditional"] = (l_con, logits, weights)
+    if model.marginal is not None:  # all images go to this discriminator, weighted by beta
         logits = model.marginal(features)
-        l_norm, weights = marginal_loss(logits, y, d, counts, betas_for(s, counts))
-        parts.marginal = (l_norm, logits, weights)
-    return total_loss(l_cla, l_con, l_norm, lambda_for(s, counts)), parts
+        l_norm, weights = marginal_loss(logits, y, d, counts, betas)
+        parts["marginal"] = (l_norm, logits, weights)
+    return total_loss(l_cla, l_con, l_norm, lam), parts
+
+
+def batch_loss(
+    model: Model, out: networks.Output, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
+) -> tuple[Tensor, dict[str, meter.Term]]:
+    """Eq. 15 under the run's settings, for out = model(x). Returns the total, and the terms for the log."""
+    l_cla = F.cross_entropy(out.logits, y, label_smoothing=s.label_smoothing)
+    betas = betas_for(s, counts)
+    factor = ramp(progress) if s.ramp else 1.0
+    loss, parts = adversarial_loss(model, l_cla, out.features, y, d, counts, betas, lambda_for(s, counts), factor)
+    return loss, {"task": l_cla.detach(), **adversary.to_log(parts, y, d, counts, betas)}
 
 
 def objective(
     model: Model, x: Tensor, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
 ) -> tuple[Tensor, dict[str, meter.Term]]:
-    """All of Figure 1, from the images x. Returns Eq. 15, and what to log."""
-    loss, parts = adversarial_loss(model, model(x), y, d, counts, progress, s)
-    return loss, parts.to_log(y, d, counts, betas_for(s, counts))
+    """All of Figure 1, from the images x."""
+    return batch_loss(model, model(x), y, d, counts, progress, s)
 
 
 def train_together(run: runner.Run[Settings], model: Model) -> None:
@@ -198,10 +220,10 @@ def train_together(run: runner.Run[Settings], model: Model) -> None:
 
 
 def train_in_turns(run: runner.Run[Settings], model: Model) -> None:
-    """Our update, which every preset but `paper` takes: the discriminators and the network take turns.
+    """Our update, which every preset but `paper` uses: the discriminators and the network take turns.
 
-    With Eq. 17's single step the discriminators lag behind, and the features evade them without losing the domain.
-    Here they read normalised features, and first take steps of their own on recent batches, without lambda.
+    With Eq. 17's single step, the features change faster than the discriminators can follow, and so fool them while
+    still carrying the domain. Here the discriminators first take steps of their own on recent, normalised features.
     """
     s = run.settings
     counts = run.counts
@@ -220,11 +242,11 @@ def train_in_turns(run: runner.Run[Settings], model: Model) -> None:
     forward = run.compile(model)
     for x, y, d in run:
         out = forward(x)
-        # Their turn: some steps down discriminators_loss. They read the features through a layer norm.
+        # The discriminators' turn: a few steps on discriminators_loss. They read the features through a layer norm.
         normalised = discriminators.catch_up(out.features, y, d)
         out = networks.Output(out.logits.float(), normalised)
-        loss, parts = adversarial_loss(model, out, y, d, counts, run.progress, s)
-        run.step(loss, optimiser, **parts.to_log(y, d, counts, betas_for(s, counts)))  # the network's turn
+        loss, log = batch_loss(model, out, y, d, counts, run.progress, s)
+        run.step(loss, optimiser, **log)  # the network's turn
 
 
 def train(run: runner.Run[Settings]) -> None:
@@ -260,7 +282,7 @@ def _marginal_discriminator(s: Settings, features: int, classes: int, domains: i
 
 
 def _discriminator_width(s: Settings, classes: int) -> int:
-    """There is one for each class, and 345 of the paper's size would have 1.8 billion weights."""
+    """Each class has a discriminator. At the paper's width, DomainNet's 345 would have 1.8 billion weights."""
     if not s.narrow_heads:
         return s.head_width
     fair_share = 11 * 1024 // classes  # so up to 11 classes keep the paper's width
@@ -289,7 +311,7 @@ def betas_for(s: Settings, counts: Tensor) -> Tensor:
 
 
 def _number_of_terms(s: Settings, counts: Tensor) -> int:
-    """sum_j L_con adds up L C mean cross-entropies, and L_norm adds up C. So lambda must shrink as those grow."""
+    """sum_j L_con adds up L C mean cross-entropies, and L_norm adds up C. So lambda must shrink as L and C grow."""
     C, L = counts.shape
     terms = 0
     if s.method in WITH_CONDITIONAL_LOSS:
@@ -302,11 +324,11 @@ def _number_of_terms(s: Settings, counts: Tensor) -> int:
 # `quick`, `frozen` and `best` add these to the tables in nanodg/recipes.py, except for deep-all.
 ON_DIGITS = dict(strength=0.5, discriminator_steps=2, head_width=64)
 ON_IMAGES = dict(strength=0.5, discriminator_steps=2, head_width=128)
-ON_FEATURES = dict(strength=1.5, discriminator_steps=1, head_width=64)  # `frozen`, where they are most of the work
+ON_FEATURES = dict(strength=1.5, discriminator_steps=1, head_width=64)  # under `frozen` they dominate the cost
 
 # `paper`. The paper gives the networks and the splits. Lambda, the learning rate and the length are our choice.
 PAPER = dict(optimiser="sgd", batch_size=64, l2=5e-4, head_width=1024, ramp=False, strength=0.1, validation=0.0)
-# Table 1's were chosen in the narrow network, with 90 degrees excluded and 60 held out.
+# We tuned the values for Table 1 in the narrow network, with 90 degrees excluded and 60 held out.
 TABLE_1 = PAPER | dict(backbone="digits-li", lr=0.02, steps=8000, warmup=0.05, schedule="cosine")
 TABLE_1 |= dict(strength=0.3, ramp=True)
 TABLE_3 = PAPER | dict(backbone="alexnet", image_size=227, augment=("crop", "flip"), lr=1e-3, epochs=30.0, test=0.0)

@@ -245,7 +245,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = console.parser(__doc__)
     known = ", ".join([*registry.methods(), *registry.EXAMPLES])
     help_text = f"from {known}; or FILE.py, or FILE.py:METHOD, for a method of your own"
-    default = ["conditional", "unconditional"]
+    default = ["conditional", "erm"]
     parser.add_argument("--methods", "--method", nargs="+", default=default, metavar="METHOD", help=help_text)
     parser.add_argument("--targets", "--target", nargs="+", help="A+B holds out two at once (default: each in turn)")
     parser.add_argument("--seeds", "--seed", nargs="+", type=int, default=[0])

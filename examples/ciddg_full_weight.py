@@ -5,9 +5,9 @@
 The network gets the gradient of Eq. 17, and the discriminators get one that is 1 / lambda times as large.
 """
 
-from dataclasses import replace
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from nanodg import ciddg, runner, settings
@@ -25,8 +25,10 @@ def loss_of(
     model: ciddg.Model, x: Tensor, y: Tensor, d: Tensor, counts: Tensor, progress: Tensor, s: Settings
 ) -> Tensor:
     out = model(x)
-    scaled = ciddg.reverse(out.features, -ciddg.lambda_for(s, counts))  # its gradient is multiplied by lambda
-    loss, _ = ciddg.adversarial_loss(model, out._replace(features=scaled), y, d, counts, progress, replace(s, lam=1.0))
+    l_cla = F.cross_entropy(out.logits, y, label_smoothing=s.label_smoothing)
+    betas = ciddg.betas_for(s, counts)
+    factor = ciddg.lambda_for(s, counts) * (ciddg.ramp(progress) if s.ramp else 1.0)
+    loss, _ = ciddg.adversarial_loss(model, l_cla, out.features, y, d, counts, betas, lam=1.0, factor=factor)
     return loss
 
 

@@ -289,7 +289,7 @@ def reversed_gradient(x: Tensor, factor: Tensor | float) -> Tensor:
     "ciddg",
     "beta",
     "Li's Eq. 12. Return the weights that make every class equally likely within each domain.",
-    "N^m is a row's sum. torch.where can mend the empty cells.",
+    "N^m is a row's sum. torch.where can set the empty cells to 0.",
 )
 def _beta(ciddg: Any) -> None:
     for counts, _, _, _ in batches():
@@ -317,7 +317,7 @@ def _conditional(ciddg: Any) -> None:
     "ciddg",
     "marginal_loss",
     "Li's Eq. 14, negated. Return it, and the weight of each image's cross-entropy in it.",
-    "It is the last exercise with other weights.",
+    "It is exercise 6 with other weights.",
 )
 def _marginal(ciddg: Any) -> None:
     ciddg.beta = class_weights
@@ -340,11 +340,22 @@ class Counted(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+ONE_HEAD_AT_A_TIME = """result = x.new_zeros(len(x), self.weights[-1].shape[2])
+for j in range(len(self.weights[0])):
+    h = x[which == j]
+    for k in range(len(self.weights)):
+        h = (h.relu() if k > 0 else h) @ self.weights[k][j] + self.biases[k][j]
+    result[which == j] = h.to(result.dtype)
+return result"""
+
+
 @exercise(
     "ciddg",
     "Heads.forward",
-    "Li's Figure 1. Send each image through its class's network, with no loop over images. ReLUs go between layers.",
+    "Li's Figure 1. The code below is right, but slow with many classes. Rewrite it with a batched matrix product, so "
+    "that it loops over the layers alone.",
     "self.weights[k] is (heads, in, out). Apply every head to every image with @, and then pick by `which`.",
+    blank=ONE_HEAD_AT_A_TIME,
 )
 def _heads(ciddg: Any) -> None:
     for count, widths, size in (3, (4, 9, 2), 7), (5, (6, 8, 7, 3), 4), (2, (3, 4), 1), (4, (4, 9, 9, 9, 1), 4):
@@ -354,10 +365,11 @@ def _heads(ciddg: Any) -> None:
         inputs = {"x": x, **dict(heads.named_parameters())}
         case = f"with {count} heads of the widths {widths}, and which = {which.tolist()}"
         agree(call(heads, x, which), through_own_head(heads, x, which), inputs, "the output", case)
+    heads = ciddg.Heads(300, (4, 3))
     with Counted() as counted:
-        heads(torch.randn(1000, widths[0]), torch.randint(count, (1000,)))
-    if counted.calls >= 1000:
-        raise Wrong("the output is right, but it loops over the images, which is far too slow")
+        heads(torch.randn(1000, 4), torch.randint(300, (1000,)))
+    if counted.calls >= 300:
+        raise Wrong("the output is right, but it loops over the heads or the images, which is too slow")
 
 
 @exercise(
@@ -379,41 +391,32 @@ def _reverse(ciddg: Any) -> None:
 @exercise(
     "ciddg",
     "adversarial_loss",
-    "Li's Eq. 15 to 17. Return a loss whose gradient gives all four updates, and a dict of parts, which may be empty. "
-    "Smooth the task's labels by s.label_smoothing. lambda_for(s, counts) is lambda, and the reversal's factor is "
-    "ramp(progress) if s.ramp, and otherwise 1. In an ablation, model.conditional or model.marginal is None.",
-    "out has .logits and .features. Reverse the features once. model.conditional(features, y) and "
-    "model.marginal(features) give the logits for your two losses, and betas_for(s, counts) the betas.",
+    "Li's Eq. 15 to 17. Return a loss whose gradient gives all four updates, and an empty dict. "
+    "model.conditional(features, y) and model.marginal(features) give the discriminators' logits. "
+    "In an ablation, one of those two is None, and its loss is 0. `factor` scales the reversed gradient.",
+    "Reverse the features once, before both discriminators. Exercises 6 and 7 turn their logits into losses.",
 )
 def _game(ciddg: Any) -> None:
-    ciddg.beta = class_weights
     ciddg.conditional_loss = class_by_class
     ciddg.marginal_loss = over_all_classes
     ciddg.Heads.forward = through_own_head
     ciddg.GradientReversal.apply = reversed_gradient
-    variants = [("ciddg", True), ("ciddg", False), ("deep-conditional", True), ("deep-domain", True)]
-    for (counts, y, d, _), (method, ramp) in product(batches(), variants):
+    for (counts, y, d, _), method in product(batches(), ["ciddg", "deep-conditional", "deep-domain"]):
         domains, classes = counts.shape
-        weight = {"strength": random.uniform(5, 20)} if domains % 2 else {"lam": random.uniform(0.2, 2)}
-        small = dict(method=method, backbone="digits-small", image_size=8, head_width=8)
-        s = ciddg.Settings(ramp=ramp, label_smoothing=0.1 * (classes % 3), **weight, **small)
-        progress = 0.05 + 0.2 * torch.rand(())
+        s = ciddg.Settings(method=method, backbone="digits-small", image_size=8, head_width=8)
         model = ciddg.build(s, classes, domains)
-        out = networks.Output(variable(len(y), classes), variable(len(y), model.task.width))
-        features = reversed_gradient(out.features, (5 * progress).tanh() if ramp else 1.0)
-        domain_loss = torch.zeros(())
-        terms = 0
+        l_cla = variable()
+        features = variable(len(y), model.task.width)
+        betas = torch.rand(counts.shape)
+        lam = random.uniform(0.2, 2)
+        factor = random.uniform(0.2, 0.8)
+        given = reversed_gradient(features, factor)
+        expected = l_cla
         if model.conditional is not None:
-            domain_loss = (
-                domain_loss + class_by_class(through_own_head(model.conditional, features, y), y, d, counts)[0]
-            )
-            terms += classes * domains
+            expected = expected + lam * class_by_class(model.conditional(given, y), y, d, counts)[0]
         if model.marginal is not None:
-            betas = class_weights(counts) if method == "ciddg" else torch.ones(counts.shape)
-            domain_loss = domain_loss + over_all_classes(model.marginal(features), y, d, counts, betas)[0]
-            terms += domains
-        expected = mean_cross_entropy(out.logits, y, s.label_smoothing) + (s.lam or s.strength / terms) * domain_loss
-        loss, _ = pair(call(ciddg.adversarial_loss, model, out, y, d, counts, progress, s), object, "its parts")
-        inputs = {"out.logits": out.logits, "out.features": out.features, **dict(model.named_parameters("model"))}
-        case = f"for {method}, with s.ramp {ramp}, progress {progress:.2f} and label_smoothing {s.label_smoothing:.1f}"
-        agree(loss, expected, inputs, "the loss", case)
+            expected = expected + lam * over_all_classes(model.marginal(given), y, d, counts, betas)[0]
+        answer = call(ciddg.adversarial_loss, model, l_cla, features, y, d, counts, betas, lam, factor)
+        loss, _ = pair(answer, dict, "a dict")
+        inputs = {"l_cla": l_cla, "the features": features, **dict(model.named_parameters("model"))}
+        agree(loss, expected, inputs, "the loss", f"for {method}, with lam {lam:.2f} and factor {factor:.2f}")

@@ -90,16 +90,18 @@ def hand_out(folder: Path) -> None:
 
 def _copy_manual(folder: Path) -> None:
     """The pages and the examples that hold no solution and no result. A link to any other becomes plain text."""
-    pages = [path for path in ROOT.glob("docs/*.md") if path.stem not in ("results", "speed")]
-    for original in [*pages, ROOT / "examples" / "coral.py", ROOT / "examples" / "backbone.py"]:
-        (folder / original.parent.name).mkdir(exist_ok=True)
-        shutil.copyfile(original, folder / original.relative_to(ROOT))
+    pages = [path for path in ROOT.glob("docs/*.md") if path.stem not in ("results", "speed", "tutorial")]
+    examples = [ROOT / "examples" / f"{name}.py" for name in ("coral", "backbone", "mlp", "toy", "toy_plots")]
+    for original in [*pages, *examples, *ROOT.glob("docs/tutorial/toy-*.png")]:
+        copy = folder / original.relative_to(ROOT)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(original, copy)
 
     def if_there(link: re.Match[str]) -> str:
         return link[0] if (folder / "docs" / link[2]).exists() else link[1]
 
     for page in folder.glob("docs/*.md"):
-        page.write_text(re.sub(r"\[([^]]*)\]\((?!http)([^)#]*)[^)]*\)", if_there, page.read_text("utf-8")), "utf-8")
+        page.write_text(re.sub(r"!?\[([^]]*)\]\((?!http)([^)#]*)[^)]*\)", if_there, page.read_text("utf-8")), "utf-8")
 
 
 def _empty_notebook(path: Path) -> None:

@@ -80,7 +80,7 @@ def check(exercise: checks.Exercise, source: str, path: str, on_load: Callable[[
         random.seed(0)
         exercise.check(module)
     except checks.Wrong as wrong:
-        is_blank = exercise.blank.startswith("return") and exercise.blank in source
+        is_blank = "return" in exercise.blank and "".join(exercise.blank.split()) in "".join(source.split())
         return Outcome("not started") if is_blank else Outcome("wrong", str(wrong))
     except NotImplementedError:
         return Outcome("not started")

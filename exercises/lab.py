@@ -17,14 +17,15 @@ from IPython.display import Image, display
 
 from nanodg import Error, settings
 from nanodg.datasets import mnist
-from nanodg.reports import overview, plots
+from nanodg.reports import overview, plots, tables
 from nanodg.runs import reading
 from nanodg.training import loading
 
 # The exercises that each method needs
-NEEDS = {"unconditional": [], "conditional": [1, 2, 3], "context": [1, 2, 3], "ciddg": [5, 6, 7, 8, 9, 10]}
+NEEDS = {"erm": [], "conditional": [1, 2, 3], "context": [1, 2, 3], "ciddg": [5, 6, 7, 9, 10]}
+FOR_THE_TOY = [1, 2, 5, 6, 7, 9]
 FAMILIES = ("circle", "painted")
-WITH_SHIFTED_PRIORS = ("deep-all", "deep-domain", "ciddg")
+WITH_SHIFTED_PRIORS = ("erm", "deep-domain", "ciddg")
 PRIOR_SHIFT = 0.9
 
 TRAIN = """
@@ -32,9 +33,16 @@ from nanodg import runner
 for method, flags in {jobs!r}:
     print(runner.train(method, steps={steps!r}, out={out!r}, **flags)[0])
 """
+TOY = """
+import sys
+sys.path.append({examples!r})
+import toy
+toy.main(["--out", {out!r}])
+"""
 CONFUSE = """
 import torch
 from nanodg import evaluate
+from nanodg.reports import tables
 from nanodg.runs import opening
 from nanodg.training import loading
 for folder in {folders!r}:
@@ -43,7 +51,7 @@ for folder in {folders!r}:
     predicted = evaluate.score(run.model, target, torch.device("cpu"), torch.float32).predicted
     swapped = ((target.y == 6) & (predicted == 9)) | ((target.y == 9) & (predicted == 6))
     errors = (predicted != target.y).sum()
-    print(f"{{run.settings.method}}: {{errors}} errors, of which {{swapped.sum()}} take a 6 for a 9 or a 9 for a 6")
+    print(f"{{tables.method_name(run.settings.method)}}: {{errors}} errors, of which {{swapped.sum()}} confuse 6 and 9")
 """
 ANALYSE = """
 import torch
@@ -52,8 +60,9 @@ from nanodg.runs import opening
 from nanodg.training import loading
 run = opening.load({folder!r})
 with torch.no_grad():
-    analyze.Analysis(run.folder, run.model, loading.load(run.settings), torch.device("cpu")).{figure}()
+    analyze.Analysis(run.folder, run.model, loading.load(run.settings), torch.device("cpu")).{call}
 """
+ANALYSES = {"swap": "swap()", "probes": "probes()", "projection-features": "projection('features', 't-SNE')"}
 
 
 def available_digits() -> str:
@@ -75,6 +84,16 @@ class Lab:
         self.folder = copies.STUDENTS_FOLDER
         self.runs: dict[tuple[str, str], Path] = {}  # by method and family
         copies.make(self.folder)
+
+    def toy(self) -> None:
+        """Runs examples/toy.py with the student's answers. Until those pass, it shows the tutorial's pictures."""
+        pictures = copies.ROOT / "docs" / "tutorial"
+        if all(self._has_passed(number) for number in FOR_THE_TOY):
+            pictures = self.folder / "lab" / "toy"
+            print("These figures come from your own code.")
+            print(_python(self.folder, TOY.format(examples=str(copies.ROOT / "examples"), out=str(pictures))))
+        for name in "toy-prior-shift.png", "toy-ring.png":
+            _show((pictures / name).read_bytes())
 
     def look(self, family: str) -> None:
         """One image of each class in each domain."""
@@ -154,28 +173,26 @@ class Lab:
         folders = [Path(line) for line in _python(code, program).splitlines()[-len(jobs) :]]
         for folder in folders:
             result = reading.read_json(folder / "result.json")
+            name = tables.method_name(result["method"])
             print(
-                f"{result['method']} on {result['dataset']}: {result['validation_accuracy']:.1f}% on source "
+                f"{name} on {result['dataset']}: {result['validation_accuracy']:.1f}% on source "
                 f"validation data, {result['target_accuracy']:.1f}% on the target"
             )
         return folders
 
     def six_and_nine(self) -> None:
-        """How often the plain and the conditional model confuse those two on circle's target."""
+        """How often ERM and the conditional model confuse those two digits on circle's target."""
         if ("conditional", "circle") in self.runs:
-            keys = [("unconditional", "circle"), ("conditional", "circle")]
+            keys = [("erm", "circle"), ("conditional", "circle")]
             folders = [str(self.runs[key]) for key in keys if key in self.runs]
             print(_python(self._code_for("conditional") or self.folder, CONFUSE.format(folders=folders)))
 
-    def curves(self, method: str, family: str) -> None:
-        if (method, family) in self.runs:
-            _show((self.runs[method, family] / "curves.png").read_bytes())
-
     def analyse(self, method: str, family: str, figure: str) -> None:
-        """Shows one of the figures of analyze.py: "swap" or "probes"."""
+        """Shows one of the figures of analyze.py, which ANALYSES lists."""
         folder = self.runs.get((method, family))
         if folder is not None:
-            print(_python(self._code_for(method) or self.folder, ANALYSE.format(folder=str(folder), figure=figure)))
+            program = ANALYSE.format(folder=str(folder), call=ANALYSES[figure])
+            print(_python(self._code_for(method) or self.folder, program))
             _show((folder / f"{figure}.png").read_bytes())
 
     def compare(self) -> None:
@@ -186,7 +203,7 @@ class Lab:
                 for k, method in enumerate(NEEDS):
                     if (method, family) in self.runs:
                         accuracy = reading.read_json(self.runs[method, family] / "result.json")["target_accuracy"]
-                        label = "context (sees unlabelled target)" if method == "context" else method
+                        label = {"erm": "ERM", "context": "context (sees unlabelled target)"}.get(method, method)
                         axes.bar_label(axes.barh(label, accuracy, color=plots.colour(k)), fmt="%.1f", padding=3)
                 axes.set(title=f"{family}-{self.digits}", xlim=(0, 112), xlabel="accuracy on the target (%)")
                 axes.invert_yaxis()

@@ -18,6 +18,7 @@ from nanodg.training import distributed, meter
 HELP = "steps of the discriminators' own Adam on recent, normalised features; 0 is the update of the method's paper"
 RECENT_BATCHES = 4
 ADAM = {"lr": 3e-3, "betas": (0.5, 0.99), "weight_decay": 0.0, "scheduled": False}
+Parts = dict[str, tuple[Tensor, Tensor, Tensor]]  # each discriminator's loss, its logits and each image's weight
 
 
 def normalise(features: Tensor) -> Tensor:
@@ -74,26 +75,18 @@ class Adversary:
         return features
 
 
-class Parts:
-    """The terms of CIDDG's loss on one batch. A discriminator has its loss, its logits and each image's weight."""
-
-    def __init__(self, task: Tensor) -> None:
-        self.task = task
-        self.conditional: tuple[Tensor, Tensor, Tensor] | None = None
-        self.marginal: tuple[Tensor, Tensor, Tensor] | None = None
-
-    @torch.no_grad()
-    def to_log(self, y: Tensor, d: Tensor, counts: Tensor, betas: Tensor) -> dict[str, meter.Term]:
-        """For curves.png: each discriminator's loss and accuracy under its own weights, beside chance."""
-        log: dict[str, meter.Term] = {"task": self.task}
-        if self.conditional is not None:
-            loss, logits, weights = self.conditional
-            log["conditional"] = (loss, weights.sum())
-            by_class = weights[:, None] * (y[:, None] == torch.arange(counts.shape[1], device=y.device))
-            log |= meter.discriminator_terms("conditional", logits, d, by_class, (counts > 0).float())
-        if self.marginal is not None:
-            loss, logits, weights = self.marginal
-            log["marginal"] = (loss, weights.sum())
-            mass = (betas * counts).sum(1, keepdim=True) / counts.sum(1, keepdim=True)
-            log |= meter.discriminator_terms("marginal", logits, d, weights[:, None], mass)
-        return log
+@torch.no_grad()
+def to_log(parts: Parts, y: Tensor, d: Tensor, counts: Tensor, betas: Tensor) -> dict[str, meter.Term]:
+    """For curves.png: the loss and the accuracy of CIDDG's discriminators under their own weights, beside chance."""
+    log: dict[str, meter.Term] = {}
+    if "conditional" in parts:
+        loss, logits, weights = parts["conditional"]
+        log["conditional"] = (loss, weights.sum())
+        by_class = weights[:, None] * (y[:, None] == torch.arange(counts.shape[1], device=y.device))
+        log |= meter.discriminator_terms("conditional", logits, d, by_class, (counts > 0).float())
+    if "marginal" in parts:
+        loss, logits, weights = parts["marginal"]
+        log["marginal"] = (loss, weights.sum())
+        mass = (betas * counts).sum(1, keepdim=True) / counts.sum(1, keepdim=True)
+        log |= meter.discriminator_terms("marginal", logits, d, weights[:, None], mass)
+    return log

@@ -302,5 +302,4 @@ if __name__ == "__main__":
     draw_crossover()
     draw_priors()
     photos.draw_priors(DOCS / "photo-priors.png")
-    photos.draw_ladder(DOCS / "ladder.png")
     table_1.draw(DOCS / "table-1.png")

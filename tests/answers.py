@@ -2,16 +2,16 @@
 
 WRONG = {
     "FiLM.forward": [
-        ("x * self.scale(z)", "x + x * self.scale(z)"),
-        ("self.scale(z)", "self.scale(z.detach())"),
-        ("self.offset(z)", "self.offset(z).detach()"),
+        ("x = x * ", "x = x + x * "),
+        ("self.scale, z)", "self.scale, z.detach())"),
+        ("self.offset, z)", "self.offset, z).detach()"),
         ("x = x * ", "x = x.detach() * "),
         ("x = x + ", "x += "),
         ("return x", "return x.detach()"),
-        ("view(-1,", "view(2,"),
-        (".view(-1, *self.shape)", "[:, :, None, None]"),
-        ("self.offset(z)", "self.offset(z[:1])"),
-        ("self.scale(z)", "F.linear(z, self.scale.weight.data, self.scale.bias)"),
+        ("self._linear(self.scale, z)", "self.scale(z).view(2, *self.shape)"),
+        ("self._linear(self.scale, z)", "self.scale(z)[:, :, None, None]"),
+        ("self.offset, z)", "self.offset, z[:1])"),
+        ("self._linear(self.scale, z)", "F.linear(z, self.scale.weight.data, self.scale.bias).view(-1, *self.shape)"),
         ("if self.offset is not None", "if self.scale is not None and self.offset is not None"),
         ("return x", "return x.relu()"),
     ],
@@ -110,18 +110,16 @@ WRONG = {
     ],
     "adversarial_loss": [
         ("total_loss(l_cla, l_con,", "total_loss(l_cla, -l_con,"),
-        ("ramp(progress) if s.ramp else 1.0", "ramp(progress)"),
-        ("ramp(progress) if s.ramp else 1.0", "1.0"),
-        ("ramp(progress) if", "progress if"),
-        ("ramp(progress) if", "ramp(0.1) if"),
-        ("reverse(out.features,", "reverse(out.features.detach(),"),
-        ("reverse(out.features,", "reverse(reverse(out.features),"),
-        ("model.marginal(features)", "model.marginal(out.features)"),
-        ("betas_for(s, counts)", "beta(counts)"),
-        (", label_smoothing=s.label_smoothing", ""),
-        ("lambda_for(s, counts)", "0.25"),
-        ("lambda_for(s, counts)", "s.strength / (counts.numel() + len(counts))"),
-        ("l_con, l_norm, lambda", "l_con, l_norm.detach(), lambda"),
+        ("l_norm, lam)", "l_norm, -lam)"),
+        ("reverse(features, factor)", "features"),
+        ("reverse(features, factor)", "reverse(features)"),
+        ("reverse(features,", "reverse(features.detach(),"),
+        ("reverse(features,", "reverse(reverse(features),"),
+        ("model.marginal(features)", "model.marginal(features.detach())"),
+        ("counts, betas)", "counts, torch.ones_like(betas))"),
+        ("l_norm, lam)", "l_norm, 0.25)"),
+        ("l_norm, lam)", "l_norm.detach(), lam)"),
+        ("total_loss(l_cla,", "total_loss(lam * l_cla,"),
     ],
 }
 
@@ -171,20 +169,12 @@ return F.cross_entropy(logits, d, reduction="none").dot(weights), weights"""
         """for k, (weight, bias) in enumerate(zip(self.weights, self.biases)):
     x = torch.einsum("bi,bio->bo", F.relu(x) if k else x, weight[which]) + bias[which, 0]
 return x""",
-        """result = x.new_zeros(len(x), self.weights[-1].shape[2])
-for j in which.unique():
-    h = x[which == j]
-    for k in range(len(self.weights)):
-        h = (h.relu() if k else h) @ self.weights[k][j] + self.biases[k][j]
-    result[which == j] = h
-return result""",
     ],
     "GradientReversal.backward": ["(factor,) = ctx.saved_tensors\nreturn gradient.neg() * factor.item(), None"],
     "adversarial_loss": [
-        """features = GradientReversal.apply(out.features, ramp(progress) if s.ramp else torch.tensor(1.0))
+        """features = GradientReversal.apply(features, torch.tensor(factor))
 l_con = conditional_loss(model.conditional(features, y), y, d, counts)[0] if model.conditional else 0
-l_norm = marginal_loss(model.marginal(features), y, d, counts, betas_for(s, counts))[0] if model.marginal else 0
-task = F.cross_entropy(out.logits, y, label_smoothing=s.label_smoothing)
-return task + lambda_for(s, counts) * (l_con + l_norm), {}"""
+l_norm = marginal_loss(model.marginal(features), y, d, counts, betas)[0] if model.marginal else 0
+return l_cla + lam * (l_con + l_norm), {}"""
     ],
 }

@@ -25,6 +25,7 @@ class Recorder:
         torch.manual_seed(0)
         registry.module(registry.methods()[method]).train(self)
 
+    class_weights = None
     need_domains = log = staticmethod(lambda **_: None)
     compile = whole = keep = staticmethod(lambda x: x)
     unlabelled = staticmethod(lambda: TARGET)

@@ -216,7 +216,7 @@ def test_film_is_the_conditional_models_architecture(flags):
             resolve(method, film=True, **flags)
 
 
-@pytest.mark.parametrize("dataset, share", [("pacs", 0.1), ("mnist", 1.0)])
+@pytest.mark.parametrize("dataset, share", [("pacs", 5.0), ("mnist", 1.0)])
 def test_film_learns_at_the_conditional_models_rate(dataset, share):
     s = resolve("irm", dataset=dataset, film=True)
     run = SimpleNamespace(settings=s, optimiser=list)

@@ -90,14 +90,14 @@ def test_progress_and_work_that_is_never_overwritten(capsys):
 
 def test_a_hand_out_stands_alone_and_holds_no_solution():
     run.main(["--handout", "out"])
-    texts = [" ".join(path.read_text("utf-8").split()) for path in Path("out").rglob("*") if path.is_file()]
+    texts = [" ".join(path.read_text("utf-8", "replace").split()) for path in Path("out").rglob("*") if path.is_file()]
     for exercise in checks.EXERCISES:
         last_lines = " ".join(" ".join(solution(exercise).splitlines()[-2:]).split())
         assert last_lines in " ".join(real(exercise).split()) and not any(last_lines in text for text in texts)
     mentioned = {name for text in texts for name in re.findall(r"(?<![\w/])docs/[\w-]+\.md", text)}
     assert "docs/new-method.md" in mentioned and all(Path("out", name).exists() for name in mentioned)
     trained = python("baselines.py", "--dataset", "digits", "--steps", 2, cwd="out").stdout
-    assert "curves.png" in trained
+    assert "run: " in trained
     solve("out", [3, 10])
     lines = python("exercises/run.py", cwd="out").stdout.splitlines()
     assert [line.endswith("passed") for line in lines[:10]] == [number in (3, 10) for number in range(1, 11)]
@@ -120,7 +120,7 @@ def test_grading_uses_the_instructors_checks_and_survives_any_answer(capfd, monk
     monkeypatch.setattr(grading, "SECONDS", 4)
     Path("student/exercises/checks.py").write_text("EXERCISES = []")
     edit("student/film.py", "(errors).mean()", "(errors).sum()")
-    edit("student/conditional.py", "    zero = out", "    raise SystemExit(0)\n    zero = out")
+    edit("student/conditional.py", "    losses = F", "    raise SystemExit(0)\n    losses = F")
     Path("student/evaluate.py").unlink()
     edit("student/ciddg.py", "    L = counts.shape[1]\n", "    while True:\n        pass\n")
     edit("student/ciddg.py", "        factor = ctx", "        __import__('os')._exit(0)\n        factor = ctx")
@@ -183,7 +183,7 @@ def execute(notebook, folder):
 def test_the_notebook_has_no_outputs_and_its_blanks_have_the_real_signatures():
     notebook = nbformat.read(NOTEBOOK, 4)
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
-    assert len(answer_cells(notebook)) == 9
+    assert [checks.EXERCISES.index(exercise) + 1 for exercise in answer_cells(notebook)] == [1, 2, 3, 5, 6, 7, 9, 10]
     for exercise, cell in answer_cells(notebook).items():
         ours = copies._definition(cell.source, exercise.function.split(".")[-1])
         theirs = copies._definition(real(exercise), exercise.function)
@@ -194,17 +194,18 @@ def test_the_notebook_has_no_outputs_and_its_blanks_have_the_real_signatures():
 def test_the_lab_runs_from_the_hand_out_with_a_students_answers():
     copies.hand_out(Path("out"))
     printed, figures = execute(with_solutions(nbformat.read("out/exercises/lab.ipynb", 4)), "out/exercises")
-    assert printed.count("has passed, and is saved") == 9 and printed.count("on the target") == 11 and figures == 8
-    assert printed.count("take a 6 for a 9") == 2 and "deep-domain on painted-digits" in printed
+    assert printed.count("has passed, and is saved") == 8 and printed.count("on the target") == 11 and figures == 13
+    assert printed.count("These figures come from your own code") == 1
+    assert printed.count("confuse 6 and 9") == 2 and "deep-domain on painted-digits" in printed
     assert solution(checks.EXERCISES[5]).splitlines()[-1] in Path("out/ciddg.py").read_text("utf-8")
 
 
 def test_a_blank_notebook_says_what_is_missing_in_a_hand_out():
     copies.hand_out(Path("out"))
     notebook = nbformat.read("out/exercises/lab.ipynb", 4)
-    notebook.cells = [cell for cell in notebook.cells if "unconditional" not in cell.source]
+    notebook.cells = [cell for cell in notebook.cells if '"erm"' not in cell.source]
     printed, _ = execute(notebook, ".")  # from above the hand-out, as on Colab
-    assert "conditional needs exercises 1, 2, 3" in printed and printed.count("not started") == 9
+    assert "conditional needs exercises 1, 2, 3" in printed and printed.count("not started") == 8
 
 
 def test_in_a_clone_the_lab_trains_before_any_exercise_is_done_and_offline(monkeypatch, tmp_path, capsys):

@@ -208,9 +208,10 @@ def test_the_analyses_take_images(run):
 
 
 def test_a_sweep_and_torchrun_give_what_the_command_gives(run):
-    python(*TORCHRUN, ROOT / "ciddg.py", *WORDS, "--out", "two")
+    on_all_images = [*WORDS, "--validation", 0, "--test", 0]  # as a sweep on a user's own data trains
+    python(*TORCHRUN, ROOT / "ciddg.py", *on_all_images, "--out", "two")
     sweep.main([*WORDS, "--methods", "conditional", "ciddg", "--out", "swept"])
-    python(ROOT / "ciddg.py", *WORDS)
+    python(ROOT / "ciddg.py", *on_all_images)
     (single,), (swept,), (two,) = (reading.finished(out) for out in ("runs", "swept/set/ciddg", "two"))
     assert same_weights(single, swept)
     torch.testing.assert_close(weights(two), weights(single), atol=2e-3, rtol=0)

@@ -35,7 +35,7 @@ def test_a_gpu_launches_about_as_many_operations_as_for_torchvisions_model(backb
 
 def test_the_benchmark_times_an_uncompiled_run(monkeypatch):
     compiled = []
-    monkeypatch.setattr(devices, "can_compile", lambda _: True)
+    monkeypatch.setattr(devices, "gains_from_compiling", lambda _: True)
     monkeypatch.setattr(torch, "compile", lambda function, **options: compiled.append(function) or function)
     monkeypatch.setattr(runner, "COMPILE_PIXELS", 0)  # so that this run is long enough to compile
     monkeypatch.setattr(supervisor, "CHECKPOINT_SECONDS", 60)  # the benchmark changes it

@@ -61,7 +61,7 @@ def test_statistics_stay_frozen_and_saved_weights_load_into_torchvision(train, t
     torch.save(start, "start.pth")
     flags = own(tree(tmp_path / "set", n=3), backbone="resnet18", weights="start.pth", steps=2, batch_size=4)
     folder = train("unconditional", **flags)
-    saved = weights(folder)
+    saved = safetensors.torch.load_file(folder / "model.safetensors")
     torchvision.models.resnet18(num_classes=2).load_state_dict(saved)
     for name in (name for name in start if not name.startswith("fc.")):
         assert torch.equal(saved[name], start[name]) == name.endswith(("running_mean", "running_var", "tracked"))
@@ -77,7 +77,8 @@ def test_both_resnets_get_the_weights_in_any_usual_file():
     torch.save({"state_dict": {f"module.{k}": v for k, v in start.items()}, "epoch": 3}, "wrapped.ckpt")
     for file in "plain.safetensors", "wrapped.ckpt":
         model = build("conditional", dataset="pacs", backbone="resnet18", domain_net="full", image_size=32)
-        filled, _ = pretrained.load(model, file)
+        pretrained.load(model, file)
+        filled = pretrained.backbone_parameters(pretrained=True)
         assert all(torch.equal(net.conv1.weight, start["conv1.weight"]) for net in (model.task, model.domain))
         assert model.task.fc.weight not in filled and model.task.bn1.bias in filled
 
@@ -106,7 +107,7 @@ def test_weights_that_cannot_be_had_stop_the_run(source, monkeypatch, tmp_path):
     torch.save(Bomb(), "bomb.pth")
     torch.save({"conv1.weight": torch.zeros(3)}, "other.pth")
     (tmp_path / "text.pth").write_text("<html>")
-    with pytest.raises(Error, match=f"(?s){source}.*(a file of resnet18 weights|save it again)"):
+    with pytest.raises(Error, match=f"(?s){source}.*(a file of resnet18 weights|save it again|the file lacks bn1)"):
         pretrained.load(build("unconditional", dataset="pacs", backbone="resnet18", image_size=32), source)
     assert not os.path.exists("exploded")
 
@@ -218,4 +219,4 @@ def test_the_remedies_for_weights_work(train, monkeypatch):
     train("unconditional", **flags | dict(backbone=backbone, weights=small_weights("vit.pth")))
     with pytest.raises(Error, match="do not fit") as error:
         train("unconditional", **flags | dict(backbone="test_vit2.r160_in1k", weights="vit.pth"))
-    assert "--backbone" not in str(error.value)
+    assert "the file lacks reg_token" in str(error.value)

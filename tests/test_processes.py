@@ -64,6 +64,8 @@ def test_two_processes_take_the_steps_of_one(monkeypatch):
         ]
         assert (moves[0] - moves[1]).norm() < 1e-3 * moves[0].norm(), method
         for key, value in reading.read_log(one)[0].items():
+            if isinstance(value, dict):  # these split the accuracies by class
+                continue
             tolerance = 0.3 if key.endswith("accuracy") else 1e-3  # one image in 360 may tip
             assert reading.read_log(two)[0][key] == pytest.approx(value, abs=tolerance), (method, key)
 
@@ -76,7 +78,7 @@ def test_torchrun_gives_one_result_and_resumes_a_one_process_run(monkeypatch):
         runner.train("conditional", **flags)
     done = python(*TORCHRUN, ROOT / "conditional.py", *(f"--{name}={value}" for name, value in flags.items()))
     (folder,) = reading.finished("runs")
-    assert done.stdout.count("curves.png") == 1 and result(folder)["resumed_from_step"] == 1
+    assert done.stdout.count("run: ") == 1 and result(folder)["resumed_from_step"] == 1
     assert result(folder)["n_target"] == 360
 
 

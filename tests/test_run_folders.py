@@ -29,6 +29,7 @@ from nanodg import (
 )
 from nanodg.datasets import decoding
 from nanodg.runs import opening, reading, writing
+from nanodg.training import batches
 
 
 def test_a_stopped_fresh_command_renews_every_target(train, monkeypatch):
@@ -56,7 +57,7 @@ def test_too_little_memory_is_not_called_damage(finished, monkeypatch, error):
     def fail(*_):
         raise error
 
-    for module, name in (safetensors.torch, "load_file"), (decoding, "_load"):
+    for module, name in (safetensors.torch, "load_file"), (decoding, "upright_on_white"):
         with monkeypatch.context() as patch, pytest.raises(SystemExit, match="out of memory"), console.command():
             patch.setattr(module, name, fail)
             predict.main([str(folder), "x.png"])
@@ -93,7 +94,10 @@ def test_what_makes_a_run(train, capsys, monkeypatch):
 def test_a_run_keeps_its_name_in_every_release(train):
     """That is how an earlier version's run of the same experiment is found."""
     s = conditional.Settings(method="conditional", dataset="digits", steps=5, lam=0.5)
-    assert writing.name_for(s, SimpleNamespace(fingerprint="0123"), "clean") == "clean-seed0-a5f224c657"
+    assert (
+        writing.name_for(s, SimpleNamespace(fingerprint="0123", extras=batches.Extras()), "clean")
+        == "clean-seed0-a5f224c657"
+    )
 
 
 def interrupt(monkeypatch, train, method, step, number=signal.SIGTERM, where="before_batch", **flags):

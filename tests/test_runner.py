@@ -52,7 +52,7 @@ def test_the_main_command(tmp_path):
         names = {"config.json", "log.jsonl", "model.safetensors", "curves.png", "result.json", "summary.txt"}
         assert {path.name for path in folder.iterdir()} == names and set(KEYS.split()) <= set(result(folder))
         assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG") and len(reading.read_log(folder)) == 10
-        assert f"{result(folder)['target_accuracy']:.2f}" in done.stdout and str(folder / "curves.png") in done.stdout
+        assert f"{result(folder)['target_accuracy']:.2f}" in done.stdout and f"run: {folder}" in done.stdout
     assert "| mean" in done.stdout and "selected on the target" in done.stdout and "\r" not in done.stderr
 
 
@@ -62,7 +62,7 @@ def test_each_script(file, capsys):
     flags = ["--dataset", "rotated-digits", "--target", "0", "--steps", "4", "--batch-size", "12", "--image-size", "12"]
     runner.main(registry.module(file).__name__, flags + small)
     (folder,) = reading.finished("runs")
-    assert result(folder)["method"] == registry.module(file).METHODS[0] and "curves.png" in capsys.readouterr().out
+    assert result(folder)["method"] == registry.module(file).METHODS[0] and f"run: {folder}" in capsys.readouterr().out
 
 
 def test_a_published_figure_stands_only_beside_its_like(finished):
@@ -70,7 +70,7 @@ def test_a_published_figure_stands_only_beside_its_like(finished):
 
     def columns(**changes):
         figures = result(folder) | dict(dataset="pacs", target="sketch", n_target=3929) | changes
-        (copy := folder.parent / "copy").mkdir(exist_ok=True)
+        copy = shutil.copytree(folder, folder.parent / "copy", dirs_exist_ok=True)
         (copy / "result.json").write_text(json.dumps(figures))
         header, _, row = (line.split("|")[1:-1] for line in closing_table(copy).splitlines() if line[:1] == "|")
         return {name.strip(): cell.strip() for name, cell in zip(header, row, strict=True) if "published" in name}

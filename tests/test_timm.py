@@ -48,7 +48,8 @@ def hub(monkeypatch, tmp_path):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_stages_compute_timms_model_with_its_normalisation(name, hub):
     model = build("conditional", dataset="pacs", backbone=name, image_size=160).train()
-    filled, record = pretrained.load(model, f"timm/{name}")
+    pretrained.load(model, f"timm/{name}")
+    filled = pretrained.backbone_parameters(pretrained=True)
     assert hub == [(f"timm/{name}", "model.safetensors")] and model.task.fc.weight not in filled
     plain, x = reference(name), torch.rand(2, 3, 160, 160)
     mean, std = (torch.tensor(plain.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
@@ -61,11 +62,11 @@ def test_the_stages_compute_timms_model_with_its_normalisation(name, hub):
     assert [layer.shape for layer in model.films] == [(before.shape[1], 1, 1) for before, _ in out.pairs]
 
 
-def test_film_follows_each_quarter_of_dinov2():
+def test_film_follows_each_quarter_of_dinov2_from_the_second():
     with torch.device("meta"):
         model = build("conditional", dataset="pacs")
     assert [len(stage) for stage in model.task.body.stages] == [3, 3, 3, 3]
-    assert [layer.shape for layer in model.films] == [(384, 1, 1)] * 4 and model.task.shapes[0] == (384, 82, 1)
+    assert [layer.shape for layer in model.films] == [(384, 1, 1)] * 3 and model.task.shapes[0] == (384, 82, 1)
 
 
 @pytest.mark.parametrize("size", [8, 23, 40])
@@ -131,7 +132,7 @@ def test_the_target_is_scored_once_without_the_oracle(train, monkeypatch):
     with pytest.raises(Error, match="train with --oracle"):
         comparison.make_tables(grouping.read([folder]), rule="oracle")
     (table,) = comparison.make_tables(grouping.read(["runs"]), rule="oracle")
-    assert table.rows["unconditional (oracle=False)"] == [None] and "--oracle" in "".join(table.notes)
+    assert table.rows["ERM (oracle=False)"] == [None] and "--oracle" in "".join(table.notes)
 
 
 @pytest.mark.parametrize(
@@ -167,8 +168,8 @@ def test_what_the_flags_choose(flags, backbone, source, size):
 
 
 @pytest.mark.parametrize("name, flags", [("pacs", {}), ("best", dict(preset="best"))])
-def test_the_resnet_recipes_are_those_of_the_recorded_runs(name, flags):
-
+def test_the_commands_for_resnets_give_the_recorded_runs(name, flags):
+    flags = flags | dict(domain_net="small", film_lr=0.1, lam=0.05, film_from=1)  # as results/README.md gives them
     lines = [json.loads(line) for line in (ROOT / "results" / "pacs.jsonl").read_text("utf-8").splitlines()]
     then = next(r for r in lines if (r["experiment"], r["method"], r["seed"]) == (name, "conditional", 0))["settings"]
     now = settings.identity(resolve(dataset="pacs", backbone=then.get("backbone", "resnet18"), min_epochs=0, **flags))
@@ -246,7 +247,7 @@ def test_rotary_transformers_are_cut_into_stages(name):
             torch.nn.init.uniform_(tensor, 0.2, 1)
     x = torch.rand(2, 3, body.size, body.size)
     torch.testing.assert_close(model(x).features, body.model(body.normalise(x)), atol=1e-4, rtol=1e-4)
-    assert len(model.films) == 4 and resolve(dataset="pacs", backbone=name).freeze == 0.5
+    assert len(model.films) == 3 and resolve(dataset="pacs", backbone=name).freeze == 0.5
 
 
 @pytest.mark.parametrize("name", ["test_byobnet.r160_in1k", "test_mambaout", "test_nfnet.r160_in1k"])

@@ -4,7 +4,7 @@ Every network takes RGB images in [0, 1].
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 from weakref import WeakSet
 
 import torch
@@ -69,14 +69,15 @@ class Standardise(nn.Module):
         self.variance.lerp_((x - self.mean).square().mean(0), 1 / self.batches)
 
 
-class Findable(nn.Module):
-    """A module that is listed in `Findable.alive`, and so is each copy of it. An optimiser gets only tensors."""
+ALIVE: WeakSet[nn.Module] = WeakSet()
 
-    alive: ClassVar[WeakSet["Findable"]] = WeakSet()
+
+class Findable(nn.Module):
+    """A module that is listed in ALIVE, as is each copy of it. So `run.optimiser` can tell whose parameters it gets."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:  # copy.deepcopy calls this
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        Findable.alive.add(self)
+        ALIVE.add(self)
 
 
 class Network(Findable):
@@ -167,7 +168,7 @@ class Network(Findable):
             raise Error(f"--image-size {size} is too small for this --backbone; raise it") from error
         self.width = self.pool(x).shape[1]
         self.train()
-        Findable.alive.add(self)
+        ALIVE.add(self)
 
 
 class Classifier(nn.Linear, Findable):
@@ -175,7 +176,7 @@ class Classifier(nn.Linear, Findable):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs)
-        Findable.alive.add(self)
+        ALIVE.add(self)
 
 
 def last_layer(width: int, classes: int) -> nn.Module:

@@ -28,7 +28,7 @@ def backbone_parameters(pretrained: bool) -> set[Tensor]:
     Without pretrained weights the whole backbone is new, so its last layer is among them.
     """
     found: set[Tensor] = set()
-    for part in list(base.Findable.alive):
+    for part in list(base.ALIVE):
         if isinstance(part, base.Network) and part.name:
             found.update(_wanted(part).values() if pretrained else part.parameters())
         if isinstance(part, base.Classifier) and not pretrained:

@@ -23,7 +23,8 @@ class Job(NamedTuple):
 
     def words(self) -> list[str]:
         """The flags as they are typed."""
-        return settings.words({"method": self.method, **self.flags})
+        method = "erm" if self.name == "erm" else self.method
+        return settings.words({"method": method, **self.flags})
 
     def command(self) -> str:
         return console.quoted([sys.executable, *self.script, *self.words()])

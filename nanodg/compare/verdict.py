@@ -114,7 +114,7 @@ def _against_plain(best: Row, rows: list[Row], chance: float) -> tuple[Row, list
     if len(rivals) == len(rows):
         return best, ["To measure a gain over ERM, add erm to --methods."]
     if best.is_plain:
-        return best, ["No other method has shown a gain over it."] if rivals else []
+        return best, ["No other method has shown a gain over ERM."] if rivals else []
     plain = _best([row for row in rows if row.is_plain])
     if plain.score.interval()[0] <= chance:
         return best, [f"{plain.label} is not clearly better than chance."]

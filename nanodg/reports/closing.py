@@ -24,10 +24,14 @@ def table(folders: Sequence[Path], dataset: loading.Dataset, method: str, flags:
             ["No image was kept for a test, so there is no accuracy.", *_to_use(folders[0], method, flags)]
         )
     rows, notes = dataset.results_table(runs) or _on_a_benchmark(results)
-    rule = "the last weights" if first["validation_accuracy"] is None else "selected on source validation data"
+    rule = (
+        "with the last weights"
+        if first["validation_accuracy"] is None
+        else "with the checkpoint that was selected on source validation data"
+    )
     if first["sees_target"]:
         rule += "; this method saw the target's images, without labels"
-    notes = [f"target: {rule}", *notes, *_about_film(folders)]
+    notes = [f"target: on the held-out domain, {rule}", *notes, *_about_film(folders)]
     if published.is_web_pretrained(first):
         notes.append(published.WEB_NOTE)
     method_name = tables.method_name(first["method"])
@@ -67,20 +71,23 @@ def _next_commands(folder: Path, run: dict[str, Any], method: str, flags: dict[s
         same_flags = {name: value for name, value in flags.items() if name not in ("method", "fresh")}
         is_as_in_li = run["preset"] == "paper" and registry.methods().get(method) in ("ciddg", "shallow")
         words = [*settings.words(same_flags), "--methods", method, "deep-all" if is_as_in_li else "erm"]
-        lines += ["To compare it with the plain classifier (ERM):", f"  {console.python_command(sweep, words)}"]
+        lines += [
+            "To compare this method with ERM, which ignores the domains:",
+            f"  {console.python_command(sweep, words)}",
+        ]
     return lines
 
 
 def _on_a_benchmark(results: list[dict[str, Any]]) -> Page:
     first = results[0]
     keys = {"in-domain": "in_domain_accuracy", "target": "target_accuracy"}
-    notes = ["in-domain: on source images that were not trained on"]
+    notes = ["in-domain: on test images from the source domains"]
     if first["settings"].get("oracle", True):
         keys["oracle"] = "oracle_target_accuracy"
-        notes.append("oracle: the best over training, selected on the target, so not a fair result")
+        notes.append("oracle: the best checkpoint, selected on the target, so not a fair result")
     if first["domain_accuracy"] is not None:
-        keys["names the domain"] = "domain_accuracy"
-        notes.append("names the domain: how often the model tells which source those images are from")
+        keys["domain accuracy"] = "domain_accuracy"
+        notes.append("domain accuracy: how often the model predicts the right source domain of those images")
     columns = {heading: [run[key] for run in results] for heading, key in keys.items()}
     for k, run in enumerate(results):
         for row in published.comparable(run):

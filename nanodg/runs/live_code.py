@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 from torch import Tensor
@@ -64,7 +65,7 @@ def _from_file(module: ModuleType, path: Path, text: bytes) -> Values:
 
 def _is_fixed(name: str, value: object) -> bool:
     """An empty container is there to be filled."""
-    is_empty = isinstance(value, list | dict | set) and not value
+    is_empty = isinstance(value, list | dict | set | WeakSet) and not value
     return not is_empty and not name.startswith("__")
 
 

@@ -201,8 +201,8 @@ def test_a_search_has_its_own_row_and_so_has_each_value_that_a_flag_fixes(train)
         for draw in 0, 1:
             train("unconditional", draw=draw, **flags)
     (table,) = comparison.make_tables(grouping.read(["runs"]))
-    labels = [f"unconditional (lr={lr}, search)" for lr in (0.01, 0.02, "drawn")]
-    assert list(table.rows) == ["unconditional", *labels] and "best of 2 draws" in table.notes[0]
+    labels = [f"ERM (lr={lr}, search)" for lr in (0.01, 0.02, "drawn")]
+    assert list(table.rows) == ["ERM", *labels] and "best of 2 draws" in table.notes[0]
 
 
 def test_a_draw_that_fails_does_not_withhold_the_verdict(train, capsys):
@@ -253,7 +253,7 @@ def test_training_on_one_domain_is_one_run_and_one_row(train):
     folder = train("unconditional", target="30+60+90")
     (table,) = comparison.make_tables(grouping.read(["runs"]))
     assert table.columns == ["30", "60", "90", "mean", "in-domain"] and "30+60+90 held out" in table.title
-    assert table.rows["unconditional"][3].mean == pytest.approx(result(folder)["target_accuracy"])
+    assert table.rows["ERM"][3].mean == pytest.approx(result(folder)["target_accuracy"])
     assert "| mean" in closing_table(folder)
     analyze.main([str(folder)])
     assert (folder / "confusion.png").exists()

@@ -24,7 +24,7 @@ def test_a_sweep_goes_on_past_a_failure_and_skips_what_is_finished():
     done = python(ROOT / "sweep.py", *flags.split(), check=False)
     (folder,) = reading.finished("runs")
     assert done.returncode == 1 and "1 of 2 jobs failed" in done.stderr and "--lr 1e+30" in done.stderr.splitlines()[-1]
-    assert f"| unconditional | {result(folder)['target_accuracy']:.2f} (1)" in done.stdout
+    assert f"| ERM    | {result(folder)['target_accuracy']:.2f} (1)" in done.stdout
     stamp = (folder / "result.json").stat().st_mtime_ns
     sweep.main(flags.replace("1e30,", "").split())
     assert (folder / "result.json").stat().st_mtime_ns == stamp

@@ -88,10 +88,16 @@ def test_sites_with_one_class_do_not_make_one_answer_the_best():
     assert verdict.of(on_all_sites(90, 90, 2) + on_all_sites(100, 20, 1))[1]["settings"] == {"lr": 2}
 
 
+def test_if_only_one_class_can_be_scored_the_verdict_says_so_and_still_gives_a_model():
+    found = [run_on("a", dict(ill=0, well=100)) | {"untrained_classes": ["ill"]}, run_on("b", dict(well=99))]
+    lines, run = verdict.of(found)
+    assert lines == [verdict.NO_ESTIMATE] and run["method"] == "unconditional"
+
+
 def test_a_table_of_own_data_shows_its_images_and_their_uncertainty(train):
     root = tree(Path("set"), n=11)
     table, _ = comparison.make_tables(grouping.read([train("unconditional", **own(root, lr=0))]))
-    assert table.rows["unconditional"][0].bounds == pytest.approx(interval(np.arange(22) < 11, np.arange(22)))
+    assert table.rows["ERM"][0].bounds == pytest.approx(interval(np.arange(22) < 11, np.arange(22)))
     assert "50.00, 31 to 69 (1)" in scores.markdown(table)
     assert re.search(r"\(images\) +\| +22 \|", scores.markdown(table)) and "(images),22," in scores.csv_table(table)
 

@@ -97,7 +97,11 @@ def test_scoring_a_run_on_new_data(train, tmp_path, capsys):
     assert rows["good"] == ["6", "100.00", "61 to 100", "50.00", "100.00", "100.00"]
     assert rows["swapped"][:5] == ["9", "33.33", "12 to 65", "55.56", "20.00"]
     assert rows["dog"] == ["8", "75.00", "100.00", "60.00"] and rows["all domains"][:2] == ["15 in 12 groups", "60.00"]
-    assert "worst domain: swapped" in printed and "count as errors: eel" in printed and "trained on" not in printed
+    assert (
+        "worst domain: swapped" in printed
+        and "lacks: eel. They count as errors" in printed
+        and "trained on" not in printed
+    )
 
     evaluate.main([str(folder), "--on", "set/c"])
     assert table_rows(capsys.readouterr().out)["all"][1] == f"{result(folder)['target_accuracy']:.2f}"
@@ -108,7 +112,7 @@ def test_scoring_a_run_on_new_data(train, tmp_path, capsys):
     printed = capsys.readouterr().out
     assert "32 that the run trained on, 4 that selected its checkpoint" in printed
     assert [table_rows(printed)[name][0] for name in ("c", "all domains")] == ["20", "24"]
-    with pytest.raises(Error, match="has the classes x, y, but the run knows cat, dog"):
+    with pytest.raises(Error, match="lacks: x, y. The run knows cat, dog"):
         evaluate.main([str(folder), "--on", str(tree(tmp_path / "other", classes="xy"))])
 
 

@@ -72,7 +72,7 @@ def test_rare_classes_count_in_training_selection_and_tables(train, tmp_path):
     printed = closing_table(blind)
     assert "balanced" in printed and "50.00" in printed and "oracle" not in printed and "paper" not in printed
     balanced, plain = comparison.make_tables(grouping.read([blind]))
-    assert (plain.rows["unconditional"][0].mean, balanced.rows["unconditional"][0].mean) == (95, 50)
+    assert (plain.rows["ERM"][0].mean, balanced.rows["ERM"][0].mean) == (95, 50)
     assert result(blind)["balanced_validation_accuracy"] == 50  # so --choose cannot prefer it for its accuracy
     assert (plain.rows["(chance)"][0].mean, balanced.rows["(chance)"][0].mean) == (95, 50)
     log = [

@@ -74,7 +74,7 @@ def test_about_80_percent_train_unless_validating_every_class_needs_more():
     for seed in SEEDS:
         rows, counts = table(seed), Counter(sides_of(seed))
         class_sizes = sizes_of(seed).sum(0)
-        needed = np.maximum(0.1 * class_sizes, np.minimum(3, class_sizes / 2)).sum()  # a patient has three images
+        needed = np.maximum(0.1 * class_sizes, np.minimum(3, class_sizes - 1)).sum()  # a patient has three images
         assert counts["train"] >= min(0.75 * len(rows), len(rows) - needed) - 2, seed
         if class_sizes.min() >= 10:
             assert counts["train"] <= 0.88 * len(rows) + 2, seed
