@@ -1,8 +1,8 @@
-"""The deep baselines that never see the target. Each block gives a method's source, its idea and its update.
+"""The deep baselines that use no target images. Each block gives a method's paper, its idea and its training loop.
 
     python baselines.py --dataset pacs --method irm
 
-They get conditional.py's backbone, optimiser and budget, not those of their own papers. In the default run, irm has
+They use conditional.py's backbone, optimiser and number of steps, not their own papers'. In the default run, irm has
 a penalty weight of 1, not 100, and rex warms up for half of training, not a tenth. The discriminators of dann, g2dm
 and entropy read normalised features, and take two extra steps with their own Adam. docs/methods.md has the reasons.
 
@@ -37,8 +37,8 @@ def domain_means(values: Tensor, member: Tensor) -> Tensor:
     return totals / member.sum(0).clamp(min=1e-12)
 
 
-# unconditional: the plain classifier, or ERM. It pools the sources and ignores their domain labels.
-# wide, deep: the same with more capacity, to show what FiLM's extra weights alone give (Monteiro et al., 6.3.1).
+# erm: empirical risk minimisation, which Monteiro et al. call `unconditional`. It pools the sources, and ignores their
+# domain labels. wide, deep: ERM with more capacity, to show what extra weights alone gain (Monteiro et al., 6.3.1).
 
 
 class Wide(nn.Module):
@@ -68,7 +68,7 @@ def train_plain(run: runner.Run[Settings], model: nn.Module) -> None:
 
 
 # irm: Arjovsky et al. 2019, IRMv1. One classifier should be the best in every domain at once.
-# So rescaling the logits should lower no domain's risk: each risk's slope in that scale should be 0.
+# So multiplying the logits by a factor should not lower any domain's risk: its derivative in that factor should be 0.
 
 
 def irm_penalty(logits: Tensor, y: Tensor, member: Tensor, smoothing: float = 0.0) -> Tensor:
@@ -76,18 +76,18 @@ def irm_penalty(logits: Tensor, y: Tensor, member: Tensor, smoothing: float = 0.
 
     logits: (B, L), y: (B,) and member: (B, C). `smoothing` is the cross-entropy's label smoothing.
     """
-    # In closed form, one image's slope is its expected logit less the logit of its label.
+    # In closed form, one image's derivative is its expected logit minus the logit of its label.
     label_logit = (1 - smoothing) * logits.gather(1, y[:, None])[:, 0] + smoothing * logits.mean(1)
     expected_logit = (logits.softmax(1) * logits).sum(1)
     slopes = expected_logit - label_logit
-    # The product of two independent estimates of g_m has no bias. They use alternate images of the domain.
+    # The product of two independent estimates of g_m is unbiased. Each uses every second image of the domain.
     first_half = member * (member.cumsum(0) % 2)
     second_half = member - first_half
     return (domain_means(slopes, first_half) * domain_means(slopes, second_half)).mean()
 
 
-# rex: Krueger et al. 2020, V-REx. A new domain may lie beyond the sources, where their differences in risk grow.
-# So the sources' risks should be equal.
+# rex: Krueger et al. 2020, V-REx. A new domain may differ from the sources more than they differ from each other.
+# That magnifies any difference between the sources' risks, so those risks should be equal.
 
 
 def rex_penalty(risks: Tensor) -> Tensor:
@@ -96,7 +96,7 @@ def rex_penalty(risks: Tensor) -> Tensor:
 
 
 def train_irm_or_rex(run: runner.Run[Settings], model: nn.Module) -> None:
-    """mean_m CE_m + weight * penalty. As in DomainBed, the weight jumps after a warm-up, and Adam then starts again."""
+    """mean_m CE_m + weight * penalty. As in DomainBed, the weight jumps after a warm-up, and Adam is then reset."""
     s = run.settings
     run.setup(model, balanced=True)
     optimiser = _optimiser(run, model)
@@ -167,8 +167,8 @@ def apply_each(parts: nn.ModuleList, features: Tensor) -> Tensor:
     return torch.stack([part(features) for part in parts], 1).float()
 
 
-# adversarial: Monteiro et al. 2021, section 5. A linear discriminator learns to name the domain from the features.
-# The network learns to leave that discriminator undecided.
+# adversarial: Monteiro et al. 2021, section 5. A linear discriminator learns to predict the domain from the features.
+# The network learns to make that discriminator's prediction uniform.
 
 
 def confusion(logits: Tensor) -> Tensor:
@@ -194,8 +194,8 @@ def train_adversarial(run: runner.Run[Settings], model: WithAdversary) -> None:
             run.step(task + s.strength * undecided, network_optimiser, task=task, confusion=undecided)
 
 
-# dann: Ganin et al. 2016. A discriminator lowers its domain loss.
-# The features get that gradient reversed, and so raise the loss.
+# dann: Ganin et al. 2016. A discriminator learns to predict the domain from the features.
+# Gradient reversal trains the feature extractor to increase the discriminator's loss.
 
 
 def train_dann(run: runner.Run[Settings], model: WithAdversary) -> None:
@@ -213,8 +213,8 @@ def train_dann(run: runner.Run[Settings], model: WithAdversary) -> None:
         run.log(**_discriminator_log(run, logits, d))
 
 
-# g2dm: Albuquerque et al. 2019. Each source has a discriminator that tells it from the rest.
-# The network learns to make them all wrong, and attends most to the one that it fools least.
+# g2dm: Albuquerque et al. 2019. Each source has a discriminator that tells that source from the others.
+# The network learns to fool all of them, with the most weight on the discriminator that it fools least.
 
 
 class ProjectedDiscriminator(nn.Module):
@@ -260,11 +260,11 @@ def train_g2dm(run: runner.Run[Settings], model: WithAdversary) -> None:
 
 
 # entropy: Zhao et al. 2020. DANN aligns P(features), and this also aligns P(class | features). Each domain has two
-# more classifiers of the class, trained on that domain alone. The features work against one of them (the probe), so
-# that no domain has cues of its own. They help the other (the stabiliser) to be right on the other domains.
+# more classifiers, trained on that domain alone. The feature extractor learns to make the first (the probe) fail, so
+# that no domain has cues of its own. It learns to make the second (the stabiliser) succeed on the other domains.
 
 
-# The published weights, on the gradient that reaches the features. Below 0, the features work against it.
+# The published weights, on the gradient that reaches the features. A negative weight reverses that gradient.
 ENTROPY_WEIGHTS = {"domain": -0.1, "probes": -0.001, "stabilisers": +0.05}
 
 
@@ -399,8 +399,8 @@ class Settings(settings.Shared):
 
 
 PUBLISHED_STRENGTHS = {"adversarial": 0.2, "dann": 1.0, "g2dm": 0.2, "entropy": 1.0, "irm": 100.0, "rex": 10.0}
-# All presets but `paper`. In a short run at a high rate, the network meets irm's and rex's published penalties by
-# predicting all classes alike. And the features evade a discriminator that takes no extra steps.
+# All presets but `paper`. In a short run at a high rate, the network satisfies irm's and rex's published penalties by
+# giving all classes the same probability. And a discriminator that takes no extra steps cannot follow the features.
 SHORT_RUNS: dict[str, dict[str, Any]] = {
     "irm": dict(strength=1.0),
     "rex": dict(anneal=0.5),
@@ -413,7 +413,7 @@ SECTION_6 = {"adversarial": dict(film=True), "irm": dict(film=True)}  # `paper` 
 
 
 def preset(s: Settings) -> dict[str, Any]:
-    """Every method gets the conditional model's backbone, augmentation and budget."""
+    """Every method gets the conditional model's backbone, augmentation and number of steps."""
     conditional_recipe = conditional.preset(s)
     recipe = settings.only_shared(conditional_recipe)
     recipe["strength"] = PUBLISHED_STRENGTHS.get(s.method, 0.0)
@@ -436,7 +436,7 @@ def preset(s: Settings) -> dict[str, Any]:
 
 
 # What `sweep.py --search` draws from. The strengths of dann, irm and rex have DomainBed's ranges.
-# Its warm-up lasts from 1 to 10,000 steps of about 5,000, so it may outlast the run. Ours ends with the run.
+# DomainBed's warm-up has 1 to 10,000 steps, in a run of about 5,000. Ours lasts the whole run at most.
 RANGES: dict[str, settings.Ranges] = {
     "adversarial": {"strength": (0.02, 2)},
     "dann": {"strength": (0.01, 100)},

@@ -1,18 +1,19 @@
 """Domain conditional predictors: Monteiro, Gibert, Feng, Dumoulin and Lee, 2021.
 
-Do not remove the domain: infer it, and condition on it. M_domain learns to name an image's source domain.
-One of its inner layers, z, modulates the classifier M_task through FiLM layers.
+Instead of removing the domain, infer it and give it to the classifier. The network M_domain learns to predict an
+image's source domain. Its last hidden layer, z, scales and shifts the features of the classifier M_task, through
+feature-wise linear modulation (FiLM).
 
     python conditional.py --dataset pacs
 
 That default run is made for two CPU cores, and departs from the paper. `--preset paper` follows the paper and the
 authors' notebook; docs/monteiro.md lists the choices that those leave open.
 - On images, M_task is DINOv2's small vision transformer at 126 pixels, which was pretrained on web images. Its last
-  six blocks train for one pass over the images, and 150 steps at least. The mean of the weights over the last two
-  thirds of the steps is scored. The paper trains an ImageNet ResNet-50 at 224 pixels for 100 epochs.
-- On images, M_domain is one hidden layer on the style of M_task's first stage, where the paper implies a second
-  ResNet-50. FiLM begins after the frozen blocks, and learns at 5 times --lr. M_domain and M_task's last layer learn
-  at 50 times --lr. lambda is 0.5, and gamma is 0, so there is no FiLM penalty.
+  six blocks train for one pass over the images, and 150 steps at least. After the first third of the steps, the running
+  mean of the weights is scored. The paper trains an ImageNet ResNet-50 at 224 pixels for 100 epochs.
+- On images, M_domain is one hidden layer on the channel statistics of M_task's first stage, where the paper implies
+  a second ResNet-50. FiLM begins after the frozen blocks, and learns at 5 times --lr. M_domain and M_task's last
+  layer learn at 50 times --lr. lambda is 0.5, and gamma is 0, so there is no FiLM penalty.
 - On the paper's MNIST, the networks are far smaller, FiLM acts on channels and not on elements, gamma is 1, and the
   images get a jitter of sharpness and contrast.
 """
@@ -65,7 +66,7 @@ class Model(nn.Module):
             digit_nets.init_truncated_normal(self.films)
 
     def forward(self, x: Tensor, domain: Tensor | None = None, z: Tensor | None = None) -> networks.Output:
-        """Algorithm 1. x: (B, 3, H, W). It never reads the true `domain`. A given `z` takes the place of M_domain's."""
+        """Algorithm 1. x: (B, 3, H, W). The true `domain` is not used. If `z` is given, M_domain is skipped."""
         if z is None:
             z = self.domain.embed(x)  # z = M_domain(x). It is not detached, so the task loss trains M_domain too.
         for stage in self.stages[: self.plain_stages]:
@@ -177,7 +178,7 @@ def _domain_model(s: Settings, task: networks.Network, domains: int) -> tuple[An
 
 
 class Embedding(Model):
-    """Section 5: z is looked up by the true domain, so it cannot read an image of any other."""
+    """Section 5: z is looked up by the true domain, so this model cannot classify images of a new domain."""
 
     needs = "domain"
 
@@ -213,7 +214,7 @@ def context(z: Tensor, d: Tensor) -> Tensor:
 
 
 class Context(Model):
-    """Beyond the paper. One image often cannot tell its domain, but a set of images can (Zhang et al. 2021)."""
+    """Beyond the paper. One image may not reveal its domain, but a set of images can (Zhang et al. 2021)."""
 
     needs = "context"
 
@@ -246,7 +247,7 @@ class StyleStatistics(nn.Module):
         self.fc = nn.Linear(self.width, domains) if domains else nn.Identity()
 
     def embed(self, x: Tensor) -> Tensor:
-        x = x.detach()  # it reads M_task, and does not train it
+        x = x.detach()  # the domain loss must not train M_task
         x = x[:, :, ::2, ::2].float()  # a quarter of the positions is enough
         mean, std = networks.style(x)
         return self.hidden(torch.cat([mean, std], 1).flatten(1))
@@ -291,7 +292,7 @@ ON_DIGITS: dict[str, dict[str, Any]] = {
     "dense": dict(domain_net="small", lam=0.5),
 }
 ON_FEATURES = dict(domain_net="small", film_lr=0.1)
-FROM_SCRATCH = dict(domain_net="small", lam=0.5)  # an untrained first stage has no style to read
+FROM_SCRATCH = dict(domain_net="small", lam=0.5)  # the statistics of an untrained first stage say little
 ON_RESNETS = dict(domain_net="shared", lam=0.5, film_from=2)
 # A pretrained transformer's first blocks are frozen. FiLM begins after them, so they need no backward pass.
 ON_TRANSFORMERS = dict(domain_net="shared", lam=0.5, film_lr=5.0, film_from=2)

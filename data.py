@@ -1,7 +1,7 @@
 """The datasets: what their domains are, and how they are split.
 
 The two papers' digit sets are built here, from MNIST or from the small digits that scikit-learn bundles.
-Images on disk are read and split by nanodg/datasets.
+nanodg/datasets reads and splits the benchmarks, and nanodg/own a user's own images.
 
 As a script, it shows what a run would read, and saves a sheet of sample images. It also fetches the dataset and the
 pretrained weights, for machines without internet:
@@ -43,7 +43,7 @@ COLOURS = [
 
 
 def turn(x: Tensor, y: Index, domain: str) -> Tensor:
-    """Li et al.'s Figure 2, anticlockwise. Around the whole circle, a 6 and a 9 differ only by the domain."""
+    """Li et al.'s Figure 2, anticlockwise. The domain's name is the angle in degrees."""
     from torchvision.transforms.v2 import InterpolationMode, functional
 
     return functional.rotate(x, int(domain), InterpolationMode.BILINEAR)
@@ -83,7 +83,7 @@ def blur(x: Tensor, before: int = 3, after: int = 3) -> Tensor:
 
 
 def paint(x: Tensor, y: Index, domain: str) -> Tensor:
-    """Gives each class a colour, in the domain's own order. Colour tells the class in a domain, but not in the next."""
+    """Each domain colours the classes in its own way. So colour predicts the class there, but not in a new domain."""
     number = int(domain.removeprefix("palette-")) - 1
     palette = torch.tensor(COLOURS)[np.random.default_rng(number).permutation(10)]
     return (x * palette[y].view(-1, 3, 1, 1) * 255).round().byte()  # as floats, three channels take 0.7 GB
@@ -91,7 +91,7 @@ def paint(x: Tensor, y: Index, domain: str) -> Tensor:
 
 class DigitSet(NamedTuple):
     domains: list[str]
-    target: str | None  # it is never trained on; with None, each domain is held out in turn
+    target: str | None  # it is never a source; with None, each domain is held out in turn
     transform: Callable[[Tensor, Index, str], Tensor]  # it returns floats in [0, 1], or bytes
     recipe: str  # a key of recipes.DIGITS
     deal: str = "shares"  # a source gets a random share of the images, or "all" of them, or Li et al.'s "counts"

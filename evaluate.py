@@ -1,6 +1,6 @@
 """Scoring, model selection and intervals. As a script, it makes tables from run folders, or scores runs on new data:
 
-python evaluate.py runs --baseline unconditional
+python evaluate.py runs --baseline erm
 python evaluate.py RUNS --on new-site/
 """
 
@@ -64,9 +64,9 @@ def score(model: nn.Module, split: batches.Split | None, device: torch.device, d
 
 
 def _answers(model: nn.Module, split: batches.Split, device: torch.device) -> list[NDArray[Any]]:
-    """Each image's logits, its loss, and the domain that the model names or -1. Several processes share the work."""
+    """Each image's logits, its loss, and the predicted domain or -1. Several processes share the work."""
     rows = np.array_split(np.arange(len(split)), distributed.world_size())[distributed.rank()]
-    if len(rows) == 0:  # it has no share, but it must know the shape of the answers
+    if len(rows) == 0:  # this process has no images, but needs the shape of the outputs
         rows = np.arange(1)
     logits, losses, domains = [], [], []
     for (_, y, _), out in batches.outputs(model, split, rows, device):
@@ -89,7 +89,7 @@ def balanced_accuracy(is_right: NDArray[np.bool_], y: NDArray[Any]) -> float:
 def site_balanced_accuracy(is_right: NDArray[np.bool_], y: NDArray[Any], sites: NDArray[Any]) -> float:
     """The mean over each class's sites, weighted as in balanced training, and then over the classes.
 
-    A model with one answer scores chance, and so does one that names each site's usual class.
+    A model that always predicts one class scores chance, and so does one that predicts each site's usual class.
     """
     return round(100 * site_balanced_mean(is_right, y, sites), 9)  # rounding errors must not break a tie
 
@@ -109,10 +109,10 @@ RULES = {  # the column of the log that each rule reads, and 1 if more is better
 
 
 def select(rows: Sequence[dict[str, Any]], rule: str = "validation-accuracy") -> dict[str, Any]:
-    """The row of a log that a rule picks: Monteiro et al.'s section 6.4, and Tables 5 and 6.
+    """The row of a log that a rule selects: Monteiro et al.'s section 6.4, and Tables 5 and 6.
 
-    Only the oracle looks at the target. Ties go to the later row, and a run without validation data takes its last.
-    Training keeps the weights that validation-accuracy picks. Settings are chosen here too, with a row for each.
+    Only the oracle uses the target. Ties go to the later row. Without validation data, the last row is selected.
+    Training keeps the checkpoint that validation-accuracy selects. A search passes one row for each of its settings.
     """
     key = column(rows[0], rule)
     _, sign = RULES[rule]
@@ -123,7 +123,7 @@ def select(rows: Sequence[dict[str, Any]], rule: str = "validation-accuracy") ->
 
 
 def column(row: dict[str, Any], rule: str) -> str:
-    """The figure that a rule reads. A run that balances its classes has a balanced one."""
+    """The column that a rule reads. If the run balances its classes, that is the balanced version."""
     key, _ = RULES[rule]
     return f"balanced_{key}" if f"balanced_{key}" in row else key
 

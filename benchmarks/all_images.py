@@ -2,7 +2,7 @@
 
     python benchmarks/all_images.py --record results/all-images.json
 
-The plain classifier trains on three sites, and is scored on a fourth. First it has the default split, which keeps a
+ERM trains on three sites, and is scored on a fourth. First it has the default split, which keeps a
 fifth of the images out of training. Then it trains on all of them, and its last weights are scored.
 A seed draws the images too.
 """

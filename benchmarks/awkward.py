@@ -107,7 +107,7 @@ def write_dataset(kind: str, wanted: list[Cell], seed: int, scratch: str, cache:
 
 
 def train(**flags: Any) -> Record:
-    """The plain classifier's config.json and result.json, as one."""
+    """ERM's config.json and result.json, as one."""
     (folder,) = runner.train("unconditional", **flags)
     return reading.read_json(folder / "config.json") | reading.read_json(folder / "result.json")
 

@@ -2,15 +2,15 @@
 
     python examples/ciddg_standalone.py    # downloads MNIST into data/, or reads it from --data-root
 
-Each source paints the ten classes in its own ten colours, so colour gives the class there, and misleads on the target.
-The sources also have different class priors. Discriminators learn to name the domain from the features, which
-learn to defeat them. It trains three models, and scores their last weights on the target:
-- plain has no discriminator, and reads the colour.
-- marginal has one, without beta. Here the class gives the domain away, so it asks the features to lose the class too.
-- CIDDG has one for each class, and one more whose images are weighted to cancel the priors.
+Each source gives the ten classes its own colours, so colour predicts the class there, and misleads on the target. The
+sources also have different class priors. Discriminators learn to predict the domain from the features, and the feature
+extractor learns to make them fail. The script trains three models, and scores their last weights on the target:
+- ERM (empirical risk minimisation) has no discriminator, and relies on the colour.
+- marginal has one discriminator, without beta. The class reveals the domain here, so hiding one hides the other too.
+- CIDDG has a discriminator for each class, and one more whose images are weighted to cancel the priors.
 
-Two departures. The paper takes one step for all (Eq. 17). The discriminators then lag behind, so here they read
-normalised features, and first take steps of their own on recent batches. And the reversed gradient rises along a ramp.
+The paper updates all networks in one step (Eq. 17), and the discriminators then lag behind. So here they first take
+steps of their own on recent, normalised features. The reversed gradient also grows from 0 to 1 during training.
 
 There are C domains and L classes. counts[m, j] is N_j^m, the number of images of class j in domain m, of N in all.
 """
@@ -69,7 +69,7 @@ def marginal_loss(logits: Tensor, y: Tensor, d: Tensor, counts: Tensor, betas: T
 
 
 def total_loss(l_cla: Tensor, l_con: Tensor, l_norm: Tensor, lam: float) -> Tensor:
-    """Eq. 15, with the domain terms negated."""
+    """Eq. 15 has a minus before these cross-entropies. Here `reverse` supplies it, for the feature extractor alone."""
     return l_cla + lam * (l_con + l_norm)
 
 
@@ -80,7 +80,7 @@ def reverse(x: Tensor, factor: float) -> Tensor:
 
 
 def ramp(progress: float) -> float:
-    """Ganin et al.'s schedule, from 0 to 1 over training. Early on the discriminators are poor, and count for less."""
+    """Ganin et al.'s schedule, from 0 to 1 over training. Early on, the discriminators' gradient is unreliable."""
     return float(np.tanh(5 * progress))
 
 
@@ -139,8 +139,8 @@ def train(sources: tuple[Tensor, Tensor, Tensor], steps: int, seed: int, method:
         x, y, d = (tensor[rows] for tensor in sources)
         features = model.embed(x)
         loss = F.cross_entropy(model.classify(features), y)
-        if method != "plain":
-            # The discriminators lower the domain losses, on the last four batches.
+        if method != "ERM":
+            # The discriminators learn to decrease the domain losses, on the last four batches.
             recent.append((features.detach(), y, d))
             joined = [torch.cat(parts) for parts in zip(*recent, strict=True)]  # the features, classes and domains
             for _ in range(2):
@@ -148,7 +148,7 @@ def train(sources: tuple[Tensor, Tensor, Tensor], steps: int, seed: int, method:
                 their_optimiser.zero_grad()
                 (l_con + l_norm).backward()
                 their_optimiser.step()
-            # The features get their gradient reversed, and so raise them.
+            # The reversed gradient makes the feature extractor increase both domain losses.
             l_con, l_norm = discriminators(reverse(features, ramp(step / steps)), y, d, counts)
             loss = total_loss(loss, l_con, l_norm, lam=STRENGTH / terms)
         optimiser.zero_grad()
@@ -172,7 +172,7 @@ def main() -> None:
     args = parser.parse_args()
     torch.manual_seed(args.seed)
     sources, target = make_data(args.data_root)
-    for method in "plain", "marginal", "CIDDG":
+    for method in "ERM", "marginal", "CIDDG":
         model = train(sources, args.steps, args.seed, method)
         print(f"accuracy on the unseen palette, {method}: {accuracy(model, *target):.2f}%", flush=True)
 

@@ -2,9 +2,12 @@
 
     python examples/conditional_standalone.py    # downloads MNIST into data/, or reads it from --data-root
 
-The digits are turned all around the circle, so a 6 and a 9 differ only by the domain. M_domain learns to name the
-angle, and its hidden layer z tells the classifier M_task how to read the image. It trains a plain classifier too, and
-scores both on an angle that neither has seen. Nothing is selected: the last weights are scored.
+Each domain rotates the digits by another angle. The network M_domain learns to predict the angle, and its hidden
+layer z scales and shifts the features of the classifier M_task (feature-wise linear modulation, FiLM). z adds no
+information, since it is computed from the image, but it makes a classifier for all angles easier to learn.
+
+The script also trains M_task alone (empirical risk minimisation, ERM), and scores both models' last weights on a new
+angle. ERM has fewer parameters here, and a wider network would close about half of the gap.
 """
 
 import argparse
@@ -56,7 +59,7 @@ class FiLM(nn.Module):
         super().__init__()
         self.scale = nn.Linear(Z_WIDTH, channels)  # W1, b1
         self.offset = nn.Linear(Z_WIDTH, channels)  # W2, b2
-        # It starts as the identity.
+        # The layer starts as the identity.
         nn.init.zeros_(self.scale.weight)
         nn.init.ones_(self.scale.bias)
         nn.init.zeros_(self.offset.weight)
@@ -96,7 +99,7 @@ class Model(nn.Module):
         self.stages = nn.Sequential(convolution(1, 16), convolution(16, 32), dense)
         self.classify = nn.Linear(128, 10)
         self.infer_z = nn.Sequential(convolution(1, 8, 2), nn.Flatten(), nn.Linear(8 * 7 * 7, Z_WIDTH), nn.ReLU())
-        self.name_domain = nn.Linear(Z_WIDTH, len(SOURCES))
+        self.classify_domain = nn.Linear(Z_WIDTH, len(SOURCES))
         self.films = nn.ModuleList(FiLM(channels) for channels in (16, 32, 128))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None, list[tuple[Tensor, Tensor]]]:
@@ -109,7 +112,7 @@ class Model(nn.Module):
             before = stage(x)
             x = film(before, z)
             pairs.append((before, x))
-        return self.classify(x.flatten(1)), self.name_domain(z), pairs
+        return self.classify(x.flatten(1)), self.classify_domain(z), pairs
 
 
 # Training
@@ -149,9 +152,9 @@ def main() -> None:
     args = parser.parse_args()
     torch.manual_seed(args.seed)
     sources, target = make_data(args.data_root)
-    plain = accuracy(train(sources, args.steps, args.seed, conditional=False), *target)
+    erm = accuracy(train(sources, args.steps, args.seed, conditional=False), *target)
     ours = accuracy(train(sources, args.steps, args.seed, conditional=True), *target)
-    print(f"accuracy on the unseen angle: plain {plain:.2f}%, conditional {ours:.2f}%")
+    print(f"accuracy on the unseen angle: ERM {erm:.2f}%, conditional {ours:.2f}%")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@
 1. Remove the domain, class by class (Li et al.). The sources have different class frequencies.
 2. Condition on the domain (Monteiro et al.). The rule that separates the classes turns with the domain.
 
-We designed both problems to show these effects. The tutorial in docs/ explains the outcomes.
+ERM, empirical risk minimisation, is ordinary training on the pooled sources. We designed both problems to show
+these effects. The tutorial in docs/ explains the outcomes.
 """
 
 import math
@@ -40,7 +41,7 @@ SOURCE_HEIGHTS = [-1.0, 1.0]
 SOURCE_PRIORS = [0.15, 0.85]  # each source's share of class 1
 TARGET_HEIGHT = 4.0
 NOISE = (0.8, 0.5)  # the standard deviation of each coordinate
-LAMBDAS = {"ERM": 0.0, "marginal adversary": 2.0, "CIDDG": 1.0}
+LAMBDAS = {"ERM": 0.0, "marginal adversary": 2.0, "CIDDG": 1.0}  # CIDDG's loss has three times as many terms
 
 
 def stripes(heights: Sequence[float], priors: Sequence[float], n: int) -> Points:
@@ -114,11 +115,15 @@ def ring(angles: Sequence[float], radius: float, n: int) -> Points:
     return Points(radius * outwards + offset, y, d)
 
 
-class Plain(nn.Sequential):
+class Plain(nn.Module):
     """A classifier for ERM, which ignores the domain."""
 
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*layers)
+
     def forward(self, x: Tensor, d: Tensor | None = None) -> Tensor:
-        return super().forward(x)
+        return self.layers(x)
 
 
 class Conditional(nn.Module):
@@ -142,7 +147,7 @@ class Conditional(nn.Module):
 
 RING_MODELS: dict[str, Callable[[], nn.Module]] = {
     "linear ERM": lambda: Plain(nn.Linear(2, 2)),
-    "wider ERM": lambda: Plain(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 2)),
+    "ERM with a hidden layer": lambda: Plain(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 2)),
     "FiLM, z from the point": lambda: Conditional(told_the_domain=False),
     "FiLM, z from the true domain": lambda: Conditional(told_the_domain=True),
 }
@@ -176,12 +181,12 @@ def prior_shift_experiment(folder: Path) -> None:
     sources = stripes(SOURCE_HEIGHTS, SOURCE_PRIORS, 400)
     new_points = stripes(SOURCE_HEIGHTS, SOURCE_PRIORS, 2000)
     target = stripes([TARGET_HEIGHT], [0.5], 4000)
-    print("1. The sources have different class frequencies. Accuracy (%), and the feature's angle, which should be 0:")
+    print("1. The sources have different class frequencies. Accuracy, and the feature's angle, which should be 0:")
     print(f"{'':30}{'sources':>10}{'target':>10}{'angle':>10}")
     models = {}
     for method in LAMBDAS:
         model, angles = remove_domain(method, sources)
-        print(f"{method:30}{accuracy(model, new_points):10.0f}{accuracy(model, target):10.0f}{round(angles[-1]):+10}")
+        print(f"{method:30}{accuracy(model, new_points):9.0f}%{accuracy(model, target):9.0f}%{round(angles[-1]):+10}")
         models[f"{method}: {accuracy(model, target):.0f}% on the target"] = model
     toy_plots.prior_shift(models, sources, target, folder / "toy-prior-shift.png")
 
@@ -190,20 +195,20 @@ def ring_experiment(folder: Path) -> None:
     apart = ring(SOURCE_ANGLES, RADIUS, 100)
     overlapping = ring(SOURCE_ANGLES, 0.0, 100)
     target = ring([TARGET_ANGLE], RADIUS, 4000)
-    print("\n2. The rule turns with the domain. Accuracy (%) if the domains lie apart, and if they overlap:")
+    print("\n2. The rule turns with the domain. Accuracy if the domains lie apart, and if they overlap:")
     print(f"{'':30}{'sources':>10}{'target':>10}{'overlap':>10}")
     upper_row = {}
     lower_row = {}
     for name, make_model in RING_MODELS.items():
         model = fit(make_model(), apart)
         on_sources = accuracy(model, ring(SOURCE_ANGLES, RADIUS, 500))
-        on_target = "-" if is_told_the_domain(model) else f"{accuracy(model, target):.0f}"  # it has no z for a new one
-        upper_row[f"{name}\n{on_sources:.0f}% on the sources"] = model
+        on_target = "none" if is_told_the_domain(model) else f"{accuracy(model, target):.0f}%"  # it has no new z
+        upper_row[f"{name}\nsources {on_sources:.0f}%, target {on_target}"] = model
 
         model = fit(make_model(), overlapping)
         with_overlap = accuracy(model, ring(SOURCE_ANGLES, 0.0, 500))
-        lower_row[f"{name}\n{with_overlap:.0f}% on the sources"] = model
-        print(f"{name:30}{on_sources:10.0f}{on_target:>10}{with_overlap:10.0f}")
+        lower_row[f"{name}\nsources {with_overlap:.0f}%"] = model
+        print(f"{name:30}{on_sources:9.0f}%{on_target:>10}{with_overlap:9.0f}%")
     toy_plots.ring(upper_row, apart, target, lower_row, overlapping, folder / "toy-ring.png")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 PACKAGE = Path(__file__).resolve().parent
 # A wheel holds the root scripts inside the package. In a clone they are one folder up.
 SCRIPTS = PACKAGE if (PACKAGE / "film.py").exists() else PACKAGE.parent

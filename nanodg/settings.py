@@ -79,7 +79,7 @@ def _about(f: Field[Any]) -> Mapping[str, Any]:
 
 @dataclass(frozen=True)
 class Shared:
-    """What every method takes. Old runs leave out the values that equal these defaults, so they never change."""
+    """What every method takes. Do not change a default here: a saved run omits the values that equal them."""
 
     method: str = option("", "the method")
     dataset: str = option("mnist", f"a <domain>/<class>/<image> folder, a CSV file, or {', '.join(DATASETS)}")
@@ -115,7 +115,7 @@ class Shared:
     )
     min_epochs: float = option(0.0, "lengthen the run until it makes this many passes over the sources")
     balance_classes: bool = option(False, "draw every class equally often, and select by balanced accuracy")
-    balance_domains: bool = option(False, "do that, and give a domain the same share of every class")
+    balance_domains: bool = option(False, "balance the classes, and give each domain the same share of each class")
     batch_size: int = option(32, "images in a batch, in total over domains and processes", low=1, high=2**20)
     fixed_batches: bool = option(False, "shuffle only the order of the batches, not their members")
     optimiser: str = option("adam", "the update rule", ("adam", "sgd"))
@@ -129,7 +129,7 @@ class Shared:
     label_smoothing: float = option(0.0, "label smoothing, of the task loss alone", high=1)
     clip: float = option(0.0, "largest global norm of the gradient; 0 is no limit")
     average: float = option(0.0, "score the mean of the weights over this last share of training", high=1)
-    draw: int | None = option(None, "this draw of the seed's settings and split; see sweep.py --search")
+    draw: int | None = option(None, "use the Nth random settings of sweep.py --search for this seed")
     evaluations: int = option(10, "how often to score, evenly spread over training", low=1)
     oracle: bool = option(True, "score the target at every evaluation, and not only with the selected weights")
     precision: str = option("auto", "auto is 16 bits where they are faster", ("auto", "float32", "bfloat16", "float16"))
@@ -202,7 +202,7 @@ def only_data(s: Shared) -> Shared:
     """The settings that a dataset reads, with defaults for the rest. Runs that agree in these can share a dataset."""
     values = {name: getattr(s, name) for name in DATA}
     if s.family != "images" or s.prior_shift or s.draw is not None:  # only then does the seed draw images
-        values |= {"seed": s.seed, "draw": None if s.draw is None else 0}
+        values |= {"seed": s.seed, "draw": None if s.draw is None else 0}  # all draws of a seed share one split
     return Shared(**values)
 
 

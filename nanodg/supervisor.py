@@ -198,7 +198,7 @@ class Supervisor:
         if s.balances:  # then a model cannot win by naming each site's usual class
             row["balanced_validation_accuracy"] = validation.site_balanced_accuracy
         is_selected = evaluate.select([*record.rows, row])["step"] == self.done
-        # The target is logged for the oracle, and never selects. `finish` scores the final choice, so once is enough.
+        # The target's score is logged for the oracle alone. If these are the final weights, `finish` scores them.
         if s.oracle and not (is_selected and self.done == self.steps):
             row |= result.target_columns(self._score_targets(self.dtype), self.targets)
         record.rows.append(row | meter.means(record.sums))

@@ -1,4 +1,4 @@
-"""Rewrites the tables and the plots of docs/results.md and results/README.md from the runs in this folder.
+"""Rewrites the tables and the plots of the results pages and of docs/data.md from the runs in this folder.
 
     python results/build.py
 
@@ -28,7 +28,7 @@ from nanodg.runs import registry
 
 DOCS = records.HERE.parent / "docs"
 sys.path.append(str(DOCS.parent / "benchmarks"))
-PAGES = [DOCS / "results.md", records.HERE / "README.md"]
+PAGES = [DOCS / "results.md", DOCS / "data.md", records.HERE / "README.md"]
 PACS = ["art_painting", "cartoon", "photo", "sketch"]
 ANGLES = ["0", "30", "60", "90"]
 Rows = list[list[str]]
@@ -68,7 +68,7 @@ def mnist() -> Rows:
         },
         "domain_accuracy": {"adversarial": 84.22, "self-modulated": 96.01, "conditional": 99.90},
     }
-    names = {"target_accuracy": "clean", "in_domain_accuracy": "in-domain", "domain_accuracy": "names the domain"}
+    names = {"target_accuracy": "clean", "in_domain_accuracy": "in-domain", "domain_accuracy": "domain accuracy"}
     rows = [["method", "accuracy", "quick", "no jitter", "paper", "published"]]
     rows.append([_label("context"), "clean", "-", text(by_seed(find("mnist-plain", "context"))), "-", "-"])
     rows.append(["context − unconditional", "clean", "-", _gain("mnist-plain", "context", "unconditional"), "-", "-"])
@@ -131,7 +131,7 @@ def probes() -> Rows:
 
 def domain_nets() -> Rows:
     keys = ["target_accuracy", "in_domain_accuracy", "domain_accuracy"]
-    rows = [["M_domain", "photo", "in-domain", "names the domain"]]
+    rows = [["M_domain", "photo", "in-domain", "domain accuracy"]]
     for kind in "full", "small", "shared":
         found = find("pacs domain-nets", "conditional", target="photo", seed=0, domain_net=kind)
         rows.append([kind, *(text(by_seed(found, key)) for key in keys)])
@@ -147,8 +147,8 @@ def _gain(experiment: str, method: str, baseline: str, **wanted: object) -> str:
 
 
 def shifts() -> Rows:
-    rows = [["method", "circle-mnist", "− plain", "painted-mnist", "− plain", "circle-digits", "painted-digits"]]
-    for method in "unconditional", "wide", "conditional", "context", "deep-domain", "ciddg":
+    rows = [["method", "circle-mnist", "− ERM", "painted-mnist", "− ERM", "circle-digits", "painted-digits"]]
+    for method in "unconditional", "wide", "constant", "conditional", "context", "deep-domain", "ciddg":
         row = [_label(method)]
         for dataset in "circle-mnist", "painted-mnist":
             row.append(text(by_seed(find("crossover", method, dataset=dataset))))
@@ -196,8 +196,9 @@ def _on_digits(family: str, method: str, shift: float) -> measures.BySeed:
 
 def crossover_table() -> Rows:
     rows = [["method", "circle-mnist", "painted-mnist"]]
-    for method in "unconditional", "conditional", "context", "ciddg":
-        rows.append([_label(method), *(short(_on_digits(family, method, 0)) for family in ("circle", "painted"))])
+    for method in "unconditional", "wide", "constant", "conditional", "context", "ciddg":
+        accuracies = [_on_digits(family, method, 0) for family in ("circle", "painted")]
+        rows.append([_label(method), *(short(seeds) if seeds else "not run" for seeds in accuracies)])
     return rows
 
 
@@ -223,7 +224,7 @@ def other_priors() -> Rows:
 
 
 def examples() -> Rows:
-    rows = [["method", "circle-mnist", "− plain", "painted-mnist", "− plain"]]
+    rows = [["method", "circle-mnist", "− ERM", "painted-mnist", "− ERM"]]
     for method in "mixup", "mixstyle", "groupdro", "coral":
         rows.append([method])
         for dataset in "circle-mnist", "painted-mnist":
@@ -232,12 +233,21 @@ def examples() -> Rows:
     return rows
 
 
+def colored_mnist() -> Rows:
+    in_the_papers = {"unconditional": "17.1 ± 0.6", "irm": "66.9 ± 2.5", "rex": "68.6 ± 1.2"}
+    rows = [["method", "target", "in-domain", "published, ± standard deviation"]]
+    for method, figure in in_the_papers.items():
+        found = find("colored", method)
+        rows.append([method, text(by_seed(found)), text(by_seed(found, "in_domain_accuracy")), figure])
+    return rows
+
+
 def baselines() -> Rows:
     rows = [["method", "rotated MNIST, 30", "PACS, cartoon"]]
     for method in registry.methods():
         digits = find("methods", method)
         cartoon = find("pacs pacs-ablations pacs-cartoon", method, target="cartoon")
-        if digits or cartoon:
+        if (digits or cartoon) and method != "deep-all":  # it gives the same weights as unconditional
             rows.append([_label(method), text(by_seed(digits)), text(by_seed(cartoon))])
     return rows
 
@@ -261,11 +271,12 @@ def filled(page: Path) -> str:
     builders += [shifts, other_priors, invariance, mnist, rotated, claims.all_claims]
     builders += [table_1.variants, table_1.full_network, table_1.angle_probes, search.tuned]
     builders += [photos.frozen, photos.photo_prior_gains, awkward_data, all_images, photos.ladder]
-    builders += [photos.default, best, resnets, selection, probes, domain_nets, baselines, examples]
+    builders += [photos.default, best, resnets, selection, probes, domain_nets, baselines, colored_mnist, examples]
     by_name = {builder.__name__: builder for builder in builders}
 
     def fill(match: re.Match[str]) -> str:
-        return f"<!-- {match[1]} -->\n{tables.grid(by_name[match[1]]())}\n<!-- end -->"
+        rows = [[re.sub("|".join(tables.PLAIN), "ERM", cell) for cell in row] for row in by_name[match[1]]()]
+        return f"<!-- {match[1]} -->\n{tables.grid(rows)}\n<!-- end -->"
 
     return re.sub(r"<!-- (\w+) -->.*?<!-- end -->", fill, page.read_text("utf-8"), flags=re.DOTALL)
 
@@ -287,7 +298,9 @@ def draw_priors() -> None:
             if method != "conditional":
                 seeds = [list(_on_digits("painted", method, shift).values()) for shift in prior_shifts]
                 means = [statistics.fmean(values) for values in seeds]
-                axes.plot(prior_shifts, means, color=plots.colour(k), marker=plots.marker(k), label=method)
+                axes.plot(
+                    prior_shifts, means, color=plots.colour(k), marker=plots.marker(k), label=tables.method_name(method)
+                )
                 lowest, highest = [min(values) for values in seeds], [max(values) for values in seeds]
                 axes.fill_between(prior_shifts, lowest, highest, color=plots.colour(k), alpha=0.15, linewidth=0)
         axes.set(

@@ -31,13 +31,13 @@ SHALLOW = Data("Rotated, 90°", "rotated-mnist", "90", "Li et al., Table 1")
 
 # A claim; the method that should be ahead; the methods that should be behind; and where that was measured.
 CLAIMS = [
-    ("Conditioning beats the plain model", "conditional", ["unconditional"], [MNIST, NO_JITTER, PACS, CARTOON]),
-    ("It beats the adversarial model", "conditional", ["adversarial"], [MNIST, NO_JITTER, CARTOON]),
-    ("It is not just capacity", "conditional", ["wide"], [CARTOON]),
+    ("Conditioning beats ERM", "conditional", ["unconditional"], [MNIST, NO_JITTER, PACS, CARTOON]),
+    ("Conditioning beats an adversary", "conditional", ["adversarial"], [MNIST, NO_JITTER, CARTOON]),
+    ("The gain is not just capacity", "conditional", ["wide"], [CARTOON]),
     ("Domain labels are not needed", "self-modulated", ["unconditional"], [MNIST, NO_JITTER, CARTOON]),
     ("FiLM needs scale and offset", "conditional", ["no-scale", "no-offset"], [CARTOON]),
-    ("CIDDG beats the plain model", "ciddg", ["deep-all"], [FULL, NARROW, ROTATED, LI_PACS]),
-    ("It beats its ablations", "ciddg", ["deep-domain", "deep-conditional", "deep-normalized"], [NARROW, ROTATED]),
+    ("CIDDG beats ERM", "ciddg", ["deep-all"], [FULL, NARROW, ROTATED, LI_PACS]),
+    ("CIDDG beats its ablations", "ciddg", ["deep-domain", "deep-conditional", "deep-normalized"], [NARROW, ROTATED]),
     ("Deep beats shallow", "deep-all", ["svm", "kda", "undo-bias", "dica", "sca", "mtae"], [SHALLOW]),
 ]
 
@@ -45,11 +45,12 @@ CLAIMS = [
 # Those on the main page: one for each of the papers' main claims
 MAIN = [
     ("Conditioning beats ERM on transformed MNIST", "conditional", "unconditional", MNIST),
-    ("It beats an adversary there", "conditional", "adversarial", MNIST),
-    ("It needs no domain labels there", "self-modulated", "unconditional", MNIST),
+    ("The same without our augmentation", "conditional", "unconditional", NO_JITTER),
+    ("Conditioning beats an adversary on MNIST", "conditional", "adversarial", MNIST),
+    ("FiLM beats ERM on MNIST without domain labels", "self-modulated", "unconditional", MNIST),
     ("Conditioning beats ERM on PACS", "conditional", "unconditional", PACS),
     ("CIDDG beats ERM on rotated MNIST", "ciddg", "deep-all", FULL),
-    ("It does so in a narrow network", "ciddg", "deep-all", NARROW),
+    ("The same in a narrow network", "ciddg", "deep-all", NARROW),
     ("CIDDG beats ERM on PACS", "ciddg", "deep-all", LI_PACS),
 ]
 

@@ -19,14 +19,11 @@ from nanodg import Error, console, data, settings  # noqa: E402
 from nanodg.compare import workers  # noqa: E402
 from nanodg.compare.jobs import Job  # noqa: E402
 from nanodg.reports import plots, tables  # noqa: E402
-from nanodg.runs import (
-    reading,  # noqa: E402
-    registry,
-)
+from nanodg.runs import reading, registry  # noqa: E402
 from nanodg.training import batches  # noqa: E402
 
 METHODS = {
-    "deep-all": "plain classifier",
+    "deep-all": "ordinary training",
     "conditional": "condition on the domain",
     "deep-domain": "remove the domain",
     "ciddg": "remove it class by class",
@@ -43,9 +40,9 @@ class Panel(NamedTuple):
 
 
 PANELS = [
-    Panel("The domain tells how to read the image:\ncondition on it", "circle", 0.0),
-    Panel("The domain carries a false cue:\nremove it", "painted", 0.0),
-    Panel("The class priors differ too:\nremove it class by class", "painted", 0.9),
+    Panel("The angle helps to classify:\ncondition on the domain", "circle", 0.0),
+    Panel("The colour is a spurious cue:\nremove the domain", "painted", 0.0),
+    Panel("The class frequencies differ too:\nremove the domain class by class", "painted", 0.9),
 ]
 Accuracies = dict[Panel, dict[str, list[float]]]  # by panel, then by method: one for each seed
 
@@ -74,7 +71,9 @@ def _draw_accuracies(axes: Any, by_method: dict[str, list[float]]) -> None:
         axes.text(max(seeds) + 1.5, k, f"{statistics.fmean(seeds):.1f}", va="center")
         if len(seeds) > 1:
             axes.plot(seeds, [k] * len(seeds), "k|", markersize=6)
-    axes.set_yticks(range(len(METHODS)), [f"{idea}\n({method})" for method, idea in METHODS.items()])
+    axes.set_yticks(
+        range(len(METHODS)), [f"{idea}\n({tables.method_name(method)})" for method, idea in METHODS.items()]
+    )
     axes.set(xlim=(0, 108), ylim=(len(METHODS) - 0.5, -0.5), xlabel="accuracy on the unseen domain (%)")
 
 
@@ -124,7 +123,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     digits = "digits" if args.digits else "mnist"
     accuracies = _train(digits, args.steps, args.out)
-    rows = [["dataset", "prior shift", *METHODS]]
+    rows = [["dataset", "prior shift", *map(tables.method_name, METHODS)]]
     for panel in PANELS:
         cells = [f"{accuracies[panel][method][0]:.2f}" for method in METHODS]
         rows.append([panel.dataset(digits), str(panel.prior_shift), *cells])

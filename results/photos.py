@@ -8,12 +8,12 @@ from records import HERE, Record, by_seed, by_target, find, gain, short, text
 
 from nanodg import evaluate
 from nanodg.compare import measures
-from nanodg.reports import plots
+from nanodg.reports import plots, tables
 from nanodg.runs import registry
 
 PACS = ["art_painting", "cartoon", "photo", "sketch"]
 BACKBONES = {"frozen-dinov2": "DINOv2 ViT-S", "frozen-clip32": "CLIP ViT-B/32", "frozen-clip16": "CLIP ViT-B/16"}
-MAIN_METHODS = ["unconditional", "conditional", "ciddg"]
+MAIN_METHODS = ["unconditional", "conditional", "constant", "ciddg"]
 EXAMPLES = ["linear-probe", "coral", "groupdro", "mixup"]
 SHIFTS = [0, 0.9, 0.98]
 SHIFTED_METHODS = ["deep-all", "deep-domain", "deep-conditional", "ciddg", "conditional"]
@@ -48,8 +48,9 @@ def pacs() -> Rows:
     rows = [["backbone", "method", *PACS, "mean"]]
     for experiment, backbone in BACKBONES.items():
         for method in MAIN_METHODS:
-            *on_each, mean = by_target(find(experiment, method), PACS)
-            rows.append([backbone, method, *_means(on_each), short(mean)])
+            if find(experiment, method):
+                *on_each, mean = by_target(find(experiment, method), PACS)
+                rows.append([backbone, method, *_means(on_each), short(mean)])
     return rows
 
 
@@ -59,7 +60,7 @@ def _first_pass(found: list[Record]) -> float:
 
 
 def ladder() -> Rows:
-    rows = [["backbone", "--backbone", "--image-size", "first pass, minutes", "accuracy"]]
+    rows = [["backbone", "--backbone", "--image-size", "minutes", "accuracy"]]
     for name, runs in LADDER.items():
         found = find(*runs)
         size = found[0]["settings"]["image_size"]
@@ -75,8 +76,8 @@ def draw_ladder(path: Path) -> None:
             point = _first_pass(found), statistics.fmean(by_seed(found).values())
             axes.plot(*point, color=plots.colour(int(name.startswith("CLIP"))), marker="o")
             axes.annotate(name, point, xytext=(6, 0), textcoords="offset points", va="center")
-        axes.set(xlabel="first pass on two cores (minutes)", ylabel="accuracy on the target (%)")
-        axes.set_title("PACS: a head on frozen features")
+        axes.set(xlabel="time to compute all features on two cores (minutes)", ylabel="accuracy on the target (%)")
+        axes.set_title("PACS: ERM on frozen features")
         axes.margins(0.3, 0.1)
         axes.set_xlim(left=0)
 
@@ -84,6 +85,8 @@ def draw_ladder(path: Path) -> None:
 def frozen() -> Rows:
     rows = [["method", "target", "− unconditional", "in-domain"]]
     for method in [*registry.methods(), *EXAMPLES]:
+        if method == "deep-all":  # it gives the same weights as unconditional
+            continue
         found = find("frozen-dinov2", method)
         label = f"{method} (sees unlabelled target)" if found[0]["sees_target"] else method
         on_targets = by_seed(found)
@@ -128,7 +131,7 @@ def draw_priors(path: Path) -> None:
         for k, method in enumerate(["deep-all", "deep-domain", "ciddg"]):
             for balanced in False, True:
                 points = [evaluate.interval(list(_shifted(method, shift, balanced).values())) for shift in SHIFTS]
-                label = f"{method}, balanced" if balanced else method
+                label = tables.method_name(method) + (", balanced" if balanced else "")
                 style = dict(color=plots.colour(k), marker=plots.marker(k), linestyle="--" if balanced else "-")
                 axes.plot(range(len(SHIFTS)), [mean for mean, _ in points], label=label, **style)
         axes.set_xticks(range(len(SHIFTS)), [f"{shift:g}" for shift in SHIFTS])

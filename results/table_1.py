@@ -8,7 +8,7 @@ from typing import Any
 import claims
 from records import Record, by_seed, find, gain, short, text
 
-from nanodg.reports import plots
+from nanodg.reports import plots, tables
 
 VARIANTS = ["deep-all", "deep-domain", "deep-conditional", "deep-normalized", "ciddg"]
 PAIR = ["deep-all", "ciddg"]
@@ -70,13 +70,14 @@ def angle_probes() -> Rows:
 def _draw_network(axes: Any, network: str) -> None:
     for k, method in enumerate(PAIR):
         found = find(NETWORKS[network], method)
+        name = tables.method_name(method)
         steps = [row["step"] for row in found[0]["log"]]
         curves = [_curve(record) for record in found]
         means = [statistics.fmean(at_one_step) for at_one_step in zip(*curves, strict=True)]
         for curve in curves:
             axes.plot(steps, curve, color=plots.colour(k), alpha=0.25, linewidth=0.7)
-        axes.plot(steps, means, color=plots.colour(k), marker=plots.marker(k), label=f"{method}, measured")
-        axes.axhline(_published(method), color=plots.colour(k), linestyle="--", label=f"{method}, published")
+        axes.plot(steps, means, color=plots.colour(k), marker=plots.marker(k), label=f"{name}, measured")
+        axes.axhline(_published(method), color=plots.colour(k), linestyle="--", label=f"{name}, published")
     axes.set(xlabel="step", title=f"The {network} network, {len(found)} seeds")
 
 

@@ -63,6 +63,18 @@ def analysis_of(method: str, **flags: Any) -> analyze.Analysis:
         return analyze.Analysis(folder, run.model, loading.load(run.settings), torch.device("cpu"))
 
 
+def _draw_classes(axes: Any, points: Any, y: Any, in_target: Any) -> None:
+    """The colours repeat, so each class of the sources also gets a label. A target image is drawn as its digit."""
+    for j in np.unique(y[~in_target]):
+        of_class = points[~in_target & (y == j)]
+        colour = plots.colour(j % 6)  # the seventh is black
+        axes.scatter(*of_class.T, color=colour, s=12, alpha=0.45, linewidths=0)
+        box = dict(boxstyle="circle,pad=0.15", facecolor="white", edgecolor=colour, linewidth=1.5)
+        axes.annotate(str(j), np.median(of_class, 0), (-17, 6), textcoords="offset points", bbox=box, fontsize=10)
+    for (across, up), j in zip(points[in_target][::2], y[in_target][::2], strict=True):
+        axes.text(across, up, str(j), fontsize=7.5, ha="center", va="center")
+
+
 def features(path: Path, **flags: Any) -> None:
     """As Li et al.'s Figure 3: t-SNE of three methods' features, by class and by domain."""
     with plots.figure(path, 9, 6.2) as figure:
@@ -74,12 +86,12 @@ def features(path: Path, **flags: Any) -> None:
             points = analyze.project(np.concatenate([part.outputs["features"] for part in parts]), "t-SNE")
             y = np.concatenate([part.y for part in parts])
             d = np.concatenate([part.d for part in parts])
-            for (across, up), j in zip(points, y, strict=True):  # the digit is its own marker, since colours repeat
-                by_class.text(across, up, str(j), color=plots.colour(j), fontsize=7, ha="center", va="center")
+            _draw_classes(by_class, points, y, in_target=d == -1)
             for m in range(3):
                 style = dict(color=plots.colour(m), marker=plots.marker(m), s=9, label=f"source {m + 1}")
                 by_domain.scatter(*points[d == m].T, **style)
             by_domain.scatter(*points[d == -1].T, color="black", marker="x", s=12, linewidths=0.8, label="target")
+            by_domain.margins(0.1)
             by_class.set(xlim=by_domain.get_xlim(), ylim=by_domain.get_ylim())
             accuracy = reading.read_json(analysis.folder / "result.json")["target_accuracy"]
             by_class.set_title(f"{name}: {accuracy:.0f}% on the target", fontsize=9.5)

@@ -20,7 +20,7 @@ from nanodg.reports import plots  # noqa: E402
 
 Curve = NDArray[np.float64]
 T = np.linspace(-8, 8, 1601)  # values of the feature
-ANGLES = np.arange(-60, 61)
+ANGLES = range(-60, 61)
 SOURCES = list(zip(toy.SOURCE_HEIGHTS, toy.SOURCE_PRIORS, strict=True))
 
 
@@ -67,7 +67,7 @@ def bound(path: Path) -> None:
 def game(path: Path) -> None:
     """The best discriminator (Li et al.'s Eq. 3) for two features."""
     with plots.figure(path, 9, 3.4) as figure:
-        for (above, below), angle in zip(figure.subplots(2, 2, sharex=True, sharey="row").T, (24, -35), strict=True):
+        for (above, below), angle in zip(figure.subplots(2, 2, sharex=True, sharey="row").T, (24, -28), strict=True):
             first, second = (density(angle, *source) for source in SOURCES)
             above.plot(T, first, color="black", label="source 1")
             above.plot(T, second, color="black", linestyle="dashed", label="source 2")
@@ -83,7 +83,8 @@ def game(path: Path) -> None:
 def divergences(path: Path) -> None:
     """What each kind of discriminator measures, at each angle."""
     low, high = toy.SOURCE_HEIGHTS
-    priors = {"all classes together": toy.SOURCE_PRIORS, "within one class": [1, 1], "all classes, with β": [0.5, 0.5]}
+    priors = {"all classes together": toy.SOURCE_PRIORS, "within one class": [1.0, 1.0]}
+    priors["all classes, with β"] = [0.5, 0.5]
     with plots.figure(path, 6.5, 3) as figure:
         axes = figure.subplots()
         for k, (label, (first, second)) in enumerate(priors.items()):

@@ -33,7 +33,7 @@ def test_a_standalone_file_runs_by_itself(example, name, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, "--data-root", "mine", "--steps", "5", "--seed", "1"])
     example(name).main()
     methods = re.findall(r"(\w+):? [\d.]+%", capsys.readouterr().out)
-    assert methods == (["plain", "marginal", "CIDDG"] if "ciddg" in name else ["plain", "conditional"])
+    assert methods == (["ERM", "marginal", "CIDDG"] if "ciddg" in name else ["ERM", "conditional"])
 
 
 def test_monteiros_equations_are_those_of_the_main_files(example):
@@ -148,7 +148,7 @@ def test_the_standalone_loop_trains_the_features_against_the_discriminators(exam
     def features_after(method="CIDDG"):
         return torch.cat([p.flatten() for p in alone.train(sources, 4, 0, method).embed.parameters()])
 
-    plain, against = features_after("plain"), features_after()
+    plain, against = features_after("ERM"), features_after()
     assert not any(torch.equal(features_after("marginal"), other) for other in (plain, against))
     monkeypatch.setattr(alone, "reverse", lambda x, factor: x.detach())
     assert torch.equal(features_after(), plain) and not torch.equal(against, plain)

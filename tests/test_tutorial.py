@@ -53,6 +53,6 @@ def test_one_command_redraws_every_figure_and_runs_the_toy(monkeypatch, capsys):
     assert {path.name for path in Path("figures").iterdir()} == shown
     assert {path.name for path in (ROOT / "docs" / "tutorial").iterdir()} == shown
 
-    ring = [numbers(line) for line in capsys.readouterr().out.splitlines() if re.match("linear|wider|FiLM", line)]
+    ring = [numbers(line) for line in capsys.readouterr().out.splitlines() if re.match("linear|ERM with|FiLM", line)]
     assert [int(row[0]) > 90 for row in ring] == [False, True, True, True]  # the domains lie apart
     assert [int(row[-1]) > 60 for row in ring] == [False, False, False, True]  # they overlap

@@ -23,23 +23,24 @@ def split(
     """
     sides = _before_the_split(rows, targets)
     in_order = sorted(on(sides, "train"), key=lambda i: rank(rows[i]))
-    photos = shuffled(sharing(in_order, lambda i: rows[i].content), seed)  # identical images stay on one side
+    copy_sets = shuffled(sharing(in_order, lambda i: rows[i].content), seed)  # identical images stay on one side
     cell = [(row.domain, row.label) if by_class else row.domain for row in rows]
     stock = Stock(rows, in_order)
+    # A class may have too few images in a domain for both sides. Then validation comes first.
     shares = {"validation": validation, "test": test} if by_class else {"test": test, "validation": validation}
     for side, share in shares.items():
         if share == 0:
             continue
         # DomainNet has its own test images, so its training list gives only the validation images.
-        candidates = [photo for photo in photos if side == "validation" or not any(rows[i].split for i in photo)]
-        sizes = Counter(cell[i] for photo in candidates for i in photo)
+        candidates = [same for same in copy_sets if side == "validation" or not any(rows[i].split for i in same)]
+        sizes = Counter(cell[i] for copies in candidates for i in copies)
         taken: Counter[Hashable] = Counter()
-        for photo in candidates:
-            first = photo[0]
+        for copies in candidates:
+            first = copies[0]
             is_short = taken[cell[first]] < max(1, round(share * sizes[cell[first]]))
-            if sides[first] == "train" and is_short and stock.take(photo, keep_pairs=by_class):
-                taken.update(cell[i] for i in photo)
-                move(sides, photo, side)
+            if sides[first] == "train" and is_short and stock.take(copies, keep_pairs=by_class):
+                taken.update(cell[i] for i in copies)
+                move(sides, copies, side)
     return sides
 
 
@@ -71,7 +72,7 @@ class Stock:
     def take(self, chosen: list[int], keep_pairs: bool) -> bool:
         """Takes these images out of training, unless they are the last of a domain or of a class.
 
-        With `keep_pairs`, each domain also keeps an image of each of its classes.
+        With `keep_pairs`, each pair of a domain and a class keeps an image too.
         """
         counts = self._count(chosen)
         guarded = [key for key in counts if keep_pairs or None in key]

@@ -56,11 +56,11 @@ def of_data(splits: Splits, images_drawn: int | None) -> str:
     if len(splits.domains) > 1:
         accuracy, chance = domain_alone(splits.counts.numpy())
         lines.append(
-            f"guessing the class from the domain alone gives {accuracy:.0f}% (balanced; chance is {chance:.0f}%)"
+            f"the domain alone predicts the class with a balanced accuracy of {accuracy:.0f}% (chance is {chance:.0f}%)"
         )
     if images_drawn is not None:
         passes = images_drawn / len(splits.train)
-        lines.append(f"the run draws {images_drawn:,} images, which is {passes:.2f} passes over the training images")
+        lines.append(f"the run trains on {images_drawn:,} images in all, which is {passes:.2f} epochs")
     return "\n".join(lines + _class_notes(splits))
 
 
