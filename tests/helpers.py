@@ -1,18 +1,24 @@
+import csv
+import functools
 import json
 import os
+import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import forking
 import numpy as np
+import pytest
 import safetensors.torch
 import torch
 from PIL import Image
 
-from nanodg import settings
-from nanodg.own import dealing, decoder, look_alikes
+from nanodg import console, settings, supervisor
+from nanodg.datasets.table import Row
+from nanodg.own import dealing, decoder, estimates, look_alikes
 from nanodg.reports import closing
 from nanodg.runs import opening, registry
 from nanodg.training import loading
@@ -133,3 +139,64 @@ def small_weights(path, seed=0):
     torch.manual_seed(seed)
     torch.save(timm.create_model("test_vit.r160_in1k").state_dict(), path)
     return str(path)
+
+
+def interval(is_right, trials):
+    return estimates.rates(is_right, np.zeros(len(trials), int), np.stack([trials] * 2, 1))[0].interval()
+
+
+def rows_of(n, domain="a", label="x", **fields):
+    rows = [Row(f"{k}", domain, label, f"{k}.jpg", content=f"{domain}{label}{k}")._replace(**fields) for k in range(n)]
+    return rows
+
+
+def saved_split(folder):
+    with open(folder / "split.csv", encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def read(words):
+    """The rows and the classes that a command's flags give."""
+    flags = vars(settings.parser([settings.Shared], ()).parse_args(words))
+    splits = loading.load(settings.from_dict(settings.Shared, flags))
+    return [row for row, _ in splits.assignments], splits.classes
+
+
+def offered(call, words):
+    """The commands in the message that `call(words)` stops with, as a shell would split them."""
+    with pytest.raises(console.Ask) as question:
+        call(words)
+    lines = question.value.with_command(["script", *words]).splitlines()
+    commands = [shlex.split(line)[1:] for line in lines if line.startswith("  script ")]
+    assert len(commands) == len(question.value.offers) > 0
+    return commands
+
+
+@functools.cache
+def sizes_of(seed):
+    """(sites, classes). Pairs may be missing, tiny or huge, and a site may have one class."""
+    rng = np.random.default_rng(seed)
+    shape = round(30 ** rng.random()), round(2 * 25 ** rng.random())
+    typical = rng.choice([1, 3, 8, 30]) if np.prod(shape) < 60 else rng.choice([1, 3])
+    sizes = np.ceil(typical * rng.lognormal(0, rng.choice([0, 0.5, 1.2]), shape)).astype(int)
+    sizes[rng.random(shape) < rng.choice([0, 0.3, 0.8])] = 0
+    if rng.random() < 0.3:
+        sizes[rng.integers(shape[0]), rng.integers(shape[1])] = 400
+    for j in np.flatnonzero(sizes.sum(0) == 0):
+        sizes[rng.integers(shape[0]), j] = typical
+    return sizes[sizes.any(1)]
+
+
+def interrupt(monkeypatch, train, method, step, number=signal.SIGTERM, where="before_batch", **flags):
+    """Sends a signal at the start of a step, or of the evaluation after it."""
+    original = getattr(supervisor.Supervisor, where)
+
+    def signalled(run, *args):
+        if run.done == step:
+            signal.raise_signal(number)
+        return original(run, *args)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+        patch.setattr(supervisor.Supervisor, where, signalled)
+        train(method, **flags)
+    assert stop.value.code == 128 + number

@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 from helpers import (
     edit,
+    interrupt,
     own,
     picture,
     resolve,
@@ -98,21 +99,6 @@ def test_a_run_keeps_its_name_in_every_release(train):
         writing.name_for(s, SimpleNamespace(fingerprint="0123", extras=batches.Extras()), "clean")
         == "clean-seed0-a5f224c657"
     )
-
-
-def interrupt(monkeypatch, train, method, step, number=signal.SIGTERM, where="before_batch", **flags):
-    """Sends a signal at the start of a step, or of the evaluation after it."""
-    original = getattr(supervisor.Supervisor, where)
-
-    def signalled(run, *args):
-        if run.done == step:
-            signal.raise_signal(number)
-        return original(run, *args)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
-        patch.setattr(supervisor.Supervisor, where, signalled)
-        train(method, **flags)
-    assert stop.value.code == 128 + number
 
 
 def test_a_second_process_is_refused(train, finished):

@@ -16,6 +16,7 @@ from helpers import (
     SHALLOW,
     build,
     closing_table,
+    interrupt,
     own,
     python,
     resolve,
@@ -180,21 +181,6 @@ def test_the_target_does_not_leak(train, method, tmp_path):
     assert len({first, second, third}) == 3 and result(first)["selected_step"] == result(second)["selected_step"]
     assert result(first)["sees_target"] == (method in [*ADAPTING, "context"])
     assert same_weights(first, second) and same_weights(first, third) == (method not in ADAPTING)
-
-
-def interrupt(monkeypatch, train, method, step, number=signal.SIGTERM, where="before_batch", **flags):
-    """Sends a signal at the start of a step, or of the evaluation after it."""
-    original = getattr(supervisor.Supervisor, where)
-
-    def signalled(run, *args):
-        if run.done == step:
-            signal.raise_signal(number)
-        return original(run, *args)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
-        patch.setattr(supervisor.Supervisor, where, signalled)
-        train(method, **flags)
-    assert stop.value.code == 128 + number
 
 
 def assert_identical(a, b):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import load, tree
+from helpers import load, rows_of, tree
 
 from nanodg import Error
 from nanodg.datasets import catalogue, splitting
@@ -77,11 +77,6 @@ def test_the_shift_keeps_each_class_at_home_and_a_few_elsewhere(seed, p, away):
 def test_one_source_cannot_be_shifted():
     with pytest.raises(Error, match="needs two source domains"):
         load(tree(Path("set"), "ac"), "c", prior_shift=0.5)
-
-
-def rows_of(n, domain="a", label="x", **fields):
-    rows = [Row(f"{k}", domain, label, f"{k}.jpg", content=f"{domain}{label}{k}")._replace(**fields) for k in range(n)]
-    return rows
 
 
 @pytest.mark.parametrize("n", [10, 95, 1000])

@@ -243,3 +243,11 @@ def test_each_method_is_paired_with_erm_on_its_own_backbone(capsys):
     evaluate.main(["runs", "--baseline", "erm", "--format", "latex"])
     latex = capsys.readouterr().out
     assert "Method & Backbone & a & b" in latex and "ERM & CLIP ViT-B/32 & " in latex and "quickgelu" not in latex
+
+
+@pytest.mark.parametrize("rule, step", [("validation-loss", 1), ("validation-accuracy", 2), ("oracle", 3)])
+def test_selection_rules(rule, step):
+    write()
+    (table,) = tables(rule=rule)
+    assert evaluate.select(LOG, rule)["step"] == step and table.rows["erm"][0][0] == LOG[step - 1]["target_accuracy"]
+    assert ("ORACLE" in table.title) == (rule == "oracle")

@@ -9,16 +9,12 @@ from pathlib import Path
 import cases
 import numpy as np
 import pytest
-from helpers import own, small_weights, tree, unrelated
+from helpers import interval, own, small_weights, tree, unrelated
 
 from nanodg import runner, sweep
 from nanodg.compare import comparison, grouping, measures, scores, verdict
 from nanodg.own import estimates
 from nanodg.runs import opening, reading
-
-
-def interval(is_right, trials):
-    return estimates.rates(is_right, np.zeros(len(trials), int), np.stack([trials] * 2, 1))[0].interval()
 
 
 def run_on(site, by_class, method="unconditional", seed=0, lr=0.1, validation=80, trials=50):

@@ -1,6 +1,5 @@
 """The split of a user's own images: nothing leaks, and rare classes are kept."""
 
-import csv
 import shutil
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import cases
 import numpy as np
 import pytest
-from helpers import deal, load, own, picture, result, tree
+from helpers import deal, load, own, picture, result, rows_of, saved_split, tree
 
 from nanodg import Error
 from nanodg.datasets.table import Row
@@ -25,11 +24,6 @@ def test_groups_keep_every_pair_in_training():
     ]
     sides = deal(rows)
     assert set(sides[:40]) == {"train"} and Counter(sides[40:]) == dict(train=24, validation=8, test=8)
-
-
-def rows_of(n, domain="a", label="x", **fields):
-    rows = [Row(f"{k}", domain, label, f"{k}.jpg", content=f"{domain}{label}{k}")._replace(**fields) for k in range(n)]
-    return rows
 
 
 def split(rows, target=None, **flags):
@@ -74,11 +68,6 @@ def test_a_rare_class_is_trained_on_and_scored():
     assert sorted(sides[100:102]) == ["train", "validation"] and sides[102] == "train"
     with pytest.raises(Error, match="no source image is left"):
         split(rows_of(5, split="test"))
-
-
-def saved_split(folder):
-    with open(folder / "split.csv", encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def test_the_users_split_is_kept_and_copies_stay_on_one_side(train, tmp_path):

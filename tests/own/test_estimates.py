@@ -5,15 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import closing_table, own, tree, unrelated
+from helpers import closing_table, interval, own, tree, unrelated
 from PIL import Image
 
 from nanodg import predict, sweep
 from nanodg.own import estimates
-
-
-def interval(is_right, trials):
-    return estimates.rates(is_right, np.zeros(len(trials), int), np.stack([trials] * 2, 1))[0].interval()
 
 
 def test_wilsons_interval_in_closed_form():

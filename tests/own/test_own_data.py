@@ -1,13 +1,12 @@
 """A user's own data as a dataset."""
 
-import csv
 from collections import Counter
 
 import cases
 import numpy as np
 import pytest
 import torch
-from helpers import ADAPTING, closing_table, load, own, resolve, result, tree
+from helpers import ADAPTING, closing_table, load, own, resolve, result, saved_split, tree
 
 from nanodg import analyze, evaluate, predict, settings
 from nanodg.compare import comparison, grouping
@@ -25,11 +24,6 @@ def test_adapting_to_a_site_without_labels(train, method):
     if method == "mcd":
         analyze.main([str(folder)])
         assert load(file, "day").domains == ["dusk"]
-
-
-def saved_split(folder):
-    with open(folder / "split.csv", encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def test_a_csv_file_trains_as_its_folder_does(train, tmp_path):

@@ -9,32 +9,14 @@ from pathlib import Path
 
 import cases
 import pytest
-from helpers import ROOT, own, python, result, tree
+from helpers import ROOT, offered, own, python, read, result, tree
 
-from nanodg import Error, console, evaluate, settings
-from nanodg.training import loading
+from nanodg import Error, console, evaluate
 
 SMALL = ["--image-size", "16", "--backbone", "digits-small", "--target", "none"]
 
 
 TWO, THREE = ["cat", "dog"], ["cat", "dog", "fox"]
-
-
-def read(words):
-    """The rows and the classes that a command's flags give."""
-    flags = vars(settings.parser([settings.Shared], ()).parse_args(words))
-    splits = loading.load(settings.from_dict(settings.Shared, flags))
-    return [row for row, _ in splits.assignments], splits.classes
-
-
-def offered(call, words):
-    """The commands in the message that `call(words)` stops with, as a shell would split them."""
-    with pytest.raises(console.Ask) as question:
-        call(words)
-    lines = question.value.with_command(["script", *words]).splitlines()
-    commands = [shlex.split(line)[1:] for line in lines if line.startswith("  script ")]
-    assert len(commands) == len(question.value.offers) > 0
-    return commands
 
 
 def outcomes(dataset):

@@ -1,37 +1,18 @@
 """Masks and --skip. Every command that a message offers is run."""
 
-import shlex
 from pathlib import Path
 
 import cases
 import pytest
-from helpers import own
+from helpers import offered, own, read
 
 from nanodg import console, evaluate, predict, settings
 from nanodg.own import reader
-from nanodg.training import loading
 
 SMALL = ["--image-size", "16", "--backbone", "digits-small", "--target", "none"]
 
 
 TWO, THREE = ["cat", "dog"], ["cat", "dog", "fox"]
-
-
-def read(words):
-    """The rows and the classes that a command's flags give."""
-    flags = vars(settings.parser([settings.Shared], ()).parse_args(words))
-    splits = loading.load(settings.from_dict(settings.Shared, flags))
-    return [row for row, _ in splits.assignments], splits.classes
-
-
-def offered(call, words):
-    """The commands in the message that `call(words)` stops with, as a shell would split them."""
-    with pytest.raises(console.Ask) as question:
-        call(words)
-    lines = question.value.with_command(["script", *words]).splitlines()
-    commands = [shlex.split(line)[1:] for line in lines if line.startswith("  script ")]
-    assert len(commands) == len(question.value.offers) > 0
-    return commands
 
 
 def outcomes(dataset):

@@ -5,28 +5,13 @@ from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
-from helpers import deal
+from helpers import deal, sizes_of
 
 from nanodg import settings
 from nanodg.datasets.table import Row
 from nanodg.own import estimates, units
 
 SEEDS = range(300)
-
-
-@functools.cache
-def sizes_of(seed):
-    """(sites, classes). Pairs may be missing, tiny or huge, and a site may have one class."""
-    rng = np.random.default_rng(seed)
-    shape = round(30 ** rng.random()), round(2 * 25 ** rng.random())
-    typical = rng.choice([1, 3, 8, 30]) if np.prod(shape) < 60 else rng.choice([1, 3])
-    sizes = np.ceil(typical * rng.lognormal(0, rng.choice([0, 0.5, 1.2]), shape)).astype(int)
-    sizes[rng.random(shape) < rng.choice([0, 0.3, 0.8])] = 0
-    if rng.random() < 0.3:
-        sizes[rng.integers(shape[0]), rng.integers(shape[1])] = 400
-    for j in np.flatnonzero(sizes.sum(0) == 0):
-        sizes[rng.integers(shape[0]), j] = typical
-    return sizes[sizes.any(1)]
 
 
 @functools.cache
