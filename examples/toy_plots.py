@@ -23,7 +23,7 @@ POSITIONS = torch.linspace(-5, 5, 200)  # of the feature
 def draw_points(axes: Axes, points: Points, is_target: bool = False, most: int = 800) -> None:
     """At most `most` of the points, evenly spaced. The target's have a black edge."""
     stride = max(len(points[0]) // most, 1)
-    x, y, _ = (tensor[::stride] for tensor in points)
+    x, y, _ = (tensor[::stride].numpy() for tensor in points)
     for j in 0, 1:
         edges = "black" if is_target else "none"
         style: dict[str, Any] = dict(color=CLASS_COLOURS[j], marker=CLASS_MARKERS[j], edgecolors=edges, linewidths=0.4)

@@ -47,7 +47,7 @@ def digit_sets(path: Path) -> None:
             for axes, domain in zip(panels, digit_set.domains, strict=False):
                 x = digit_set.transform(digits.x[rows], digits.y[rows], domain)
                 images = batches.to_images(x.permute(0, 2, 3, 1), 28).permute(0, 2, 3, 1).clamp(0, 1)
-                axes.imshow(torch.cat(list(images), 1))
+                axes.imshow(torch.cat(list(images), 1).numpy())
                 label = f"{domain}°" if domain.isdigit() else domain
                 if domain == digit_set.target:
                     axes.set_xlabel(f"{label} (target)", fontsize=8, fontweight="bold")

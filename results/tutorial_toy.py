@@ -103,7 +103,7 @@ def beta(path: Path) -> None:
     with plots.figure(path, 9, 2.3) as figure:
         for axes, (title, values) in zip(figure.subplots(1, 3), panels.items(), strict=True):
             for j, colour in enumerate(toy_plots.CLASS_COLOURS):
-                bars = axes.bar([0.4 * j, 1 + 0.4 * j], values[:, j], 0.38, color=colour, label=f"class {j}")
+                bars = axes.bar([0.4 * j, 1 + 0.4 * j], values[:, j].numpy(), 0.38, color=colour, label=f"class {j}")
                 axes.bar_label(bars, fmt="%.3g")
             axes.set(title=title, yticks=[], ylim=(0, 4 if values is betas else 400))
             axes.set_xticks([0.2, 1.2], ["source 1", "source 2"])

@@ -49,7 +49,7 @@ def test_naming_the_site_cannot_win_validation(train, capsys):
         by_site, validation.y, validation.d
     ) == pytest.approx(50)
     folder = train("unconditional", **own(file, "none", evaluations=1))
-    assert re.search("from the domain alone gives 9[456]%", capsys.readouterr().err)
+    assert re.search("the domain alone predicts .* 9[456]%", capsys.readouterr().err)
     run = opening.load(folder)
     score = evaluate.score(
         run.model, load(file, "none", image_size=16).validation, runner.torch.device("cpu"), runner.torch.float32

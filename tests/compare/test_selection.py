@@ -78,7 +78,7 @@ def test_what_a_method_does_not_read_does_not_make_it_train_twice(capsys):
         ("--search 3 --lr 1e-3 --l2 0", [1, 1, 3, 1, 3]),
     ]:
         methods = [value(job, "--method") for job in planned(capsys, f"{flags} {more}")]
-        assert [methods.count(name) for name in ("unconditional", "deep-all", "ciddg", "svm", "irm")] == counts
+        assert [methods.count(name) for name in ("erm", "deep-all", "ciddg", "svm", "irm")] == counts
 
 
 def other_values(s, names):

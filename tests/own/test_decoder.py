@@ -280,7 +280,7 @@ def test_the_summary_before_training(train, tmp_path, capsys):
     assert np.array([row[2:5] for row in rows], int).sum(0).tolist() == [41, 5, 35]
     for text in (
         "4 classes: cat, dog, elk, fox",
-        "1.76 passes",
+        "1.76 epochs",
         f"empty folders: {root / 'a' / 'bat'}",
         "training images: elk",
         "a has no cat",
@@ -296,7 +296,7 @@ def test_many_copies_of_a_few_images_still_train(train, tmp_path, capsys):
         for k in range(20):
             shutil.copy(path, path.with_name(f"copy{k}.png"))
     assert result(train("unconditional", **own(root)))["n_target"] == 63
-    assert re.search(r"(?s)MB of cache in .*passes", capsys.readouterr().err)
+    assert re.search(r"(?s)MB of cache in .*epochs", capsys.readouterr().err)
 
 
 SITES = ("day", "dusk", "night")

@@ -94,7 +94,7 @@ def test_old_runs_scale_16_bits_as_they_were_trained(train):
 
 def run_the_docs_snippet(path):
     text = (ROOT / "docs" / "running.md").read_text("utf-8")
-    (code,) = [block for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL) if "torch.export.load" in block]
+    (code,) = [block for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL) if "classes.json" in block]
     names = {"print": lambda label: names.update(label=label)}
     exec(code.replace("photo.jpg", path).replace("126", "16"), names)
     return names
