@@ -54,7 +54,7 @@ def _samples(panel: Panel) -> np.ndarray:
     domains = ["0", "90", "180", "200"] if panel.family == "circle" else digit_set.domains
     strips = []
     for m, name in enumerate(domains):
-        classes = [6, 9, 2] if panel.family == "circle" else [3, 4, 5]
+        classes = [2, 4, 7] if panel.family == "circle" else [3, 4, 5]
         if panel.prior_shift and name != digit_set.target:  # a source mostly has the classes that it favours
             classes = [m, m + 3, m + 6]
         rows = np.array([np.flatnonzero(digits.y == j)[0] for j in classes])
