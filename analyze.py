@@ -235,6 +235,14 @@ class Analysis:
             points[title] = (project(x, method), d, y)
         self.draw.projection(what, method, points)
 
+    def predict_with_z_of(self, source: int, x: Tensor) -> Array:
+        """The predicted classes of the images x, if each gets the z of some image from that source."""
+        z = self.sources.outputs["z"][self.sources.d == source][::-1]  # reversed, so an image does not get its own
+        z = z[np.arange(len(x)) % len(z)]
+        chunks = zip(x.split(50), torch.from_numpy(z).to(self.device).split(50), strict=True)
+        logits = torch.cat([self.model(images, z=given).logits for images, given in chunks])
+        return logits.argmax(1).cpu().numpy()
+
     def swap(self) -> None:
         """Classifies each domain's images with their own z, and then with the z of images from each source."""
         z_domains = np.unique(self.sources.d)
@@ -242,13 +250,7 @@ class Analysis:
         for name, whole_sample in self.by_domain.items():
             sample = whole_sample.take(slice(MAX_SWAPS))
             x = sample.images(self.device)
-            columns = [sample.predicted]
-            for m in z_domains:
-                z = self.sources.outputs["z"][self.sources.d == m][::-1]  # reversed, so an image does not get its own
-                z = z[np.arange(len(x)) % len(z)]
-                chunks = zip(x.split(50), torch.from_numpy(z).to(self.device).split(50), strict=True)
-                logits = torch.cat([self.model(images, z=given).logits for images, given in chunks])
-                columns.append(logits.argmax(1).cpu().numpy())
+            columns = [sample.predicted, *(self.predict_with_z_of(m, x) for m in z_domains)]
             swaps[name] = (sample.y, np.stack(columns, 1))
         target_called = None
         if self.target and "domain_logits" in self.target.outputs:

@@ -176,7 +176,7 @@ def adversarial_loss(
 ) -> tuple[Tensor, adversary.Parts]:
     """The bottom of Figure 1, and Eq. 15. Returns the total, and each discriminator's part for the log.
 
-    l_cla: the classifier's cross-entropy. features: (B, width), T(x). factor: it scales the reversed gradient.
+    l_cla: the classifier's cross-entropy. features: (B, width), T(x). factor: the scale of the reversed gradient.
     """
     features = reverse(features, factor)
     l_con = l_norm = torch.zeros_like(l_cla)

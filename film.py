@@ -37,7 +37,10 @@ class FiLM(nn.Module):
         return x
 
     def _linear(self, layer: nn.Linear, z: Tensor) -> Tensor:
-        """W z + b in the precision of the weights. With 16-bit autocast, a scale of 1.001 would round to 1."""
+        """W z + b in the precision of the weights. In 16 bits, a scale of 1.001 would round to 1.
+
+        That helps where x is float32, as a transformer's tokens are. A 16-bit x rounds the result anyway.
+        """
         with torch.autocast(z.device.type, enabled=False):
             return layer(z.to(layer.weight.dtype)).view(-1, *self.shape)
 

@@ -109,10 +109,8 @@ def _accuracy_with_other_z(analysis: analyze.Analysis, shift: int) -> float:
     is_right = []
     for m in range(8):
         sample = sources.take(sources.d == m)
-        z = sources.outputs["z"][sources.d == (m + shift) % 8][::-1]  # reversed, so an image does not get its own
-        z = z[np.arange(len(sample.y)) % len(z)]
-        logits = analysis.model(sample.images(analysis.device), z=torch.from_numpy(z)).logits
-        is_right += list(logits.argmax(1).numpy() == sample.y)
+        predicted = analysis.predict_with_z_of((m + shift) % 8, sample.images(analysis.device))
+        is_right += list(predicted == sample.y)
     return 100 * float(np.mean(is_right))
 
 

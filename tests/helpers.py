@@ -2,6 +2,7 @@ import csv
 import functools
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -28,6 +29,8 @@ REAL = os.environ.get("NANODG_DATA") and Path(os.environ["NANODG_DATA"]).resolve
 SHALLOW = [method for method, file in registry.methods().items() if file == "shallow"]
 ADAPTING = [method for method, file in registry.methods().items() if file == "adaptation"]
 DEEP = [method for method in registry.methods() if method not in SHALLOW]
+SITES = ("day", "dusk", "night")
+SMALL = ["--image-size", "16", "--backbone", "digits-small", "--target", "none"]
 KINDS_OF_LOOP = ["unconditional", "conditional", "context", "ciddg", "irm", "dann", "mcd", "svm"]
 
 
@@ -200,3 +203,27 @@ def interrupt(monkeypatch, train, method, step, number=signal.SIGTERM, where="be
         patch.setattr(supervisor.Supervisor, where, signalled)
         train(method, **flags)
     assert stop.value.code == 128 + number
+
+
+def fill(root, classes, make, sites=SITES, n=12, suffix="png"):
+    rng = np.random.default_rng(0)
+    for site in sites:
+        for name in classes:
+            Path(root, site, name).mkdir(parents=True, exist_ok=True)
+            for k in range(n):
+                make(rng, site, name).save(Path(root, site, name, f"{k}.{suffix}"))
+    return Path(root)
+
+
+def run_the_docs_snippet(path):
+    text = (ROOT / "docs" / "running.md").read_text("utf-8")
+    (code,) = [block for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL) if "classes.json" in block]
+    names = {"print": lambda label: names.update(label=label)}
+    exec(code.replace("photo.jpg", path).replace("126", "16"), names)
+    return names
+
+
+def outcomes(dataset):
+    """The number of images and the classes, for each command offered."""
+    found = [read(words) for words in offered(read, ["--dataset", str(dataset), *SMALL])]
+    return [(len(rows), classes) for rows, classes in found]

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import KINDS_OF_LOOP, ROOT, SHALLOW, decode, own, picture, python, result, tree
+from helpers import KINDS_OF_LOOP, ROOT, SHALLOW, decode, own, picture, python, result, run_the_docs_snippet, tree
 from PIL import Image
 
 from nanodg import Error, evaluate, predict
@@ -157,14 +157,6 @@ for method, logits in expected.items():
 print(extra["classes.json"], "nanodg" in sys.modules)
 """
     assert python("-c", check).stdout.strip() == '["cat", "dog"] False'
-
-
-def run_the_docs_snippet(path):
-    text = (ROOT / "docs" / "running.md").read_text("utf-8")
-    (code,) = [block for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL) if "classes.json" in block]
-    names = {"print": lambda label: names.update(label=label)}
-    exec(code.replace("photo.jpg", path).replace("126", "16"), names)
-    return names
 
 
 def test_the_docs_snippet_reads_photos_as_predict_does(train):

@@ -38,8 +38,10 @@ def backbone_parameters(pretrained: bool) -> set[Tensor]:
 
 def load(model: nn.Module, source: str, backbone_flag: str = "", always_bicubic: bool = False) -> dict[str, str] | None:
     """Fills each backbone except its last layer. Returns a record for config.json. old_runs.py has `always_bicubic`."""
+    if source == "none":
+        return None
     record = None
-    for network in backbones(model) if source != "none" else []:
+    for network in backbones(model):
         path = locate(source, network.name, offline_remedy(backbone_flag or network.name, network.name))
         tensors = _read(path)
         _refuse_transformers_names(source, tensors)
@@ -72,9 +74,10 @@ def continue_from_run(model: nn.Module, source: str, classes: list[str]) -> None
             tensor.copy_(its_weights)
         else:
             new.append(key.partition(".")[0])
-    console.say(
-        f"continuing from {source}" + (f"; these parts are new: {console.join(dict.fromkeys(new))}" if new else "")
-    )
+    message = f"continuing from {source}"
+    if new:
+        message += f"; these parts are new: {console.join(dict.fromkeys(new))}"
+    console.say(message)
 
 
 def _refuse_transformers_names(source: str, tensors: dict[str, Tensor]) -> None:
@@ -124,7 +127,8 @@ def _fill(network: base.Network, path: Path, tensors: dict[str, Tensor], always_
     state = network.convert(dict(own))
     missing = [key for key in wanted if key not in state]
     reshaped = [key for key in wanted if key in state and state[key].shape != wanted[key].shape]
-    extra = [key for key in state if key not in wanted and not _skipped(network).match(key)]
+    skipped = _skipped(network)
+    extra = [key for key in state if key not in wanted and not skipped.match(key)]
     # A deeper network has all the layers of a shallower one, so extra layers count too. A wrapper's own do not.
     if missing or reshaped or any(hasattr(part, key.partition(".")[0]) for key in extra):
         kinds = {"the file lacks": missing, "only the file has": extra, "the shape differs for": reshaped}

@@ -41,7 +41,9 @@ def split(
     doubt = ""
     if s.series == "ask" and s.test > 0:  # a test image from a series that also trains may be a leak
         doubt = series.doubt(rows, free.chosen, kinds)
-        order = [] if doubt else [unit for unit in order if kinds.keys().isdisjoint(unit)]
+        order = [unit for unit in order if kinds.keys().isdisjoint(unit)]
+    if doubt:  # then no image is held out for test
+        order = []
     dealer.fill("test", s.test, order, excess_of=s.validation, needs_every_class=not targets and s.series == "groups")
     return sides, doubt
 

@@ -75,7 +75,8 @@ class OwnData(image_files.ImageFiles):
         return *self._decoded(unused, scaling), found
 
     def results_table(self, runs: list[dict[str, Any]]) -> tuple[list[list[str]], list[str]]:
-        results = [one for run in runs for one in result.for_each_target(run) if one["target"] is not None]
+        with_a_target = [run for run in runs if run["target"] is not None]
+        results = [one for run in with_a_target for one in result.for_each_target(run)]
         targets = [(f"target {one['target']}", one["target_estimate"]) for one in results]
         sources = [(f"in-domain, {run['target'] or 'none'} held out", run["in_domain_estimate"]) for run in runs]
         grid, notes = estimates.table(targets + sources, "scored on")

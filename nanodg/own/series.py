@@ -65,7 +65,8 @@ def subjects_and_kinds(rows: Sequence[Row], chosen: list[int], flag: str) -> tup
 
 def doubt(rows: Sequence[Row], chosen: list[int], kinds: Series) -> str:
     """Names a class that could hardly be tested without images from series that also train. Empty if there is none."""
-    for members in sharing([i for i in chosen if not rows[i].split], lambda i: rows[i].label):
+    without_a_given_side = [i for i in chosen if not rows[i].split]
+    for members in sharing(without_a_given_side, lambda i: rows[i].label):
         beginnings = [kinds[i] for i in members if i in kinds]
         if len(beginnings) > len(members) / 2:
             examples = ", ".join(sorted(set(beginnings)))

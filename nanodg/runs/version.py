@@ -5,4 +5,4 @@ Raise NUMBER yourself if the edit changes results that those runs do not show.
 """
 
 NUMBER = 3  # it rises whenever the same settings and data give another result
-FILES = "52b6d151"  # a hash of the package's code, without comments, when NUMBER was last confirmed
+FILES = "e40002c0"  # a hash of the package's code, without comments, when NUMBER was last confirmed

@@ -72,7 +72,7 @@ class State:
         self.adopted[key] = optimiser
 
     def _key(self, optimiser: torch.optim.Optimizer) -> str:
-        """What a resumed run knows an optimiser by. One that could not be resumed exactly is refused."""
+        """The optimiser's name in a checkpoint. An optimiser that could not be resumed exactly is refused."""
         kind = type(optimiser).__name__
         saved = nn.ModuleList([self.model, self.extras])
         names: dict[Tensor, str] = {p: name for name, p in saved.named_parameters()}

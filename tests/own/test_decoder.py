@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import decode, load, own, picture, resolve, result, same_weights, tree
+from helpers import decode, fill, load, own, picture, resolve, result, same_weights, tree
 from PIL import Image, ImageDraw
 
 from nanodg import Error, analyze, evaluate, files, predict, runner
@@ -297,19 +297,6 @@ def test_many_copies_of_a_few_images_still_train(train, tmp_path, capsys):
             shutil.copy(path, path.with_name(f"copy{k}.png"))
     assert result(train("unconditional", **own(root)))["n_target"] == 63
     assert re.search(r"(?s)MB of cache in .*epochs", capsys.readouterr().err)
-
-
-SITES = ("day", "dusk", "night")
-
-
-def fill(root, classes, make, sites=SITES, n=12, suffix="png"):
-    rng = np.random.default_rng(0)
-    for site in sites:
-        for name in classes:
-            Path(root, site, name).mkdir(parents=True, exist_ok=True)
-            for k in range(n):
-                make(rng, site, name).save(Path(root, site, name, f"{k}.{suffix}"))
-    return Path(root)
 
 
 def arrow(rng, site, name):

@@ -9,22 +9,10 @@ from pathlib import Path
 import cases
 import numpy as np
 import pytest
-from helpers import ROOT, decode, load, own, result
+from helpers import SITES, decode, fill, load, own, result, run_the_docs_snippet
 from PIL import Image
 
 from nanodg import Error, console, evaluate, predict
-
-SITES = ("day", "dusk", "night")
-
-
-def fill(root, classes, make, sites=SITES, n=12, suffix="png"):
-    rng = np.random.default_rng(0)
-    for site in sites:
-        for name in classes:
-            Path(root, site, name).mkdir(parents=True, exist_ok=True)
-            for k in range(n):
-                make(rng, site, name).save(Path(root, site, name, f"{k}.{suffix}"))
-    return Path(root)
 
 
 def thermal(cold, hot, kind=np.uint16):
@@ -90,14 +78,6 @@ def test_old_runs_scale_16_bits_as_they_were_trained(train):
     assert each != whole
     assert as_written_by(folder)("set/night") == each  # 0.2.0
     assert as_written_by(folder, "balance_classes")("set/night") == whole  # 0.1.0
-
-
-def run_the_docs_snippet(path):
-    text = (ROOT / "docs" / "running.md").read_text("utf-8")
-    (code,) = [block for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL) if "classes.json" in block]
-    names = {"print": lambda label: names.update(label=label)}
-    exec(code.replace("photo.jpg", path).replace("126", "16"), names)
-    return names
 
 
 def test_the_docs_snippet_scales_16_bits_as_predict_does(train):

@@ -9,20 +9,11 @@ from pathlib import Path
 
 import cases
 import pytest
-from helpers import ROOT, offered, own, python, read, result, tree
+from helpers import ROOT, SMALL, offered, outcomes, own, python, read, result, tree
 
 from nanodg import Error, console, evaluate
 
-SMALL = ["--image-size", "16", "--backbone", "digits-small", "--target", "none"]
-
-
 TWO, THREE = ["cat", "dog"], ["cat", "dog", "fox"]
-
-
-def outcomes(dataset):
-    """The number of images and the classes, for each command offered."""
-    found = [read(words) for words in offered(read, ["--dataset", str(dataset), *SMALL])]
-    return [(len(rows), classes) for rows, classes in found]
 
 
 @pytest.mark.parametrize(

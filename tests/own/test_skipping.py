@@ -4,21 +4,12 @@ from pathlib import Path
 
 import cases
 import pytest
-from helpers import offered, own, read
+from helpers import SMALL, offered, outcomes, own, read
 
 from nanodg import console, evaluate, predict, settings
 from nanodg.own import reader
 
-SMALL = ["--image-size", "16", "--backbone", "digits-small", "--target", "none"]
-
-
 TWO, THREE = ["cat", "dog"], ["cat", "dog", "fox"]
-
-
-def outcomes(dataset):
-    """The number of images and the classes, for each command offered."""
-    found = [read(words) for words in offered(read, ["--dataset", str(dataset), *SMALL])]
-    return [(len(rows), classes) for rows, classes in found]
 
 
 @pytest.mark.parametrize("other", ["masks", "test"])
